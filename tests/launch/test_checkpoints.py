@@ -136,3 +136,11 @@ class CheckpointTest(Case):
         self.assertEqual(self.export("imported").read_bytes(), expected)
         resume = ["train", "--config=old/config.txtpb", "--data=synthetic", "--out=old"]
         self.assertIn("resuming after step 2", self.deeppipe(*resume, "train.steps=3").stderr)
+
+    def test_version_1_of_a_run_with_a_vocabulary_still_translates_and_resumes(self):
+        shutil.copytree(STORED / "translator_v1", self.folder / "de-en")
+        translated = self.deeppipe("translate", "--model=de-en", stdin="ja bitte\nnein danke\n")
+        self.assertEqual(translated.stdout, "yes please\nno thanks\n")
+        corpus = STORED.parents[1] / "data/corpus_v1"
+        resume = ["train", "--config=de-en/config.txtpb", f"--data={corpus}", "--out=de-en"]
+        self.assertIn("resuming after step 150", self.deeppipe(*resume, "train.steps=151").stderr)
