@@ -1,9 +1,11 @@
 # Finds the libraries that deeppipe is built on. tools/setup.sh installs them.
 
-# conda's compiler goes with conda's libraries, before any of the system's.
+# conda's compiler goes with conda's libraries, before any of the system's. It never looks in
+# /usr/include, and CMake never passes that folder, so a header found there would be missing.
 string(FIND "${CMAKE_CXX_COMPILER}" "$ENV{CONDA_PREFIX}/" place)
 if(DEFINED ENV{CONDA_PREFIX} AND place EQUAL 0)
   list(PREPEND CMAKE_PREFIX_PATH $ENV{CONDA_PREFIX})
+  list(APPEND CMAKE_IGNORE_PATH /usr/include /include)
 endif()
 
 set(MPI_CXX_SKIP_MPICXX ON)
