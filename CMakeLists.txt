@@ -21,7 +21,7 @@ include(cmake/cuda.cmake)
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
 include_directories(${PROJECT_SOURCE_DIR})
-include_directories(SYSTEM ${PROJECT_BINARY_DIR}/generated)
+include_directories(SYSTEM ${PROJECT_BINARY_DIR}/generated ${RANDOM123_INCLUDE_DIR})
 
 foreach(folder proto runtime data model parallel train study launch tools)
   add_subdirectory(${folder})

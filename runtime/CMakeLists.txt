@@ -1,6 +1,5 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_library(deeppipe_runtime STATIC ${sources})
-target_include_directories(deeppipe_runtime PUBLIC ${RANDOM123_INCLUDE_DIR})
 target_link_libraries(deeppipe_runtime PUBLIC deeppipe_proto fmt::fmt PkgConfig::glog
                                               Threads::Threads ZLIB::ZLIB)
 add_subdirectory(cpu)
