@@ -332,7 +332,7 @@ void AddNormBackward(const AddNormBackwardArgs& args, float* partial_sums, Threa
     }
   });
   pool.Run(1, 0, [&](const Share& /*share*/) {
-    const auto add = &HWY_DYNAMIC_DISPATCH(AddPartial);
+    const auto add = HWY_DYNAMIC_DISPATCH(AddPartial);
     for (int block = 0; block < blocks; ++block) add(args, partial_sums + block * size);
   });
 }

@@ -109,7 +109,7 @@ void SumSquares(const SumSquaresArgs& args, ThreadPool& pool) {
 
 void AdamW(const AdamWArgs& args, ThreadPool& pool) {
   pool.Run(args.count, args.count * kRun, [&](const Share& share) {
-    const auto update = &HWY_DYNAMIC_DISPATCH(UpdateSegment);
+    const auto update = HWY_DYNAMIC_DISPATCH(UpdateSegment);
     for (int i = share.first; i < share.last; ++i) update(args, args.segments[i]);
   });
 }
