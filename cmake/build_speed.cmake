@@ -28,12 +28,14 @@ function(share_headers name pattern)
   file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/${name}.cc CONTENT "")
   add_library(${name} OBJECT ${PROJECT_BINARY_DIR}/${name}.cc)
   target_link_libraries(${name} PRIVATE private_protobuf fmt::fmt ${arg_LINK})
-  target_compile_options(${name} PRIVATE ${arg_OPTIONS})
+  target_compile_options(${name} PRIVATE -pthread ${arg_OPTIONS})
   target_precompile_headers(${name} PRIVATE ${arg_HEADERS})
   collect_targets(${PROJECT_SOURCE_DIR} targets)
   list(FILTER targets INCLUDE REGEX ${pattern})
   foreach(target ${targets})
-    # The headers are used only under the definitions that they were compiled with.
+    # The headers are used only under the definitions that they were compiled with. Some
+    # libraries bring -pthread, which is one.
+    target_compile_options(${target} PRIVATE -pthread)
     target_compile_definitions(${target} PRIVATE
       $<TARGET_PROPERTY:fmt::fmt,INTERFACE_COMPILE_DEFINITIONS>)
     target_precompile_headers(${target} REUSE_FROM ${name})
