@@ -35,6 +35,6 @@ for reader in "${readers[@]}"; do
   mkdir -p "$inputs"
   # A folder in memory spares the disk a sync for each input.
   TMPDIR=/dev/shm FUZZ_READER=$reader FUZZ_INPUTS=$inputs build/fuzz/fuzzer "$inputs" \
-    -max_total_time="$seconds" -timeout=10 -rss_limit_mb=1024 -verbosity=0 -print_final_stats=1 \
-    -artifact_prefix="build/fuzz/$reader-"
+    -max_total_time="$seconds" -timeout=10 -rss_limit_mb=1024 -verbosity=0 -print_funcs=0 \
+    -print_final_stats=1 -artifact_prefix="build/fuzz/$reader-"
 done
