@@ -1,21 +1,45 @@
 // `deeppipe verdict`
-#include <fmt/core.h>
+#include <fmt/format.h>
 
+#include <algorithm>
 #include <chrono>
+#include <ranges>
+#include <set>
 
 #include "launch/command.h"
 #include "launch/flags.h"
 #include "launch/verdict/parts.h"
 #include "launch/verdict/report.h"
+#include "runtime/error.h"
 #include "runtime/files.h"
 #include "train/messages.h"
 
 DEFINE_string(operations, "", "");
+DEFINE_string(parts, "", "");
 DEFINE_string(peer, "", "");
 DEFINE_bool(tiny, false, "");
 
 namespace deeppipe::verdict {
 namespace {
+
+// Those that `names` lists with commas, or all.
+std::vector<Part> ChosenParts(const std::string& names) {
+  std::vector<std::string_view> known;
+  for (const Part& part : Parts()) known.push_back(part.name);
+  std::set<std::string_view> wanted;
+  for (const auto& word : std::views::split(names, ',')) {
+    const std::string_view name(word.begin(), word.end());
+    if (std::ranges::find(known, name) == known.end()) {
+      throw UserError("--parts names \"{}\"; the parts are {}", name, fmt::join(known, ", "));
+    }
+    wanted.insert(name);
+  }
+  std::vector<Part> parts;
+  std::ranges::copy_if(Parts(), std::back_inserter(parts), [&](const Part& part) {
+    return names.empty() || wanted.contains(part.name);
+  });
+  return parts;
+}
 
 Finding Attempt(const Part& part, Jobs& jobs, Report& report) {
   try {
@@ -44,12 +68,14 @@ int Verdict(const Invocation& invocation) {
                            .operations = FLAGS_operations,
                            .peer = FLAGS_peer,
                            .tiny = FLAGS_tiny};
+  std::vector<Part> parts;
+  world.Together([&] { parts = ChosenParts(FLAGS_parts); }, "the verdict's parts");
   world.Together([&] { CreateOutputFolder(options.out); }, "the verdict's folder");
   Jobs jobs(world, options);
   Report report(world.is_coordinator() ? options.out : "");
-  for (const Part& part : Parts()) report.Set(part.name, {Status::kSkipped, "not reached"});
+  for (const Part& part : parts) report.Set(part.name, {Status::kSkipped, "not reached"});
 
-  for (const Part& part : Parts()) {
+  for (const Part& part : parts) {
     if (part.needs_gpu && !jobs.no_gpu().empty()) {
       report.Set(part.name, {Status::kSkipped, "no GPU"});
       continue;
@@ -76,6 +102,7 @@ const CommandRegistration kVerdict({
     .summary = "Test and time the GPUs of a machine or a cluster, in up to eight minutes.",
     .example = "srun --mpi=pmix deeppipe verdict --out=checked",
     .flags = {{"out", "DIR", "For verdict.txt, verdict.json and the logs (deeppipe-verdict)."},
+              {"parts", "A,B", "Run only these parts, named as in its table."},
               {"operations", "FILE", "The operation tests: build/tests/cuda/gpu_test."},
               {"peer", "FILE", "The script that times torchscale: tools/gpu_peer.py."},
               {"tiny", "", "Use tiny models. It checks the set-up, and its speeds mean nothing."}},

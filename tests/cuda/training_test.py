@@ -310,6 +310,18 @@ class Verdict(unittest.TestCase):
         self.assertEqual(self.having(parts, "skipped"), {"operations", "sanitizer"})
         self.assertIn("2 ranks on 2 GPU", parts["pipeline"]["detail"])
 
+    def test_it_runs_only_the_parts_asked_for(self) -> None:
+        run, parts = self.verdict(["CUDA_VISIBLE_DEVICES=0"], "--parts=graphs,devices")
+        self.assertEqual(run.status, 0, run.log)
+        self.assertEqual(list(parts), ["devices", "graphs"])
+        self.assertEqual(self.having(parts, "passed"), set(parts))
+
+    def test_an_unknown_part_is_refused(self) -> None:
+        folder = Path(tempfile.mkdtemp(dir=FOLDER.name))
+        run = launch([""], ["verdict", "--parts=graph", f"--out={folder}"], folder)
+        self.assertEqual(run.status, 2)
+        self.assertIn('"graph"; the parts are launcher, devices', run.log)
+
     def test_without_a_gpu_it_says_so(self) -> None:
         run, parts = self.verdict(["CUDA_VISIBLE_DEVICES="])
         self.assertEqual(run.status, 2)
