@@ -1,5 +1,9 @@
 // `deeppipe train`
+#include <unistd.h>
+
 #include <csignal>
+#include <string_view>
+#include <tuple>
 
 #include "launch/command.h"
 #include "launch/flags.h"
@@ -18,9 +22,23 @@ namespace {
 constexpr int kExitStopped = 75;  // EX_TEMPFAIL: run the same command again.
 
 volatile std::sig_atomic_t stop_signalled = 0;
+volatile std::sig_atomic_t announces_stop = 0;
+
+// A step may outlast the user's patience, or the two seconds that mpirun grants after Ctrl-C.
+void RequestStop(int signal) {
+  stop_signalled = 1;
+  if (signal == SIGINT) std::signal(SIGINT, SIG_DFL);
+  if (announces_stop == 0 || signal == SIGUSR1) return;
+  const std::string_view note =
+      signal == SIGINT
+          ? "\ndeeppipe: stopping after this step. Ctrl-C again loses the unsaved steps\n"
+          : "\ndeeppipe: stopping after this step. If the launcher does not wait, the unsaved "
+            "steps are lost; SIGUSR1 has no such limit\n";
+  std::ignore = write(STDERR_FILENO, note.data(), note.size());
+}
 
 void CatchSignals() {
-  for (const int signal : {SIGUSR1, SIGTERM}) std::signal(signal, [](int) { stop_signalled = 1; });
+  for (const int signal : {SIGINT, SIGUSR1, SIGTERM}) std::signal(signal, RequestStop);
 }
 
 int Train(const Invocation& invocation) {
@@ -32,6 +50,7 @@ int Train(const Invocation& invocation) {
                              .time_operations = FLAGS_time_operations,
                              .stop_requested = [] { return stop_signalled != 0; }};
   World& world = invocation.world;
+  announces_stop = world.is_coordinator() ? 1 : 0;
   world.Together(
       [&] {
         request.config = ReadConfig(FLAGS_config, invocation.overrides);

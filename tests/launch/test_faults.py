@@ -22,6 +22,14 @@ class FaultTest(Case):
             self.train(f"unbroken{rank}", steps)
             self.assert_same(number.name, f"unbroken{rank}")
 
+    def test_ctrl_c_says_that_it_stops_and_saves(self):
+        job, _ = self.start("interrupted", "train.validate_every=0", ranks=1)
+        job.send_signal(signal.SIGINT)
+        self.assertEqual(job.wait(PATIENCE_SECONDS), STOPPED)
+        self.assertIn("stopping after this step. Ctrl-C again", job.stderr.read())
+        step = len(self.lines("interrupted"))
+        self.assertTrue((self.folder / f"interrupted/checkpoints/step-{step:08}").is_dir())
+
     def test_a_time_limit_does_the_same(self):
         self.train("limited", "runtime.time_limit_minutes=1e-9", ranks=2, status=STOPPED)
         self.assertTrue((self.folder / "limited/checkpoints/step-00000001").is_dir())
