@@ -1,6 +1,9 @@
 #include "data/vocabulary.h"
 
 #include <sentencepiece_processor.h>
+#include <sentencepiece_trainer.h>
+
+#include <mutex>
 
 #include "data/text.h"
 #include "runtime/error.h"
@@ -12,10 +15,18 @@ void ThrowIfFailed(const sentencepiece::util::Status& status) {
   if (!status.ok()) throw std::runtime_error("SentencePiece failed: " + status.ToString());
 }
 
+// Some versions log as they load a model. Only the trainer takes a log level, which it sets for the
+// whole library before it fails for want of text.
+void QuietenSentencePiece() {
+  sentencepiece::SentencePieceTrainer::Train("--minloglevel=2").IgnoreError();
+}
+
 }  // namespace
 
 Vocabulary::Vocabulary(std::string_view spm_model, const std::string& origin)
     : processor_(std::make_unique<sentencepiece::SentencePieceProcessor>()) {
+  static std::once_flag quietened;
+  std::call_once(quietened, QuietenSentencePiece);
   if (!processor_->LoadFromSerializedProto(spm_model).ok()) {
     throw UserError("{} is not a SentencePiece model; give the .model file that spm_train writes",
                     origin);

@@ -91,11 +91,11 @@ HWY_INLINE void DrawTogether(const Dropout& dropout, uint32_t first, int cols, u
 inline void DrawRows(const Dropout dropout, int first, int rows, int cols, uint16_t* draws) {
   if (dropout.threshold == 0) return;
   constexpr int kTogether = kAvx512 ? 4 : 2;
-  int row = 0;
-  for (; row + kTogether <= rows; row += kTogether) {
+  const int grouped = rows - rows % kTogether;
+  for (int row = 0; row < grouped; row += kTogether) {
     DrawTogether<kTogether>(dropout, first + row, cols, draws + row * DrawsPerRow(cols));
   }
-  for (; row < rows; ++row) {
+  for (int row = grouped; row < rows; ++row) {
     DrawTogether<1>(dropout, first + row, cols, draws + row * DrawsPerRow(cols));
   }
 }

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 #include "runtime/bf16.h"
@@ -103,14 +104,14 @@ HWY_INLINE void Write(Vector v, Bf16* to, int count) {
 template <typename T>
 HWY_NOINLINE Vector Read(const T* from, int count) {
   T lanes[kLanes] = {};
-  std::copy_n(from, count, lanes);
+  std::memcpy(lanes, from, count * sizeof(T));
   return Read(lanes);
 }
 template <typename T>
 HWY_NOINLINE void Write(Vector v, T* to, int count) {
   T lanes[kLanes];
   Write(v, lanes);
-  std::copy_n(lanes, count, to);
+  std::memcpy(to, lanes, count * sizeof(T));
 }
 #endif
 
