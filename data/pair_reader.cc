@@ -43,7 +43,7 @@ std::string PairFiles::Name() const {
 
 PairReader::PairReader(const PairFiles& files, bool keeps_empty)
     : source_(files.source.empty() ? std::nullopt : std::optional<LineReader>(files.source)),
-      target_(files.target),
+      target_(files.target, files.table.has_value()),
       table_(files.table),
       keeps_empty_(keeps_empty) {
   if (table_ && table_->target_first) std::swap(columns_.source, columns_.target);
@@ -74,8 +74,9 @@ bool PairReader::NextRow(TextPair& pair) {
   const auto extra = std::span(cells).subspan(std::min(cells.size(), columns_.count));
   if (too_few ? !IsBlank(row) : !std::ranges::all_of(extra, IsBlank)) {
     throw UserError(
-        "{0}:{1}: the line has {2} column(s), not {3}. Put one tab between {4} and {5}, and none "
-        "inside a sentence; for more columns, name these two {4} and {5} in a header row",
+        "{0}:{1}: the line has {2} column(s), not {3}. Put one tab between {4} and {5}, and no tab "
+        "or line break inside a sentence, even in quotes; for more columns, name these two {4} and "
+        "{5} in a header row",
         target_.path().string(), pair.line, cells.size(), columns_.count, table_->direction.source,
         table_->direction.target);
   }

@@ -53,6 +53,7 @@ struct PairReport {
   SideCounts source;
   SideCounts target;
   AlignmentCheck alignment;
+  std::optional<TextPair> heading;  // A table's first line, if it was kept but looks like a header.
   TextPair last;  // Kept. It shows swapped sides, and a line that one of them has lost.
 };
 

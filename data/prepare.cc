@@ -125,6 +125,11 @@ void CountPieces(const Vocabulary& vocabulary, std::span<const int32_t> pieces, 
 bool InQuotes(const std::string& text) { return text.starts_with('"') && text.ends_with('"'); }
 bool HasNoBreakSpace(const std::string& text) { return text.find("\u00A0") != std::string::npos; }
 
+bool LooksLikeHeader(const TextPair& row) {
+  const auto is_label = [](const std::string& cell) { return std::ranges::count(cell, ' ') < 2; };
+  return row.line == 1 && is_label(row.source) && is_label(row.target);
+}
+
 void CheckRange(std::string_view flag, int value, int least, int most) {
   if (value >= least && value <= most) return;
   throw UserError("--{} cannot be {}; give a number from {} to {}", flag, value, least, most);
@@ -241,6 +246,7 @@ class Preparer {
       CountPieces(vocabulary, target, report.target);
       if (files.table && (InQuotes(row.text.source) || InQuotes(row.text.target))) ++report.quoted;
       if (HasNoBreakSpace(row.text.source) || HasNoBreakSpace(row.text.target)) ++report.no_break;
+      if (files.table && LooksLikeHeader(row.text)) report.heading = row.text;
       report.last = row.text;
       report.alignment.Add(row.text.line, {.source = static_cast<int>(source.size()),
                                            .target = static_cast<int>(target.size())});

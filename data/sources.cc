@@ -119,10 +119,12 @@ UserError NoFiles(std::string_view flag, const std::string& prefix, const Direct
         (std::filesystem::path(prefix) / flag).string());
   }
   const std::string stem = WithPair(prefix, direction);
-  const std::string expected =
-      direction.parallel()
-          ? fmt::format("{0}.{1} and {0}.{2}, or {0}.tsv", stem, direction.source, direction.target)
-          : fmt::format("{}.{}", stem, direction.target);
+  std::string expected = fmt::format("{}.{}", stem, direction.target);
+  if (stem.ends_with(".tsv") || stem.ends_with(".txt") || stem.ends_with(".gz")) {
+    expected = stem;
+  } else if (direction.parallel()) {
+    expected = fmt::format("{0}.{1} and {2}, or {0}.tsv", stem, direction.source, expected);
+  }
   return UserError("there is no {}, plain or with .gz; check --{} and --langs", expected, flag);
 }
 

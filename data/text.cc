@@ -100,8 +100,12 @@ bool IsBlank(std::string_view text) {
   return true;
 }
 
-LineReader::LineReader(std::filesystem::path path)
-    : path_(std::move(path)), file_(gzopen(path_.c_str(), "rb"), gzclose), buffer_(1 << 16) {
+LineReader::LineReader(std::filesystem::path path, bool is_table)
+    : path_(std::move(path)),
+      file_(gzopen(path_.c_str(), "rb"), gzclose),
+      buffer_(1 << 16),
+      refuses_columns_(!is_table &&
+                       (path_.string().ends_with(".tsv") || path_.string().ends_with(".tsv.gz"))) {
   if (!file_) {
     throw UserError("cannot read {}: {}; check the path", path_.string(), std::strerror(errno));
   }
@@ -139,6 +143,12 @@ bool LineReader::Next(std::string& line) {
         "{0} ends its lines with CR alone; convert it with: tr '\\r' '\\n' < {1} > NEW_FILE",
         path_.string(), ShellQuoted(path_.string()));
   }
+  if (refuses_columns_ && lines_ == 1 && line.find('\t') != std::string::npos) {
+    throw UserError(
+        "{} is a table, where one sentence on each line is needed; take out a column with `cut "
+        "-f1`",
+        path_.string());
+  }
   return true;
 }
 
@@ -160,15 +170,18 @@ bool LineReader::Refill() {
 
 void LineReader::CheckEncoding(std::string_view line) const {
   std::string_view encoding = WideEncoding(line, lines_);
+  std::string_view others;
   while (encoding.empty() && !line.empty()) {
-    if (TakeCharacter(line) < 0) encoding = "WINDOWS-1252";
+    if (TakeCharacter(line) >= 0) continue;
+    encoding = "WINDOWS-1252";
+    others = " (Western European; Central European is 1250, and Cyrillic 1251)";
   }
   if (encoding.empty()) return;
   throw UserError(
-      "{}:{}: the text is not UTF-8. If it is {}, convert it with: {} {} | iconv -f {} -t UTF-8 "
+      "{}:{}: the text is not UTF-8. If it is {}{}, convert it with: {} {} | iconv -f {} -t UTF-8 "
       "> NEW_FILE",
-      path_.string(), lines_, encoding, !file_ || gzdirect(file_.get()) != 0 ? "cat" : "zcat",
-      ShellQuoted(path_.string()), encoding);
+      path_.string(), lines_, encoding, others,
+      !file_ || gzdirect(file_.get()) != 0 ? "cat" : "zcat", ShellQuoted(path_.string()), encoding);
 }
 
 }  // namespace deeppipe

@@ -28,7 +28,8 @@ bool IsBlank(std::string_view text);
 // unreadable or not UTF-8, and for a line over kMaxLineBytes.
 class LineReader {
  public:
-  explicit LineReader(std::filesystem::path path);
+  // Unless `is_table`, a .tsv file that has columns is refused.
+  explicit LineReader(std::filesystem::path path, bool is_table = false);
   // Plain text only, since zlib would hold lines back until its buffer was full.
   static LineReader StandardInput();
 
@@ -50,6 +51,7 @@ class LineReader {
   std::vector<char> buffer_;
   std::string_view unread_;
   int64_t lines_ = 0;
+  bool refuses_columns_ = false;
 };
 
 }  // namespace deeppipe

@@ -44,7 +44,7 @@ constexpr Flag kPenaltyFlag = {"length_penalty", "X",
 
 const CommandRegistration kTranslate({
     .name = "translate",
-    .summary = "Translate each line, by beam search.",
+    .summary = "Translate each line by beam search, to standard output.",
     .example = "deeppipe translate --model=run --input=test.de > test.out",
     .flags = {{"model", "RUN", "A run's folder, or one of its checkpoints.", true},
               {"input", "FILE", "Sentences, one a line (default: standard input)."},

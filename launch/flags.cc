@@ -33,8 +33,9 @@ const Flag& FindFlag(const Command& command, std::string name) {
   if (command.takes_overrides && name.find('.') != std::string::npos) {
     throw UserError("--{0} is not a flag; write a config key without dashes, as {0}=VALUE", name);
   }
-  throw UserError("{0} has no flag --{1}; did you mean --{2}? See `deeppipe {0} --help`",
-                  command.name, name, Nearest(name, names));
+  throw UserError("{0} has no flag --{1}; the nearest is --{2}{3}. See `deeppipe {0} --help`",
+                  command.name, name, Nearest(name, names),
+                  command.takes_overrides ? ", and config keys are written as train.steps=10" : "");
 }
 
 }  // namespace

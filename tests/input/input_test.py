@@ -98,6 +98,34 @@ class ConfigTest(ProgramTest):
             self.refuse(cause, *TRAIN, "--config=c")
 
 
+class MistakesTest(ProgramTest):
+    def test_a_header_that_names_no_language_is_pointed_out(self) -> None:
+        for header, warned in (("English\tGerman\n", True), ("en\tde\n", False), ("", False)):
+            self.write("a.tsv", f"{header}yes very much\tja sehr gern\n".encode())
+            command = [DEEPPIPE, *PREPARE, "--train=a.tsv"]
+            result = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
+            self.assertEqual(result.returncode, 0, result.stderr)
+            self.assertEqual("if it is a header" in result.stderr, warned, result.stderr)
+            self.assertEqual('"English" as de' in result.stderr, warned)
+
+    def test_a_table_is_not_taken_for_sentences(self) -> None:
+        self.write("a.tsv", b"ja\tyes\n")
+        self.succeed(*PREPARE)
+        self.succeed("train", "--data=data", "--out=run", "train.steps=0", "runtime.device=cpu")
+        model = ("--model=run", "runtime.device=cpu", "runtime.threads=1")
+        self.refuse("a.tsv is a table", *PREPARE, "--train=a.tsv", "--langs=en")
+        self.refuse("a.tsv is a table", "translate", *model, "--input=a.tsv")
+        self.refuse("a.tsv is a table", "score", *model, "--src=a.tsv", "--tgt=t.en")
+        self.write("a.tsv", b"ja\n")
+        self.assertEqual(self.succeed("translate", *model, "--input=a.tsv").count("\n"), 1)
+
+    def test_hints_point_to_the_cure(self) -> None:
+        self.refuse("there is no gone.tsv, plain", *PREPARE, "--train=gone.tsv")
+        self.refuse("written as train.steps=10", *TRAIN, "--steps=10")
+        self.write("t.de", "да\n".encode("windows-1251"))
+        self.refuse("Cyrillic 1251", *PREPARE)
+
+
 class LimitsTest(ProgramTest):
     def test_a_line_past_its_limit(self) -> None:
         self.write_sparse("t.de", 8192 * MIB)
