@@ -4,6 +4,7 @@
 #include <sentencepiece_trainer.h>
 
 #include <mutex>
+#include <unordered_map>
 
 #include "data/text.h"
 #include "runtime/error.h"
@@ -18,7 +19,8 @@ void ThrowIfFailed(const sentencepiece::util::Status& status) {
 // Some versions log as they load a model. Only the trainer takes a log level, which it sets for the
 // whole library before it fails for want of text.
 void QuietenSentencePiece() {
-  sentencepiece::SentencePieceTrainer::Train("--minloglevel=2").IgnoreError();
+  const std::unordered_map<std::string, std::string> options = {{"minloglevel", "2"}};
+  sentencepiece::SentencePieceTrainer::Train(options).IgnoreError();
 }
 
 }  // namespace

@@ -117,7 +117,9 @@ class MistakesTest(ProgramTest):
         self.refuse("a.tsv is a table", "translate", *model, "--input=a.tsv")
         self.refuse("a.tsv is a table", "score", *model, "--src=a.tsv", "--tgt=t.en")
         self.write("a.tsv", b"ja\n")
-        self.assertEqual(self.succeed("translate", *model, "--input=a.tsv").count("\n"), 1)
+        command = [DEEPPIPE, "translate", *model, "--input=a.tsv"]
+        result = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
+        self.assertEqual((result.stdout.count("\n"), result.stderr), (1, ""))
 
     def test_hints_point_to_the_cure(self) -> None:
         self.refuse("there is no gone.tsv, plain", *PREPARE, "--train=gone.tsv")
