@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -9,6 +10,14 @@
 #include "runtime/error.h"
 
 namespace deeppipe {
+namespace {
+
+// The library would cast any other number, such as 1.5 or 1e40.
+bool IsCount(const nlohmann::json& value) {
+  return value.is_number_unsigned() && std::in_range<int64_t>(value.get<uint64_t>());
+}
+
+}  // namespace
 
 SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
                                      std::span<const NamedTensor> tensors)
@@ -56,6 +65,10 @@ SafetensorsReader::SafetensorsReader(std::filesystem::path path)
     if (depth == 1 && event == Json::parse_event_t::key) name = value;
     if (depth != 1 || event != Json::parse_event_t::object_end) return true;
     if (name == "__metadata__") return false;
+    for (const char* key : {"data_offsets", "shape"}) {
+      if (!std::ranges::all_of(value.at(key), IsCount))
+        Refuse(fmt::format("{} has a wrong {}", name, key));
+    }
     const std::array<uint64_t, 2> offsets = value.at("data_offsets");
     if (offsets[0] > offsets[1] || offsets[1] > size - start) Refuse("it ends before " + name);
     entries_[name] = {value.at("dtype"), value.at("shape"), start + offsets[0],

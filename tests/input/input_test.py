@@ -183,6 +183,11 @@ class LimitsTest(ProgramTest):
             self.write("export/model.safetensors", claimed.to_bytes(8, "little"))
             self.write_sparse("export/model.safetensors", 8192 * MIB)
             self.refuse("its header", "import", "--from=export", "--out=imported")
+        for entry in ('"shape":[1e40],"data_offsets":[0,4]', '"shape":[1],"data_offsets":[0,1e40]'):
+            header = f'{{"w":{{"dtype":"F32",{entry}}}}}'.encode()
+            size = len(header).to_bytes(8, "little")
+            self.write("export/model.safetensors", size + header + bytes(4))
+            self.refuse("w has a wrong", "import", "--from=export", "--out=imported")
         self.write_sparse("run/checkpoints/step-00000000/manifest.bin", 8192 * MIB)
         self.refuse("manifest.bin is over the limit", "export", "--model=run", "--out=export")
         shard = next(self.folder.glob("data/*.shard"))
