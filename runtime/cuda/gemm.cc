@@ -66,6 +66,13 @@ Problem ProblemOf(const Product& product) {
           .epilogue = product.bias ? with_bias : without_bias};
 }
 
+// For rows that are not whole vectors, cuBLASLt may round the product before it adds the bias.
+bool RoundsTwice(const Product& product) {
+  const int strides = product.left.stride | product.right.stride | product.result.stride;
+  return product.bias && product.result.dtype == DType::kBf16 &&
+         strides * SizeOf(DType::kBf16) % kVectorBytes != 0;
+}
+
 struct Plan {
   Descriptor<cublasLtMatmulDesc_t> operation;
   Descriptor<cublasLtMatrixLayout_t> a;
@@ -84,7 +91,7 @@ class LtGemm final : public Gemm {
 
   bool TryMultiply(const Queue& queue, const Product& product) override {
     // The heuristic is meant to allow for a bias's alignment, but users report faults.
-    if (AlignmentOf(product.bias.data) < kVectorBytes) return false;
+    if (AlignmentOf(product.bias.data) < kVectorBytes || RoundsTwice(product)) return false;
     const Problem problem = ProblemOf(product);
     auto found = plans_.find(problem);
     if (found == plans_.end()) {

@@ -138,6 +138,8 @@ struct Call {
     const std::vector<float> bias = operation.Has(CUBLASLT_EPILOGUE_BIAS)
                                         ? Read(operation.bias, {layouts[3].type, m, 1, m}, false)
                                         : std::vector<float>(m);
+    // As the real one does, on an H100.
+    const bool rounds_early = layouts[3].type == CUDA_R_16BF && layouts[3].leading % 8 != 0;
     for (int64_t col = 0; col < problem.n(); ++col) {
       std::vector<float> sums(m);
       for (int64_t i = 0; i < k; ++i) {
@@ -145,7 +147,8 @@ struct Call {
         for (int64_t row = 0; row < m; ++row) sums[row] += a[i * m + row] * factor;
       }
       for (int64_t row = 0; row < m; ++row) {
-        Write(row, col, alpha * sums[row] + beta * c[col * m + row] + bias[row]);
+        const float sum = alpha * sums[row] + beta * c[col * m + row];
+        Write(row, col, (rounds_early ? ToFloat(ToBf16(sum)) : sum) + bias[row]);
       }
     }
   }
