@@ -29,8 +29,7 @@ inline int LogitRows(const Extents& extents) {
 
 inline int64_t ScratchFloats(const Extents& extents) {
   const int64_t widest = std::max({3 * extents.hidden, extents.ffn, extents.vocabulary});
-  return std::max({kMaxRowSlabs * widest, int64_t{kMaxNormBlocks} * 2 * extents.hidden,
-                   int64_t{extents.rows} * extents.heads});
+  return std::max(kMaxRowSlabs * widest, int64_t{kMaxNormBlocks} * 2 * extents.hidden);
 }
 
 // Each of the two compute streams has its own.

@@ -49,6 +49,17 @@ TEST_P(LargeShapeTest, AttentionMixesSentencesOnBothSidesOfTwoTiles) {
   CheckAttention({.width = 64, .queries = {3, 17}, .keys = {30, 19}, .causal = true});
 }
 
+TEST_P(LargeShapeTest, AttentionTakesHeadsOf64WithAndWithoutWholeVectors) {
+  for (const int gap : {0, 3}) {
+    CheckAttention({.heads = 2,
+                    .width = 64,
+                    .queries = {5, 40, 20},
+                    .keys = {35, 7, 2},
+                    .padding = 19,
+                    .gap = gap});
+  }
+}
+
 TEST_P(LargeShapeTest, EmbeddingGradientAddsATokenOfManyRows) {
   for (const int rows : {8, 9, 27}) {
     std::vector<int32_t> tokens(rows, 1);

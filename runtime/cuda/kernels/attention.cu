@@ -11,6 +11,8 @@ struct ForwardArgs : AttentionArgs {
 };
 
 constexpr int kForwardTiles = 3;
+// On one multiprocessor: the most that leave a thread its registers.
+constexpr int ResidentBlocks(bool usual) { return usual ? 20 : 16; }
 
 // Of a lane's two rows, over the keys so far.
 struct RunningSoftmax {
@@ -57,9 +59,9 @@ struct RunningSoftmax {
 template <typename T>
 __device__ __forceinline__ void AttendTile(const ForwardArgs& args, const Sequence& sequence,
                                            int query) {
-  const Tile<T> q(0, args.head.width);
-  const Tile<T> k(1, args.head.width);
-  const Tile<T> v(2, args.head.width);
+  const Tile<T> q(0, args.head);
+  const Tile<T> k(1, args.head);
+  const Tile<T> v(2, args.head);
   const RowSpan rows = TileRows(sequence.queries, query);
   q.Fetch(args.q, rows, OwnHead());
 
@@ -79,13 +81,13 @@ __device__ __forceinline__ void AttendTile(const ForwardArgs& args, const Sequen
     softmax.Absorb(weights, out);
 #pragma unroll
     for (int e = 0; e < kFragmentSize; ++e) weights.at[e] *= factors.at[e];
-    AddWeightedRows(out, weights, v, OwnFirstCol());
+    AddWeightedRows(out, weights, v, OwnFirstCol(args.head));
     __syncwarp();
   }
   softmax.Finish(out);
-  q.Emit(out, OwnFirstCol(), args.out, rows, OwnHead());
+  q.Emit(out, OwnFirstCol(args.head), args.out, rows, OwnHead());
 
-  if (OwnFirstCol() != 0 || Lane() % kLanesPerRow != 0) return;
+  if (OwnFirstCol(args.head) != 0 || Lane() % kLanesPerRow != 0) return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (RowOfHalf(half) >= rows.length) break;
@@ -94,16 +96,17 @@ __device__ __forceinline__ void AttendTile(const ForwardArgs& args, const Sequen
   }
 }
 
-template <typename T>
-__global__ void __launch_bounds__(kWarp) AttentionKernel(ForwardArgs args) {
+template <typename T, bool kUsual = false>
+__global__ void __launch_bounds__(kWarp, ResidentBlocks(kUsual)) AttentionKernel(ForwardArgs args) {
+  if constexpr (kUsual) args.head = kUsualHead;
   const int sequences = args.batch->sequences;
   ForOwnTiles(args.queries, sequences,
               [&](int index, int query) { AttendTile<T>(args, Sequence(args, index), query); });
 
   const RowSpan padding = OwnPadding(args.queries, sequences, args.q.rows);
   if (padding.length <= 0) return;
-  Tile<T>(0, args.head.width).Emit({}, OwnFirstCol(), args.out, padding, OwnHead());
-  if (OwnFirstCol() == 0 && Lane() < padding.length) {
+  Tile<T>(0, args.head).Emit({}, OwnFirstCol(args.head), args.out, padding, OwnHead());
+  if (OwnFirstCol(args.head) == 0 && Lane() < padding.length) {
     *At<float>(args.log_sum, padding.first + Lane(), OwnHead()) = 0;
   }
 }
@@ -111,8 +114,10 @@ __global__ void __launch_bounds__(kWarp) AttentionKernel(ForwardArgs args) {
 }  // namespace
 
 void Attention(const Queue& queue, const AttentionArgs& args) {
-  Launch(queue, IsBf16(args.q) ? AttentionKernel<Bf16> : AttentionKernel<float>,
-         AttentionGrid(args, args.q.rows, kForwardTiles), ForwardArgs{args, HeadShapeOf(args)});
+  const HeadShape head = HeadShapeOf(args.heads, {args.q, args.k, args.v, args.out});
+  const auto in_bf16 = IsUsual(head) ? AttentionKernel<Bf16, true> : AttentionKernel<Bf16>;
+  Launch(queue, IsBf16(args.q) ? in_bf16 : AttentionKernel<float>,
+         AttentionGrid(args, args.q.rows, kForwardTiles), ForwardArgs{args, head});
 }
 
 }  // namespace deeppipe::cuda

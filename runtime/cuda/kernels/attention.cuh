@@ -6,23 +6,31 @@
 // both fill the GPU, and a sentence's results do not depend on its neighbours.
 #pragma once
 
+#include <algorithm>
+#include <initializer_list>
+
 #include "runtime/cuda/kernels/tiles.cuh"
 
 namespace deeppipe::cuda {
 
-// Constants that follow from the head width.
-struct HeadShape {
-  int width;
-  float scale;
-};
-
-inline HeadShape HeadShapeOf(const AttentionArgs& args) {
-  const int width = args.q.cols / args.heads;
-  return {width, 1 / sqrtf(static_cast<float>(width))};
+inline HeadShape HeadShapeOf(int heads, std::initializer_list<Tensor> tensors) {
+  const int width = tensors.begin()->cols / heads;
+  const auto has_whole_vectors = [width](const Tensor& tensor) {
+    const auto row_bytes = static_cast<uintptr_t>((tensor.stride | width) * SizeOf(tensor.dtype));
+    return (reinterpret_cast<uintptr_t>(tensor.data) | row_bytes) % sizeof(uint4) == 0;
+  };
+  return {width, 1 / sqrtf(static_cast<float>(width)),
+          std::ranges::all_of(tensors, has_whole_vectors)};
 }
 
+// A warp's time goes on index arithmetic. So each kernel is also compiled for the head that nearly
+// all models have, where most of that is constant.
+inline constexpr HeadShape kUsualHead = {64, 0.125F, true};
+
+inline bool IsUsual(HeadShape head) { return head.width == kUsualHead.width && head.whole_vectors; }
+
 inline Grid AttentionGrid(const AttentionArgs& args, int rows, int tiles) {
-  const int width = HeadShapeOf(args).width;
+  const int width = args.q.cols / args.heads;
   const size_t tile_bytes = IsBf16(args.q) ? Tile<Bf16>::Bytes(width) : Tile<float>::Bytes(width);
   // Heads come first, so that blocks that run together read whole rows of memory.
   return {.blocks = Blocks(args.heads, CeilDiv(rows, kTile), CeilDiv(width, kPanelCols)),
@@ -34,7 +42,9 @@ __device__ __forceinline__ int OwnWindow() {
   return static_cast<int>(FromTheEnd(blockIdx.y, gridDim.y)) * kTile;
 }
 __device__ __forceinline__ int OwnHead() { return static_cast<int>(blockIdx.x); }
-__device__ __forceinline__ int OwnFirstCol() { return static_cast<int>(blockIdx.z) * kPanelCols; }
+__device__ __forceinline__ int OwnFirstCol(HeadShape head) {
+  return head.width <= kPanelCols ? 0 : static_cast<int>(blockIdx.z) * kPanelCols;
+}
 
 __device__ __forceinline__ int EndOf(RowSpan span) { return span.first + span.length; }
 

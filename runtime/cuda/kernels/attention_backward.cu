@@ -1,6 +1,6 @@
-// Attention's backward pass. One kernel owns tiles of queries and the next owns tiles of keys; each
-// recomputes the weights, so every gradient has one writer and needs no atomics. The first also
-// does all of a short sentence.
+// Attention's backward pass. A warp takes its tiles of queries and then its tiles of keys. Both
+// recompute the weights, so every gradient has one writer and needs no atomics. A short sentence is
+// done whole, with its first queries.
 #include "runtime/cuda/kernels/attention_short.cuh"
 
 namespace deeppipe::cuda {
@@ -8,7 +8,6 @@ namespace {
 
 struct BackwardArgs : AttentionBackwardArgs {
   HeadShape head;
-  Tensor deltas;  // [query rows, heads]: d_out . out, from the first kernel for the second.
 };
 
 constexpr int kBackwardTiles = 4;
@@ -17,7 +16,7 @@ constexpr int kResidentBlocks = 12;
 
 template <typename T>
 struct Tiles {
-  __device__ explicit Tiles(int width) : q(0, width), d_out(1, width), k(2, width), v(3, width) {}
+  __device__ explicit Tiles(HeadShape head) : q(0, head), d_out(1, head), k(2, head), v(3, head) {}
 
   __device__ __forceinline__ void FetchQueries(const BackwardArgs& args, RowSpan rows) const {
     q.Fetch(args.forward.q, rows, OwnHead());
@@ -100,18 +99,15 @@ __device__ __forceinline__ void QueryTileBackward(const BackwardArgs& args, cons
   tiles.FetchQueries(args, rows);
   tiles.FetchKeys(args, TileRows(sequence.keys, 0));
   const QueryTerms terms = {OwnValue(args.forward.log_sum, rows), Delta<T>(args, rows)};
-  if (OwnFirstCol() == 0 && Lane() < rows.length) {
-    *At<float>(args.deltas, rows.first + Lane(), OwnHead()) = terms.delta;
-  }
   Panel dq = {};
   for (int key = 0; key < sequence.KeysSeenBy(query + rows.length - 1); key += kTile) {
     if (key > 0) tiles.FetchKeys(args, TileRows(sequence.keys, key));
     AwaitTiles();
     const TileGradients gradients = Differentiate<false>(args, tiles, sequence, query, key, terms);
-    AddWeightedRows(dq, gradients.d_scores, tiles.k, OwnFirstCol());
+    AddWeightedRows(dq, gradients.d_scores, tiles.k, OwnFirstCol(args.head));
     __syncwarp();
   }
-  tiles.q.Emit(dq, OwnFirstCol(), args.dq, rows, OwnHead());
+  tiles.q.Emit(dq, OwnFirstCol(args.head), args.dq, rows, OwnHead());
 }
 
 template <typename T>
@@ -126,20 +122,22 @@ __device__ __forceinline__ void KeyTileBackward(const BackwardArgs& args, const 
     const RowSpan query_rows = TileRows(sequence.queries, query);
     tiles.FetchQueries(args, query_rows);
     const QueryTerms terms = {OwnValue(args.forward.log_sum, query_rows),
-                              OwnValue(args.deltas, query_rows)};
+                              Delta<T>(args, query_rows)};
     AwaitTiles();
     const TileGradients gradients = Differentiate<true>(args, tiles, sequence, query, key, terms);
-    AddWeightedRows(dv, gradients.weights, tiles.d_out, OwnFirstCol());
-    AddWeightedRows(dk, gradients.d_scores, tiles.q, OwnFirstCol());
+    AddWeightedRows(dv, gradients.weights, tiles.d_out, OwnFirstCol(args.head));
+    AddWeightedRows(dk, gradients.d_scores, tiles.q, OwnFirstCol(args.head));
     __syncwarp();
   }
-  tiles.k.Emit(dk, OwnFirstCol(), args.dk, rows, OwnHead());
-  tiles.v.Emit(dv, OwnFirstCol(), args.dv, rows, OwnHead());
+  tiles.k.Emit(dk, OwnFirstCol(args.head), args.dk, rows, OwnHead());
+  tiles.v.Emit(dv, OwnFirstCol(args.head), args.dv, rows, OwnHead());
 }
 
-template <typename T>
-__global__ void __launch_bounds__(kWarp, kResidentBlocks) QueryGradientKernel(BackwardArgs args) {
-  const Tiles<T> tiles(args.head.width);
+template <typename T, bool kUsual = false>
+__global__ void __launch_bounds__(kWarp, kResidentBlocks)
+    AttentionBackwardKernel(BackwardArgs args) {
+  if constexpr (kUsual) args.head = kUsualHead;
+  const Tiles<T> tiles(args.head);
   const int sequences = args.forward.batch->sequences;
   ForOwnTiles(args.forward.queries, sequences, [&](int index, int query) {
     const Sequence sequence(args.forward, index);
@@ -149,37 +147,33 @@ __global__ void __launch_bounds__(kWarp, kResidentBlocks) QueryGradientKernel(Ba
       if (query == 0) ShortBackward(args, args.head, sequence).Run();
     }
   });
-  const RowSpan padding = OwnPadding(args.forward.queries, sequences, args.dq.rows);
-  if (padding.length > 0) tiles.q.Emit({}, OwnFirstCol(), args.dq, padding, OwnHead());
-}
-
-template <typename T>
-__global__ void __launch_bounds__(kWarp, kResidentBlocks) KeyGradientKernel(BackwardArgs args) {
-  const Tiles<T> tiles(args.head.width);
-  const int sequences = args.forward.batch->sequences;
   ForOwnTiles(args.forward.keys, sequences, [&](int index, int key) {
     const Sequence sequence(args.forward, index);
     if (!IsShort<T>(sequence, args.head)) KeyTileBackward(args, tiles, sequence, key);
   });
-  const RowSpan padding = OwnPadding(args.forward.keys, sequences, args.dk.rows);
-  if (padding.length <= 0) return;
-  tiles.k.Emit({}, OwnFirstCol(), args.dk, padding, OwnHead());
-  tiles.v.Emit({}, OwnFirstCol(), args.dv, padding, OwnHead());
+
+  const auto clear_padding = [&](const Tensor& gradient, const RowSpan* spans) {
+    const RowSpan padding = OwnPadding(spans, sequences, gradient.rows);
+    if (padding.length > 0) tiles.q.Emit({}, OwnFirstCol(args.head), gradient, padding, OwnHead());
+  };
+  clear_padding(args.dq, args.forward.queries);
+  clear_padding(args.dk, args.forward.keys);
+  clear_padding(args.dv, args.forward.keys);
 }
 
 }  // namespace
 
 void AttentionBackward(const Queue& queue, const AttentionBackwardArgs& args) {
   const AttentionArgs& forward = args.forward;
-  const Tensor deltas = Tensor::Dense(queue.Scratch(int64_t{forward.q.rows} * forward.heads),
-                                      DType::kF32, forward.q.rows, forward.heads);
-  const BackwardArgs all = {args, HeadShapeOf(forward), deltas};
+  const HeadShape head = HeadShapeOf(
+      forward.heads, {forward.q, forward.k, forward.v, args.d_out, args.dq, args.dk, args.dv});
   const bool bf16 = IsBf16(forward.q);
-  const int first_tiles = kBackwardTiles * (bf16 && all.head.width <= kPanelCols ? kShortTiles : 1);
-  Launch(queue, bf16 ? QueryGradientKernel<Bf16> : QueryGradientKernel<float>,
-         AttentionGrid(forward, args.dq.rows, first_tiles), all);
-  Launch(queue, bf16 ? KeyGradientKernel<Bf16> : KeyGradientKernel<float>,
-         AttentionGrid(forward, args.dk.rows, kBackwardTiles), all);
+  const int tiles = kBackwardTiles * (bf16 && head.width <= kPanelCols ? kShortTiles : 1);
+  const auto in_bf16 =
+      IsUsual(head) ? AttentionBackwardKernel<Bf16, true> : AttentionBackwardKernel<Bf16>;
+  Launch(queue, bf16 ? in_bf16 : AttentionBackwardKernel<float>,
+         AttentionGrid(forward, std::max(args.dq.rows, args.dk.rows), tiles),
+         BackwardArgs{args, head});
 }
 
 }  // namespace deeppipe::cuda

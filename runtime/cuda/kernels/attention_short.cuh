@@ -1,7 +1,7 @@
 // The whole backward pass of one short sentence and head, by one warp, in bf16.
 //
 // Most sentences fit two tiles. Theirs are all loaded at once, and the weights stay in registers.
-// So memory is read once and the softmax is computed once, where the general kernels do both twice.
+// So memory is read once and the softmax is computed once, where the general path does both twice.
 #pragma once
 
 #include "runtime/cuda/kernels/attention.cuh"
@@ -25,7 +25,7 @@ class ShortBackward {
   __device__ __forceinline__ void Run() {
     const RowSpan queries = sequence_.queries;
     const RowSpan keys = sequence_.keys;
-#pragma unroll 1
+#pragma unroll
     for (int tile = 0; tile < kShortTiles; ++tile) {
       Fetch(kQ, tile, args_.forward.q, queries);
       Fetch(kDOut, tile, args_.d_out, queries);
@@ -72,7 +72,7 @@ class ShortBackward {
   }
 
   __device__ Tile<Bf16> TileOf(Input input, int tile) const {
-    return {input * kShortTiles + tile, head_.width};
+    return {input * kShortTiles + tile, head_};
   }
 
   __device__ __forceinline__ void Fetch(Input input, int tile, const Tensor& from,

@@ -41,7 +41,7 @@ void Launch(const Queue& queue, void (*kernel)(Args), const Grid& grid, const Ar
 __device__ __forceinline__ int Min(int a, int b) { return a < b ? a : b; }
 __device__ __forceinline__ int Max(int a, int b) { return a > b ? a : b; }
 __device__ __forceinline__ int Thread() { return static_cast<int>(threadIdx.x); }
-__device__ __forceinline__ int Lane() { return Thread() % kWarp; }
+__device__ __forceinline__ int Lane() { return static_cast<int>(threadIdx.x % kWarp); }
 
 // Blocks start in order. Counting them from the end makes a kernel begin with the rows that the
 // product before it wrote last, which are still in the L2 cache, and end where the next one begins.

@@ -31,6 +31,12 @@ struct Panel {
   Fragment at[kPanelFragments];
 };
 
+struct HeadShape {
+  int width;
+  float scale;
+  bool whole_vectors;  // In every tensor, each head's rows are made of aligned 16-byte pieces.
+};
+
 // 16 rows of one head in shared memory, with zeros up to a multiple of 16 columns.
 template <typename T>
 class Tile {
@@ -42,10 +48,11 @@ class Tile {
   static constexpr size_t Bytes(int width) { return sizeof(T) * kTile * Stride(width); }
 
   // The block's tile number `index`.
-  __device__ Tile(int index, int width)
-      : data_(SharedMemory<T>() + index * kTile * Stride(width)),
-        width_(width),
-        stride_(Stride(width)) {}
+  __device__ Tile(int index, HeadShape head)
+      : data_(SharedMemory<T>() + index * kTile * Stride(head.width)),
+        width_(head.width),
+        stride_(Stride(head.width)),
+        whole_vectors_(head.whole_vectors) {}
 
   __device__ int width() const { return width_; }
   __device__ int padded_width() const { return stride_ - kVector; }
@@ -54,7 +61,7 @@ class Tile {
   // Starts to load `rows` of a head, and zeros after them. AwaitTiles ends it.
   __device__ __forceinline__ void Fetch(const Tensor& from, RowSpan rows, int head) const {
     const T* source = cuda::At<T>(from, rows.first, head * width_);
-    if (!HasWholeVectors(from)) {
+    if (!whole_vectors_) {
 #pragma unroll 1
       for (int i = Lane(); i < kTile * padded_width(); i += kWarp) {
         const int row = i % kTile;
@@ -64,8 +71,9 @@ class Tile {
       return;
     }
 #pragma unroll 1
-    for (int col = Lane() % kLanesPerLine * kVector; col < padded_width();
-         col += kLanesPerLine * kVector) {
+    for (int line = 0; line < padded_width(); line += kLanesPerLine * kVector) {
+      const int col = line + Lane() % kLanesPerLine * kVector;
+      if (col >= padded_width()) break;
 #pragma unroll
       for (int pass = 0; pass < kTile / kLinesPerWarp; ++pass) {
         const int row = pass * kLinesPerWarp + Lane() / kLanesPerLine;
@@ -99,9 +107,11 @@ class Tile {
     __syncwarp();
     T* target = cuda::At<T>(to, rows.first, head * width_ + first_col);
     const int cols = Min(width_ - first_col, kPanelCols);
-    if (HasWholeVectors(to)) {
+    if (whole_vectors_) {
 #pragma unroll 1
-      for (int col = Lane() % kLanesPerLine * kVector; col < cols; col += kLanesPerLine * kVector) {
+      for (int line = 0; line < cols; line += kLanesPerLine * kVector) {
+        const int col = line + Lane() % kLanesPerLine * kVector;
+        if (col >= cols) break;
 #pragma unroll
         for (int pass = 0; pass < kTile / kLinesPerWarp; ++pass) {
           const int row = pass * kLinesPerWarp + Lane() / kLanesPerLine;
@@ -125,13 +135,10 @@ class Tile {
   static constexpr int kLanesPerLine = 8;
   static constexpr int kLinesPerWarp = kWarp / kLanesPerLine;
 
-  __device__ bool HasWholeVectors(const Tensor& tensor) const {
-    return IsAligned(tensor.data) && ((tensor.stride | width_) & (kVector - 1)) == 0;
-  }
-
   T* data_;
   int width_;
   int stride_;
+  bool whole_vectors_;
 };
 
 __device__ __forceinline__ void AwaitTiles() {
@@ -148,7 +155,7 @@ __device__ __forceinline__ uint4 LoadSquare(const Tile<Bf16>& tile, int col) {
 // a b^T
 __device__ __forceinline__ Fragment DotRows(const Tile<Bf16>& a, const Tile<Bf16>& b) {
   Fragment sums = {};
-#pragma unroll 1
+#pragma unroll 4
   for (int col = 0; col < a.padded_width(); col += kTile) {
     const uint4 left = LoadSquare<false>(a, col);
     const uint4 right = LoadSquare<false>(b, col);
