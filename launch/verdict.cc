@@ -3,8 +3,8 @@
 
 #include <algorithm>
 #include <chrono>
-#include <ranges>
 #include <set>
+#include <sstream>
 
 #include "launch/command.h"
 #include "launch/flags.h"
@@ -26,9 +26,9 @@ namespace {
 std::vector<Part> ChosenParts(const std::string& names) {
   std::vector<std::string_view> known;
   for (const Part& part : Parts()) known.push_back(part.name);
-  std::set<std::string_view> wanted;
-  for (const auto& word : std::views::split(names, ',')) {
-    const std::string_view name(word.begin(), word.end());
+  std::set<std::string, std::less<>> wanted;
+  std::istringstream list(names);
+  for (std::string name; std::getline(list, name, ',');) {
     if (std::ranges::find(known, name) == known.end()) {
       throw UserError("--parts names \"{}\"; the parts are {}", name, fmt::join(known, ", "));
     }
