@@ -7,10 +7,6 @@
 
 namespace deeppipe {
 
-// Adam moves the gains and biases of thousands of layers the same way at once, and they act on the
-// stream undivided by alpha. So in a deep stack they learn more slowly, by this factor.
-float DepthLrScale(const ModelSpec& spec, Stack stack);
-
 struct LayerNormKept {
   Tensor normalized;
   Tensor inverse_deviation;
@@ -21,7 +17,8 @@ struct LayerNormKept {
 class LayerNorm {
  public:
   LayerNorm() = default;  // None: it leaves arguments as they are.
-  LayerNorm(const std::string& name, const ModelSpec& spec, Stack stack, ParameterLayout& layout);
+  LayerNorm(const std::string& name, const ModelSpec& spec, float lr_scale,
+            ParameterLayout& layout);
 
   // The norm at a stack's end, which only Pre-LN has.
   static LayerNorm Final(const ModelSpec& spec, Stack stack, ParameterLayout& layout);

@@ -17,6 +17,13 @@ struct Depth {
   bool has_both() const { return encoder > 0 && decoder > 0; }
 };
 
+// A number for each of the two groups of a layer's parameters whose rate falls with the depth.
+// Query and key projections are in neither: they only choose among values, and keep the full rate.
+struct ByRole {
+  double stream = 0;  // LayerNorm gains and biases, gates, and the bias that ends a branch.
+  double branch = 0;  // The value, output and feed-forward matrices, and the biases among them.
+};
+
 struct Norm {
   enum class Form : uint8_t {
     kAfter,   // LayerNorm(alpha x + f(x))
@@ -29,6 +36,8 @@ struct Norm {
   double beta = 1;
   // Whether layer l of N, from 1, starts N - l + 1 times smaller.
   bool shrinks_low_layers = false;
+  // In a stack of L layers, the depth-scaled rate is lr * min(1, 6 / L)^power.
+  ByRole rate_powers;
 };
 
 // `name` is a value of model.norm, and `depth` is that of the whole model.

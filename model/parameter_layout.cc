@@ -21,20 +21,29 @@ void InitialValues(const NamedTensor& tensor, uint64_t seed, std::span<float> va
   }
 }
 
-Parameter ParameterLayout::Add(std::vector<NamedTensor> tensors, float lr_scale) {
+void ParameterLayout::AddSegments(int64_t first, int64_t end, float lr_scale) {
+  for (; first < end; first += kMaxSegmentSize) {
+    const auto size = static_cast<int32_t>(std::min<int64_t>(kMaxSegmentSize, end - first));
+    segments_.push_back({first, size, lr_scale});
+  }
+}
+
+Parameter ParameterLayout::Add(std::vector<NamedTensor> tensors) {
   const std::vector<int64_t>& shape = tensors.front().shape;
   const auto length = static_cast<int>(shape[0] * std::ssize(tensors));
   const Parameter parameter = shape.size() == 1
                                   ? Parameter{size_, 1, length}
                                   : Parameter{size_, length, static_cast<int>(shape[1])};
-  for (NamedTensor& tensor : tensors) {
+  // Neighbours with one rate share their segments.
+  int64_t run_first = size_;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    NamedTensor& tensor = tensors[i];
     tensor.first = size_;
     size_ += tensor.size();
+    if (i + 1 == tensors.size() || tensors[i + 1].lr_scale != tensor.lr_scale) {
+      AddSegments(std::exchange(run_first, size_), size_, tensor.lr_scale);
+    }
     tensors_.push_back(std::move(tensor));
-  }
-  for (int64_t first = parameter.first; first < size_; first += kMaxSegmentSize) {
-    const auto size = static_cast<int32_t>(std::min<int64_t>(kMaxSegmentSize, size_ - first));
-    segments_.push_back({first, size, lr_scale});
   }
   parameter_count_ += parameter.size();
   // The bf16 copy has the same offsets, and must be aligned too.

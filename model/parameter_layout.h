@@ -34,7 +34,8 @@ struct NamedTensor {
   // Its elements start as independent normal draws.
   float mean = 0;
   float deviation = 0;
-  int64_t first = 0;  // Set by the layout.
+  float lr_scale = 1;  // Multiplies the learning rate.
+  int64_t first = 0;   // Set by the layout.
 
   int64_t size() const { return shape[0] * (shape.size() > 1 ? shape[1] : 1); }
 };
@@ -48,7 +49,7 @@ void InitialValues(const NamedTensor& tensor, uint64_t seed, std::span<float> va
 class ParameterLayout {
  public:
   // Places equal tensors end to end, as one matrix, or as one row if they are vectors.
-  Parameter Add(std::vector<NamedTensor> tensors, float lr_scale = 1);
+  Parameter Add(std::vector<NamedTensor> tensors);
   // As Add, for the shared table, which only the first call places.
   Parameter AddShared(const NamedTensor& table, int use);
 
@@ -62,6 +63,8 @@ class ParameterLayout {
   int64_t parameter_count() const { return parameter_count_; }
 
  private:
+  void AddSegments(int64_t first, int64_t end, float lr_scale);
+
   std::vector<NamedTensor> tensors_;
   std::vector<Segment> segments_;
   std::optional<Parameter> shared_table_;

@@ -6,18 +6,21 @@
 namespace deeppipe {
 
 Projection::Projection(const std::vector<ProjectionSlice>& slices, ProjectionShape shape,
-                       float bias_lr_scale, ParameterLayout& layout) {
+                       ParameterLayout& layout) {
   const double xavier = std::sqrt(2.0 / (shape.in + shape.out));
   std::vector<NamedTensor> weights;
   std::vector<NamedTensor> biases;
   for (const ProjectionSlice& slice : slices) {
     weights.push_back({.name = slice.name + ".weight",
                        .shape = {shape.out, shape.in},
-                       .deviation = static_cast<float>(slice.gain * xavier)});
-    biases.push_back({.name = slice.name + ".bias", .shape = {shape.out}});
+                       .deviation = static_cast<float>(slice.gain * xavier),
+                       .lr_scale = static_cast<float>(slice.weight_lr_scale)});
+    biases.push_back({.name = slice.name + ".bias",
+                      .shape = {shape.out},
+                      .lr_scale = static_cast<float>(slice.bias_lr_scale)});
   }
   weight_ = layout.Add(std::move(weights));
-  bias_ = layout.Add(std::move(biases), bias_lr_scale);
+  bias_ = layout.Add(std::move(biases));
 }
 
 void Projection::Forward(const Pass& pass, LinearArgs args) const {

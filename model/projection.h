@@ -11,6 +11,8 @@ namespace deeppipe {
 struct ProjectionSlice {
   std::string name;  // Without ".weight" or ".bias".
   double gain = 1;   // Of its Xavier initialisation.
+  double weight_lr_scale = 1;
+  double bias_lr_scale = 1;
 };
 
 struct ProjectionShape {
@@ -21,7 +23,7 @@ struct ProjectionShape {
 class Projection {
  public:
   Projection() = default;
-  Projection(const std::vector<ProjectionSlice>& slices, ProjectionShape shape, float bias_lr_scale,
+  Projection(const std::vector<ProjectionSlice>& slices, ProjectionShape shape,
              ParameterLayout& layout);
 
   // Run the operation with these parameters added to `args`.

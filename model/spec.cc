@@ -1,5 +1,8 @@
 #include "model/spec.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "proto/config.pb.h"
 
 namespace deeppipe {
@@ -28,6 +31,13 @@ ModelSpec ModelSpec::From(const proto::Config& config) {
           .depth_scaled_lr = config.optimizer().depth_scaled_lr(),
           .precision = config.train().precision() == "bf16" ? DType::kBf16 : DType::kF32,
           .capacity = config.train().microbatch_tokens()};
+}
+
+ByRole ModelSpec::RateScales(Stack stack) const {
+  constexpr double kShallowLayers = 6;
+  const double ratio = depth_scaled_lr ? std::min(1.0, kShallowLayers / depth.of(stack)) : 1;
+  const ByRole powers = norm(stack).rate_powers;
+  return {.stream = std::pow(ratio, powers.stream), .branch = std::pow(ratio, powers.branch)};
 }
 
 double TrainingFlops(const ModelSpec& spec, int source_tokens, int target_tokens) {

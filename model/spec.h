@@ -37,6 +37,8 @@ struct ModelSpec {
   const Norm& norm(Stack stack) const {
     return stack == Stack::kEncoder ? encoder_norm : decoder_norm;
   }
+  // What the learning rate is multiplied by in that stack's layers.
+  ByRole RateScales(Stack stack) const;
   // The stack that feeds the vocabulary head.
   Stack last_stack() const { return depth.decoder > 0 ? Stack::kDecoder : Stack::kEncoder; }
   // A pipeline cuts between units: every layer, and then the vocabulary head.

@@ -33,7 +33,7 @@ Sublayer::Sublayer(const SublayerShape& shape, int layer, ParameterLayout& layou
       dropout_site_(SublayerSite(shape.stack, layer, static_cast<int>(shape.kind))) {
   const ModelSpec& spec = shape.spec;
   const Norm& norm = spec.norm(shape.stack);
-  const float lr_scale = DepthLrScale(spec, shape.stack);
+  const ByRole rates = spec.RateScales(shape.stack);
   const double gain = norm.shrinks_low_layers ? 1.0 / (spec.depth.of(shape.stack) - layer) : 1;
   const double beta = gain * norm.beta;
   const std::string prefix = LayerName{shape.stack, layer}.Prefix();
@@ -41,28 +41,31 @@ Sublayer::Sublayer(const SublayerShape& shape, int layer, ParameterLayout& layou
   std::string name;
   if (shape.kind == kFeedForward) {
     name = prefix + "final";
-    in_ = {{{prefix + "ffn.fc1", beta}}, {spec.hidden, spec.ffn}, lr_scale, layout};
-    out_ = {{{prefix + "ffn.fc2", beta}}, {spec.ffn, spec.hidden}, lr_scale, layout};
+    in_ = {
+        {{prefix + "ffn.fc1", beta, rates.branch, rates.branch}}, {spec.hidden, spec.ffn}, layout};
+    out_ = {
+        {{prefix + "ffn.fc2", beta, rates.branch, rates.stream}}, {spec.ffn, spec.hidden}, layout};
   } else {
     name = prefix + (shape.kind == kSelfAttention ? "self_attn" : "encoder_attn");
     const ProjectionShape square = {spec.hidden, spec.hidden};
     const ProjectionSlice q = {name + ".q_proj", gain};
     const ProjectionSlice k = {name + ".k_proj", gain};
-    const ProjectionSlice v = {name + ".v_proj", beta};
+    const ProjectionSlice v = {name + ".v_proj", beta, rates.branch, rates.branch};
     if (shape.kind == kSelfAttention) {
-      in_ = {{q, k, v}, square, lr_scale, layout};
+      in_ = {{q, k, v}, square, layout};
     } else {
-      in_ = {{q}, square, lr_scale, layout};
-      key_value_ = {{k, v}, square, lr_scale, layout};
+      in_ = {{q}, square, layout};
+      key_value_ = {{k, v}, square, layout};
     }
-    out_ = {{{name + ".out_proj", beta}}, square, lr_scale, layout};
+    out_ = {{{name + ".out_proj", beta, rates.branch, rates.stream}}, square, layout};
   }
 
+  const auto stream_rate = static_cast<float>(rates.stream);
   if (norm.form == Norm::Form::kGated) {
-    gate_ = layout.Add({{.name = name + "_gate", .shape = {1}}}, lr_scale);
+    gate_ = layout.Add({{.name = name + "_gate", .shape = {1}, .lr_scale = stream_rate}});
   } else {
     (norm.form == Norm::Form::kBefore ? norm_before_ : norm_after_) =
-        LayerNorm(name + "_layer_norm", spec, shape.stack, layout);
+        LayerNorm(name + "_layer_norm", spec, stream_rate, layout);
   }
 }
 

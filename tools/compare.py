@@ -10,6 +10,7 @@ import dataclasses
 import json
 import math
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -161,18 +162,21 @@ def gradient_errors(model: peer.Peer, ours: dict[str, torch.Tensor]) -> Iterator
             yield float((ours[name] - gradient).norm() / gradient.norm())
 
 
-def rate_scale(name: str, parameter: torch.Tensor, case: Case) -> float:
-    """The depth-scaled rate applies to LayerNorm gains and biases, which are the vectors."""
-    if parameter.dim() > 1 or not case.optimizer.depth_scaled_lr:
+def rate_scale(name: str, case: Case) -> float:
+    """The depth-scaled rate, as the manual gives it."""
+    if not case.optimizer.depth_scaled_lr or ".layers." not in name or re.search("[qk]_proj", name):
         return 1.0
+    powers = {"deepnorm": (1, 0.5), "pre_ln": (0.5, 0.5), "post_ln": (1, 1)}
+    stream, branch = powers[case.model.norm]
+    on_stream = re.search(r"layer_norm|(out_proj|fc2)\.bias", name)
     layers = case.model.encoder_layers if name.startswith("encoder.") else case.model.decoder_layers
-    return min(1.0, 6 / layers)
+    return math.pow(min(1.0, 6 / layers), stream if on_stream else branch)
 
 
 def peer_losses(model: peer.Peer, batches: list[peer.Batch], case: Case) -> Iterator[float]:
     settings = case.optimizer
     optimizer = torch.optim.AdamW(
-        [{"params": [p], "scale": rate_scale(n, p, case)} for n, p in model.named_parameters()],
+        [{"params": [p], "scale": rate_scale(n, case)} for n, p in model.named_parameters()],
         betas=(settings.beta1, settings.beta2),
         eps=settings.eps,
         weight_decay=settings.weight_decay,
