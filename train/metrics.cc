@@ -50,8 +50,13 @@ void MetricsFiles::Append(const StepMetrics& metrics) {
       {"memory_bytes", metrics.memory_bytes},
       {"busy_seconds", metrics.busy_seconds}};
   if (metrics.skipped) line["skipped"] = true;
-  if (metrics.valid_nll) line["valid_nll"] = *metrics.valid_nll;
-  for (const auto& [pair, nll] : metrics.valid_nll_by_pair) line["valid_nll_by_pair"][pair] = nll;
+  if (metrics.nll_baseline) line["nll_baseline"] = *metrics.nll_baseline;
+  if (const std::optional<Validation>& valid = metrics.validation) {
+    line["valid_nll"] = valid->nll;
+    if (valid->nll_baseline) line["valid_nll_baseline"] = *valid->nll_baseline;
+    if (valid->source_gain) line["source_gain"] = *valid->source_gain;
+    for (const auto& [pair, nll] : valid->nll_by_pair) line["valid_nll_by_pair"][pair] = nll;
+  }
   lines_.Append(line.dump() + "\n");
 
   // A tag is a number's path in the line: "loss", or "busy_seconds/3".

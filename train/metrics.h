@@ -13,11 +13,20 @@
 
 namespace deeppipe {
 
+// In nats per target token.
+struct Validation {
+  double nll = 0;
+  std::optional<double> nll_baseline;  // The piece counts'.
+  std::optional<double> source_gain;   // How much worse a translator does with the wrong sources.
+  std::vector<std::pair<std::string, double>> nll_by_pair;  // If there are several.
+};
+
 struct StepMetrics {
   int64_t step = 0;
   int64_t epoch = 0;  // From 1.
   double loss = 0;
   double nll = 0;
+  std::optional<double> nll_baseline;  // The piece counts'. Synthetic data has none.
   double grad_norm = 0;
   double lr = 0;
   int64_t source_tokens = 0;
@@ -28,8 +37,7 @@ struct StepMetrics {
   int64_t memory_bytes = 0;          // The most that any rank has used.
   std::vector<double> busy_seconds;  // By rank.
   bool skipped = false;              // The gradient was not finite.
-  std::optional<double> valid_nll;
-  std::vector<std::pair<std::string, double>> valid_nll_by_pair;  // If there are several.
+  std::optional<Validation> validation;
 };
 
 // Opens a file of JSON lines, without those after `last_step`, which a resumed run writes again.

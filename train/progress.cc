@@ -32,6 +32,13 @@ std::string DescribeStage(const ModelSpec& spec, Range units) {
   return units.end() == spec.units() ? layers + " + head" : layers;
 }
 
+std::string DescribeValidation(const Validation& valid) {
+  std::string text = fmt::format("  valid nll {:.4f}", valid.nll);
+  if (valid.nll_baseline) text += fmt::format(" (piece counts {:.4f})", *valid.nll_baseline);
+  if (valid.source_gain) text += fmt::format("  source gain {:.4f}", *valid.source_gain);
+  return text;
+}
+
 void PrintModel(const Session& session, int64_t parameters) {
   const ModelSpec& spec = session.spec();
   Say(session.world(), "model     {}+{} layers, {}/{}/{}, {}, {} pieces, {} parameters, {}",
@@ -87,7 +94,7 @@ void ProgressLine::Update(const StepMetrics& metrics, int64_t total_steps) {
   seconds_ += metrics.step_seconds;
   bubbles_ += metrics.bubble;
   const auto now = std::chrono::steady_clock::now();
-  if (now < next_print_ && metrics.step < total_steps && !metrics.valid_nll) return;
+  if (now < next_print_ && metrics.step < total_steps && !metrics.validation) return;
   next_print_ = now + (terminal_ ? 200ms : 5000ms);
 
   const auto steps = static_cast<double>(steps_);
@@ -95,10 +102,10 @@ void ProgressLine::Update(const StepMetrics& metrics, int64_t total_steps) {
       "step {}/{}  loss {:.4f}  {:.0f} tokens/s  bubble {:.1f}%  {} left{}", metrics.step,
       total_steps, metrics.loss, static_cast<double>(tokens_) / seconds_, 100 * bubbles_ / steps,
       FormatDuration(static_cast<double>(total_steps - metrics.step) * seconds_ / steps),
-      metrics.valid_nll ? fmt::format("  valid nll {:.4f}", *metrics.valid_nll) : "");
+      metrics.validation ? DescribeValidation(*metrics.validation) : "");
   fmt::print(stderr, "{}{}{}", terminal_ ? "\r\x1b[K" : "", line, terminal_ ? "" : "\n");
   open_ = terminal_;
-  if (metrics.valid_nll) End();
+  if (metrics.validation) End();
   steps_ = tokens_ = 0;
   seconds_ = bubbles_ = 0;
 }

@@ -6,12 +6,11 @@
 #include <memory>
 #include <optional>
 
-#include "data/batcher.h"
+#include "data/piece_counts.h"
 #include "model/section.h"
 #include "runtime/error.h"
 #include "runtime/timed_backend.h"
 #include "train/checkpointer.h"
-#include "train/evaluator.h"
 #include "train/export.h"
 #include "train/growth.h"
 #include "train/messages.h"
@@ -21,9 +20,11 @@
 #include "train/restore.h"
 #include "train/run_folder.h"
 #include "train/shared_folder.h"
+#include "train/stall_watch.h"
 #include "train/step_trace.h"
 #include "train/trainer.h"
 #include "train/training_input.h"
+#include "train/validator.h"
 
 namespace deeppipe {
 namespace {
@@ -45,11 +46,10 @@ class TrainingRun {
 
  private:
   proto::Progress LoadWeights(Checkpointer::Options& saving);
-  void PrepareValidation();
-  void Validate(StepMetrics& metrics);
   void Step();
   Votes Vote() const;
   void CountSkips(const StepMetrics& metrics);
+  void WatchForStall(const StepMetrics& metrics);
   void Save(bool in_background);
   void PrintOperationTimes() const;
 
@@ -62,7 +62,10 @@ class TrainingRun {
   TimedBackend* const timer_ = dynamic_cast<TimedBackend*>(&session_.backend());  // Or null.
   Optimizer optimizer_;
   std::unique_ptr<Trainer> trainer_;
-  std::unique_ptr<Evaluator> evaluator_;  // Null if nothing validates.
+  std::unique_ptr<Validator> validator_;
+  // Synthetic data has neither of these two.
+  std::optional<double> baseline_;
+  std::optional<StallWatch> stall_watch_;
   proto::ProbeOrigin probe_origin_;
   std::optional<Probes> probes_;
   std::unique_ptr<Checkpointer> checkpointer_;
@@ -94,7 +97,16 @@ TrainingRun::TrainingRun(World& world, const TrainingRequest& request, RunFolder
   }
   saving.probe_origin = probe_origin_;
   checkpointer_ = std::make_unique<Checkpointer>(session_, optimizer_, std::move(saving));
-  PrepareValidation();
+  std::optional<PieceCounts> counts;
+  if (!input_.corpus.spm_model.empty()) {
+    world.Together([&] { counts.emplace(input_.examples(), session_.spec().vocabulary); },
+                   "the pieces to be counted");
+  }
+  validator_ = std::make_unique<Validator>(session_, input_.corpus, counts ? &*counts : nullptr);
+  if (counts) {
+    baseline_ = counts->training_nll();
+    stall_watch_.emplace(session_.config(), counts->training_nll(), progress.stall());
+  }
 
   if (world.size() > 1 && train_.save()) {
     const std::string fault = FindUnsharedFolder(world, request.out);
@@ -111,6 +123,7 @@ TrainingRun::TrainingRun(World& world, const TrainingRequest& request, RunFolder
       "the run's folder");
   OpenRankLog(world, request.out);
   PrintLayout(session_);
+  if (baseline_) Say(world, "baseline  piece counts alone give an nll of {:.4f}", *baseline_);
   if (trainer_->skipped_examples() > 0) {
     Warn(world, "skipping {} training pair(s) longer than train.microbatch_tokens={}",
          trainer_->skipped_examples(), train_.microbatch_tokens());
@@ -144,31 +157,12 @@ proto::Progress TrainingRun::LoadWeights(Checkpointer::Options& saving) {
   return progress;
 }
 
-void TrainingRun::PrepareValidation() {
-  const Examples* valid = input_.corpus.valid.get();
-  if (valid == nullptr || train_.validate_every() == 0) return;
-  OrderedBatcher batcher(*valid, {train_.microbatch_tokens(), train_.microbatches()});
-  while (!batcher.Next().empty()) continue;
-  if (batcher.skipped() > 0) {
-    Warn(world_, "skipping {} validation pair(s) longer than train.microbatch_tokens={}",
-         batcher.skipped(), train_.microbatch_tokens());
-  }
-  if (batcher.skipped() < valid->size()) evaluator_ = std::make_unique<Evaluator>(session_);
-}
-
-void TrainingRun::Validate(StepMetrics& metrics) {
-  const std::vector<StoredDirection>& directions = input_.corpus.valid_directions;
-  Losses total;
-  for (const StoredDirection& direction : directions) {
-    const Losses own = evaluator_->Total(*OneDirection(*input_.corpus.valid, direction));
-    total.nll += own.nll;
-    total.tokens += own.tokens;
-    if (directions.size() > 1 && own.tokens > 0) {
-      metrics.valid_nll_by_pair.emplace_back(direction.name,
-                                             own.nll / static_cast<double>(own.tokens));
-    }
-  }
-  metrics.valid_nll = total.nll / static_cast<double>(total.tokens);
+void TrainingRun::WatchForStall(const StepMetrics& metrics) {
+  const std::optional<std::string> warning =
+      stall_watch_->Observe(metrics, [&] { return validator_->SampleSourceGain(); });
+  if (!warning) return;
+  if (progress_line_) progress_line_->End();
+  Warn(world_, "{}", *warning);
 }
 
 Votes TrainingRun::Vote() const {
@@ -211,17 +205,21 @@ void TrainingRun::Step() {
     WriteStepTrace(session_, trainer_->executor(), metrics, !request_.cluster.empty(),
                    request_.trace);
   }
-  if (evaluator_ && (last || IsDue(metrics.step, train_.validate_every()))) Validate(metrics);
+  metrics.nll_baseline = baseline_;
+  if (validator_->enabled() && (last || IsDue(metrics.step, train_.validate_every()))) {
+    metrics.validation = validator_->Validate();
+  }
   if (probes_ && IsDue(metrics.step, train_.probe_every())) {
     const std::string line = probes_->Line(metrics.step, trainer_->squares());
     if (probes_file_) probes_file_->Append(line + "\n");
   }
   LOG(INFO) << fmt::format("step {}: loss {:.4f}, busy for {:.3f} of {:.3f} s", metrics.step,
                            metrics.loss, metrics.busy_seconds[world_.rank()], metrics.step_seconds);
-  valid_nll_ = metrics.valid_nll;
+  valid_nll_ = metrics.validation ? std::optional(metrics.validation->nll) : std::nullopt;
   if (valid_nll_) best_valid_nll_ = std::fmin(best_valid_nll_, *valid_nll_);
   if (metrics_files_) metrics_files_->Append(metrics);
   if (progress_line_) progress_line_->Update(metrics, trainer_->total_steps());
+  if (stall_watch_) WatchForStall(metrics);
   CountSkips(metrics);
 }
 
@@ -231,6 +229,7 @@ void TrainingRun::Save(bool in_background) {
   progress.clear_valid_nll();
   if (valid_nll_) progress.set_valid_nll(*valid_nll_);
   progress.set_best_valid_nll(best_valid_nll_);
+  if (stall_watch_) *progress.mutable_stall() = stall_watch_->state();
   // A checkpoint must never be ahead of the metrics.
   if (metrics_files_) metrics_files_->Sync();
   checkpointer_->Begin(progress, in_background);

@@ -1,0 +1,56 @@
+#include "data/piece_counts.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "data/packer.h"
+
+namespace deeppipe {
+namespace {
+
+// The sample is read in blocks, so that a corpus on a slow disk costs few seeks.
+constexpr int64_t kBlocks = 1024;
+constexpr int64_t kBlockExamples = 256;
+
+const std::vector<int32_t>& ReadTarget(const Examples& examples, int64_t index, Example& scratch) {
+  scratch.source.clear();
+  scratch.target.clear();
+  examples.AppendTo(index, scratch);
+  return scratch.target;
+}
+
+}  // namespace
+
+PieceCounts::PieceCounts(const Examples& training, int vocabulary) : nll_(vocabulary) {
+  std::vector<double> counts(vocabulary);
+  Example scratch;
+  for (int64_t block = 0; block < kBlocks; ++block) {
+    const int64_t first = training.size() * block / kBlocks;
+    const int64_t end = std::min(first + kBlockExamples, training.size() * (block + 1) / kBlocks);
+    for (int64_t index = first; index < end; ++index) {
+      for (const int32_t piece : ReadTarget(training, index, scratch)) ++counts[piece];
+    }
+  }
+  const double total = std::accumulate(counts.begin(), counts.end(), 0.0);
+  for (int piece = 0; piece < vocabulary; ++piece) {
+    nll_[piece] = std::log((total + vocabulary) / (counts[piece] + 1));
+    training_nll_ += nll_[piece] * counts[piece] / total;
+  }
+}
+
+double PieceCounts::Nll(const Examples& examples, int capacity) const {
+  double sum = 0;
+  double pieces = 0;
+  Example scratch;
+  for (int64_t index = 0; index < examples.size(); ++index) {
+    if (!Fits(examples.Lengths(index), capacity)) continue;
+    for (const int32_t piece : ReadTarget(examples, index, scratch)) {
+      sum += nll_[piece];
+      ++pieces;
+    }
+  }
+  return sum / pieces;
+}
+
+}  // namespace deeppipe

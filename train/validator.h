@@ -1,0 +1,48 @@
+// Measures the model on held-out text: its loss, and how much of it is owed to the source.
+#pragma once
+
+#include <optional>
+
+#include "data/corpus.h"
+#include "data/piece_counts.h"
+#include "train/evaluator.h"
+#include "train/metrics.h"
+
+namespace deeppipe {
+
+// The constructor and the methods that run the model are collectives.
+class Validator {
+ public:
+  // `counts` is null for synthetic data.
+  Validator(const Session& session, const Corpus& corpus, const PieceCounts* counts);
+
+  // False if the run does not validate, or has nothing to validate on.
+  bool enabled() const { return enabled_; }
+  Validation Validate();
+  // The source gain on a few pairs, which are training pairs unless the run validates. It is empty
+  // unless the model is a translator.
+  std::optional<double> SampleSourceGain();
+
+ private:
+  // Sums over pairs, of which `gain` is the loss with the wrong sources less that with the right.
+  struct Sums {
+    double nll = 0;
+    double tokens = 0;
+    double gain = 0;
+    double gain_tokens = 0;
+
+    void Add(const Sums& other);
+    std::optional<double> source_gain() const;
+  };
+
+  // The pairs are of one direction, so that a wrong source keeps its language and its tag.
+  Sums Measure(const Examples& pairs);
+
+  const Session& session_;
+  const Corpus& corpus_;
+  bool enabled_ = false;
+  std::optional<double> baseline_;
+  std::optional<Evaluator> evaluator_;
+};
+
+}  // namespace deeppipe
