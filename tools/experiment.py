@@ -8,19 +8,18 @@ The same command resumes an interrupted experiment, and runs only the new points
 """
 
 import argparse
-import csv
 import os
 import shlex
-import statistics
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import matplotlib
-import tomllib
 from experiment_figures import FIGURES
-from experiment_runs import Run, Runner, Settings, points
+from experiment_points import Experiment, ExperimentError, read_experiment
+from experiment_report import summary, write_table
+from experiment_runs import Direction, Run, Runner
 from text_files import side
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -34,7 +33,7 @@ def parse_options() -> argparse.Namespace:
     add("experiment", type=Path)
     add("--train", required=True, help="the corpus's prefix, as `deeppipe prepare` takes it")
     add("--valid", required=True, help="the same, for validation")
-    add("--langs", default="de-en", help="one pair of languages (de-en)")
+    add("--langs", help="as `deeppipe prepare` takes them (the file's `langs`, or de-en)")
     add("--out", required=True, type=Path, help="for this experiment and corpus alone")
     add("--deeppipe", default=str(ROOT / "build/deeppipe"))
     add("--launcher", default="mpirun -n", help="takes a number of ranks, as `srun --mpi=pmix -n`")
@@ -42,57 +41,63 @@ def parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def make_runner(options: argparse.Namespace, experiment: Settings) -> Runner:
+def bleu_directions(valid: str, langs: str) -> list[Direction]:
+    directions = []
+    for pair in langs.split(","):
+        source, _, target = pair.partition("-")
+        prefix = valid.replace("{pair}", pair)
+        direction = Direction(side(prefix, source), side(prefix, target), target)
+        if not (direction.source.exists() and direction.reference.exists()):
+            raise ExperimentError(f"`bleu` needs {prefix}.{source} and {prefix}.{target}")
+        directions.append(direction)
+    return directions
+
+
+def make_runner(options: argparse.Namespace, experiment: Experiment) -> Runner:
+    langs = options.langs or experiment.langs
+    translates = "-" in langs
+    directions = bleu_directions(options.valid, langs) if experiment.bleu and translates else []
     data = options.out / "data"
     if not data.exists():
-        corpus = [f"--{flag}={getattr(options, flag)}" for flag in ("train", "valid", "langs")]
-        corpus += [f"--vocab_size={experiment['vocab_size']}", f"--out={data}"]
+        corpus = [f"--train={options.train}", f"--valid={options.valid}", f"--langs={langs}"]
+        corpus += [f"--vocab_size={experiment.vocab_size}", f"--out={data}"]
         if subprocess.call([options.deeppipe, "prepare", *corpus]) != 0:
-            sys.exit(2)
-    ranks = experiment["ranks"]
+            raise ExperimentError("the corpus could not be prepared")
+    ranks = experiment.ranks
     launcher = [*shlex.split(options.launcher), str(ranks)] if ranks > 1 else []
-    source, target = (side(options.valid, language) for language in options.langs.split("-"))
-    bleu_files = (source, target) if experiment.get("bleu") else None
-    return Runner([*launcher, options.deeppipe], data, options.out, bleu_files)
+    return Runner([*launcher, options.deeppipe], data, translates, options.out, directions)
 
 
-def write_table(runs: list[Run], path: Path) -> None:
-    rows = [
-        {
-            # The quote keeps a spreadsheet from reading a name as a formula.
-            "sweep": run.sweep if run.sweep[:1].isalnum() else f"'{run.sweep}",
-            "valid_nll": run.nll,
-            "bleu": run.bleu,
-            "diverged": run.diverged,
-            "seconds": run.metrics[-1]["seconds"],
-            "bubble": statistics.mean(line["bubble"] for line in run.metrics),
-            **run.settings,
-        }
-        for run in runs
-    ]
-    with path.open("w", newline="", encoding="utf-8") as file:
-        table = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)))
-        table.writeheader()
-        table.writerows(rows)
-
-
-def main() -> None:
-    options = parse_options()
-    experiment = tomllib.loads(options.experiment.read_text(encoding="utf-8-sig"))
-    draw = FIGURES[experiment["figure"]]
-    runner = make_runner(options, experiment)
-    jobs = options.jobs or max(1, len(os.sched_getaffinity(0)) // experiment["ranks"])
-    wanted = points(experiment)
-    runs = []
+def run_all(experiment: Experiment, runner: Runner, jobs: int) -> list[Run]:
+    wanted = experiment.points()
+    # Sweeps may share a run, and two jobs must not train it at once.
+    distinct = {runner.folder(settings): settings for _, settings in wanted}
     with ThreadPoolExecutor(jobs) as pool:
-        for run in pool.map(lambda point: runner.run(*point), wanted):
-            runs.append(run)
-            print(f"{len(runs)}/{len(wanted)} {run.sweep}: {run.nll:.3f} nats", file=sys.stderr)
+        for done, _ in enumerate(pool.map(runner.finish, distinct.values()), 1):
+            print(f"{done} of {len(distinct)} runs are done", file=sys.stderr)
+    return [runner.read(*point) for point in wanted]
+
+
+def main(options: argparse.Namespace) -> None:
+    experiment = read_experiment(options.experiment)
+    if experiment.figure not in FIGURES:
+        raise ExperimentError(f"`figure` must be one of {', '.join(FIGURES)}")
+    probed = all(settings.get("train.probe_every") for _, settings in experiment.points())
+    if experiment.figure == "update" and not probed:
+        raise ExperimentError("the figure `update` needs `train.probe_every`")
+    jobs = options.jobs or max(1, len(os.sched_getaffinity(0)) // experiment.ranks)
+    runs = run_all(experiment, make_runner(options, experiment), jobs)
     write_table(runs, options.out / "results.csv")
+    print("\n".join(summary(runs)))
     with matplotlib.rc_context({"svg.fonttype": "none", "font.size": 9}):
-        draw(runs).savefig(options.out / "plot.svg", metadata={"Date": None, "Creator": None})
+        figure = FIGURES[experiment.figure](runs)
+        figure.savefig(options.out / "plot.svg", metadata={"Date": None, "Creator": None})
     print(f"Wrote {options.out / 'results.csv'} and {options.out / 'plot.svg'}")
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main(parse_options())
+    except ExperimentError as error:
+        print(f"experiment: {error}", file=sys.stderr)
+        sys.exit(2)

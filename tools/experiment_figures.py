@@ -1,131 +1,173 @@
-"""Draws each kind of experiment. A line is a mean over seeds, and its band is their range."""
+"""Draws each kind of experiment. A line is a mean over seeds, and its band is their range.
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
+The figure `rates` shows every rate, and the others show each point at its best.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy
+from experiment_labels import depth_name, series
+from experiment_rates import at_best_rates, group, points_of
 from experiment_runs import Run
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-Key = TypeVar("Key", bound=Hashable)
-NLL = "validation loss, nats"
+
+class Measure(NamedTuple):
+    name: str
+    of: Callable[[Run], float]  # NaN where it was not measured.
 
 
-def group(runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[Run]]:
-    groups: dict[Key, list[Run]] = {}
-    for run in runs:
-        groups.setdefault(key(run), []).append(run)
-    return groups
+LOSS = Measure("validation loss, nats", lambda run: run.nll)
+GAIN = Measure("source gain, nats", lambda run: run.source_gain)
+BLEU = Measure("validation sacreBLEU", lambda run: math.nan if run.bleu is None else run.bleu)
 
 
-def sweep_of(run: Run) -> str:
-    return run.sweep.replace("$", r"\$")  # Or it would start a formula.
+def measured(runs: list[Run]) -> list[Measure]:
+    return [LOSS, *(m for m in (GAIN, BLEU) if not all(math.isnan(m.of(run)) for run in runs))]
 
 
-def norm_of(run: Run) -> str:
-    return str(run.settings.get("model.norm", "deepnorm"))
+def plain(text: str) -> str:
+    return text.replace("$", r"\$")  # Or it would start a formula.
 
 
-def layers_of(run: Run) -> int:
-    return int(run.settings["layers"])
+def panels(rows: int, columns: int) -> tuple[Figure, list[list[Axes]]]:
+    figure = Figure(figsize=(4 * columns, 2.8 * rows + 0.9), layout="constrained")
+    return figure, [list(row) for row in figure.subplots(rows, columns, squeeze=False)]
 
 
-def panels(rows: int, columns: int) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(4 * columns, 3.3 * rows), layout="constrained")
-    return figure, [figure.add_subplot(rows, columns, i + 1) for i in range(rows * columns)]
+def legend_below(axes: Axes) -> None:
+    # Named in full, since a legend left to itself drops labels that start with an underscore.
+    lines = [line for line in axes.get_lines() if line.get_gid()]
+    labels = [plain(str(line.get_gid())) for line in lines]
+    columns = 3 if max(map(len, labels), default=0) < 14 else 1
+    place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.24)}
+    axes.legend(lines, labels, ncols=columns, frameon=False, **place)
 
 
-def band(axes: Axes, x: Sequence[float], y: Sequence[Sequence[float]], label: str) -> None:
-    """`y` has the seeds' values for each x. A diverged seed leaves a gap."""
+def band(axes: Axes, seeds_at: Mapping[float, Sequence[float]], label: str) -> None:
+    """A diverged seed leaves a gap."""
+    x = sorted(seeds_at)
     marker = "o" if len(x) < 10 else ""
-    (line,) = axes.plot(x, [numpy.mean(v) for v in y], marker=marker, markersize=4, label=label)
-    low, high = [numpy.min(v) for v in y], [numpy.max(v) for v in y]
+    means = [numpy.mean(seeds_at[at]) for at in x]
+    (line,) = axes.plot(x, means, marker=marker, markersize=4, gid=label)
+    low, high = ([bound(seeds_at[at]) for at in x] for bound in (numpy.min, numpy.max))
     axes.fill_between(x, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
 
 
-def against_depth(axes: Axes, runs: list[Run], value: Callable[[Run], float], name: str) -> None:
-    for norm, of_norm in group(runs, norm_of).items():
-        depths = group(of_norm, layers_of)
-        band(axes, list(depths), [[value(run) for run in seeds] for seeds in depths.values()], norm)
-    ticks = sorted(set(map(layers_of, runs)))
-    axes.set(xscale="log", xlabel="layers a side", ylabel=name)
-    axes.set_xticks(ticks, map(str, ticks))
+def against(axes: Axes, runs: list[Run], measure: Measure, depth: bool) -> None:
+    """Draws against the depth or else the rate."""
+
+    def x_of(run: Run) -> float:
+        return max(run.depth) if depth else run.rate
+
+    for label, its in series(runs, across_depths=depth).items():
+        seeds_at = {x: list(map(measure.of, seeds)) for x, seeds in group(its, x_of).items()}
+        band(axes, seeds_at, label)
+        if not depth:
+            (point,) = points_of(its)
+            best = numpy.mean(seeds_at[point.best_rate])
+            colour = axes.get_lines()[-1].get_color()
+            axes.plot(point.best_rate, best, marker="*", markersize=12, color=colour)
+    ticks = sorted(set(map(x_of, runs)))
+    axes.set(ylabel=measure.name, xlabel="layers a stack" if depth else "learning rate")
+    if ticks[0] > 0:
+        axes.set_xscale("log")
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks], rotation=0 if len(ticks) < 7 else 45)
     axes.xaxis.set_minor_locator(NullLocator())
 
 
-def loss_curves(axes: Axes, runs: list[Run], clock: str) -> None:
-    """Each sweep's validation loss against `clock`, which is "step" or "seconds"."""
-    for sweep, seeds in group(runs, sweep_of).items():
-        moments = list(zip(*(run.validations for run in seeds), strict=False))
-        x = [float(numpy.mean([line[clock] for line in lines])) for lines in moments]
-        band(axes, x, [[line["valid_nll"] for line in lines] for lines in moments], sweep)
-    axes.set(xlabel=clock, ylabel=NLL)
-    axes.legend()
+def over_time(axes: Axes, runs: list[Run], key: str, name: str, clock: str) -> None:
+    """Draws a key of the validations against `clock`, which is "step" or "seconds"."""
+    for label, seeds in series(runs).items():
+        seeds_at = {
+            float(numpy.mean([line[clock] for line in lines])): [
+                math.nan if line.get(key) is None else line[key] for line in lines
+            ]
+            for lines in zip(*(run.validations for run in seeds), strict=False)
+        }
+        band(axes, seeds_at, label)
+    axes.set(xlabel=clock, ylabel=name)
 
 
-def by_depths(runs: list[Run]) -> tuple[dict[str, list[Run]], list[Run]]:
-    """The sweeps over several depths, and the runs of the others."""
-    sweeps = group(runs, sweep_of)
-    several = {name: its for name, its in sweeps.items() if len(group(its, layers_of)) > 1}
-    return several, [run for run in runs if sweep_of(run) not in several]
+def by_sweep(runs: list[Run], depth: bool) -> Figure:
+    """A column for each sweep, and a row for each measure."""
+    sweeps, measures = group(runs, lambda run: run.sweep), measured(runs)
+    figure, rows = panels(len(measures), len(sweeps))
+    for column, (name, its) in enumerate(sweeps.items()):
+        for row, measure in zip(rows, measures, strict=True):
+            row[column].sharey(row[0])
+            against(row[column], its, measure, depth)
+        rows[0][column].set_title(plain(name))
+        legend_below(rows[-1][column])
+    return figure
+
+
+def rates(runs: list[Run]) -> Figure:
+    return by_sweep(runs, depth=False)
 
 
 def stability(runs: list[Run]) -> Figure:
-    sweeps, others = by_depths(runs)
-    figure, axes = panels(1, len(sweeps) + 1)
-    for panel, (name, its) in zip(axes, sweeps.items(), strict=False):
-        against_depth(panel, its, lambda run: run.nll, NLL)
-        panel.set_title(name)
-        panel.sharey(axes[0])
-    axes[0].legend()
-    loss_curves(axes[-1], others, "step")
-    axes[-1].set_title(f"{norm_of(others[0])}, {layers_of(others[0])} layers a side")
-    return figure
-
-
-def update(runs: list[Run]) -> Figure:
-    """Above, three sweeps as in the paper's Figure 5; below, single runs as in its Figure 4."""
-    sweeps, others = by_depths(runs)
-    figure, axes = panels(2, 3)
-
-    def updates(panel: Axes, run: Run, label: str) -> None:
-        lines = run.probes
-        panel.plot([p["step"] for p in lines], [p["model_update"] for p in lines], label=label)
-        panel.set(xlabel="step", ylabel="model update")
-
-    for panel, (name, its) in zip(axes[:3], sweeps.items(), strict=True):
-        for run in its:
-            updates(panel, run, f"{layers_of(run)}+{layers_of(run)}")
-        panel.set_title(name)
-        panel.sharey(axes[0])
-    axes[2].legend()
-    for run in others:
-        updates(axes[3], run, sweep_of(run))
-        for panel, key in ((axes[4], "norm_input"), (axes[5], "grad_norm")):
-            by_layer = run.probes[-1]["decoder"][key]
-            panel.plot(range(1, len(by_layer) + 1), by_layer, label=sweep_of(run))
-            panel.set(xlabel="decoder layer", ylabel=key, title="At the last step")
-    axes[3].set_title(f"{layers_of(others[0])} layers a side")
-    axes[5].set_yscale("log")
-    axes[5].legend()
-    return figure
+    return by_sweep(at_best_rates(runs), depth=True)
 
 
 def quality(runs: list[Run]) -> Figure:
-    figure, (loss, bleu) = panels(1, 2)
-    against_depth(loss, runs, lambda run: run.nll, NLL)
-    against_depth(bleu, runs, lambda run: run.bleu or 0, "validation sacreBLEU")
-    loss.legend()
+    measures = measured(runs)
+    figure, (row,) = panels(1, len(measures))
+    for axes, measure in zip(row, measures, strict=True):
+        against(axes, at_best_rates(runs), measure, depth=True)
+    legend_below(row[0])
     return figure
 
 
 def curves(runs: list[Run]) -> Figure:
-    figure, axes = panels(1, 2)
-    for panel, clock in zip(axes, ("step", "seconds"), strict=True):
-        loss_curves(panel, runs, clock)
+    views = [("valid_nll", LOSS.name, "step"), ("valid_nll", LOSS.name, "seconds")]
+    if GAIN in measured(runs):
+        views.append(("source_gain", GAIN.name, "step"))
+    figure, (row,) = panels(1, len(views))
+    for axes, view in zip(row, views, strict=True):
+        over_time(axes, at_best_rates(runs), *view)
+    legend_below(row[0])
     return figure
 
 
-FIGURES = {draw.__name__: draw for draw in (stability, update, quality, curves)}
+def draw_updates(axes: Axes, runs: list[Run], title: str) -> None:
+    for label, seeds in series(runs).items():
+        moments = zip(*(run.probes for run in seeds), strict=False)
+        band(axes, {at[0]["step"]: [p["model_update"] for p in at] for at in moments}, label)
+    axes.set(xlabel="step", ylabel="model update", title=plain(title))
+    legend_below(axes)
+
+
+def draw_layers(axes: Axes, runs: list[Run], key: str) -> None:
+    for label, seeds in series(runs).items():
+        stack = "decoder" if seeds[0].depth[1] > 0 else "encoder"
+        layers = zip(*(run.probes[-1][stack][key] for run in seeds if run.probes), strict=True)
+        values = (numpy.array(layer, dtype=float).tolist() for layer in layers)
+        band(axes, dict(enumerate(values, 1)), label)
+        axes.set(xlabel=f"{stack} layer", ylabel=key, title="At the last step")
+
+
+def update(runs: list[Run]) -> Figure:
+    """Above, sweeps of depths as in the paper's Figure 5; below, the others as in its Figure 4."""
+    sweeps = group(at_best_rates(runs), lambda run: run.sweep)
+    several = {name: its for name, its in sweeps.items() if len(group(its, depth_name)) > 1}
+    others = [run for name, its in sweeps.items() if name not in several for run in its]
+    figure, rows = panels(bool(several) + bool(others), max(len(several), 3 if others else 0))
+    for axes, (name, its) in zip(rows[0], several.items(), strict=False):
+        axes.sharey(rows[0][0])
+        draw_updates(axes, its, name)
+    if others:
+        draw_updates(rows[-1][0], others, f"{', '.join(group(others, depth_name))} layers")
+        draw_layers(rows[-1][1], others, "norm_input")
+        draw_layers(rows[-1][2], others, "grad_norm")
+        rows[-1][2].set_yscale("log")
+    for axes in figure.axes:
+        axes.set_visible(axes.has_data())
+    return figure
+
+
+FIGURES = {draw.__name__: draw for draw in (rates, stability, update, quality, curves)}

@@ -1,26 +1,33 @@
-"""Turns an experiment's file into runs of deeppipe, and reads what they leave."""
+"""Trains an experiment's runs with deeppipe, and reads what they leave."""
 
 import dataclasses
 import hashlib
 import itertools
 import json
+import math
+import re
 import shutil
+import statistics
 import subprocess
-import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-Settings = dict[str, Any]
-# A run of the shallow model comes first if a sweep has these. Its steps count in `train.steps`.
-SHALLOW = "shallow."
+import sacrebleu
+from experiment_points import SHALLOW, ExperimentError, Settings, overrides
+from text_files import read_lines
+
+# It is part of each run's folder name. It rises when the same settings come to mean another run.
+RUNS_VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """One point of a sweep, with its lines of metrics.jsonl and probes.jsonl."""
+    """One run of a sweep, with its lines of metrics.jsonl and probes.jsonl."""
 
     sweep: str
     settings: Settings
+    depth: tuple[int, int]  # Of the encoder and the decoder.
+    rate: float
     metrics: list[dict[str, Any]]
     probes: list[dict[str, Any]]
     diverged: bool
@@ -30,65 +37,71 @@ class Run:
     def validations(self) -> list[dict[str, Any]]:
         return [line for line in self.metrics if line.get("valid_nll") is not None]
 
+    def final(self, key: str) -> float:
+        """A figure of the last step. It is NaN if the run diverged, or has no such figure."""
+        value = None if self.diverged else self.metrics[-1].get(key)
+        return math.nan if value is None else float(value)
+
     @property
     def nll(self) -> float:
-        return float("nan") if self.diverged else float(self.validations[-1]["valid_nll"])
+        return self.final("valid_nll")
+
+    @property
+    def source_gain(self) -> float:
+        return self.final("source_gain")
 
 
-def flatten(table: Settings, prefix: str = "") -> Settings:
-    flat = {}
-    for key, value in table.items():
-        name = prefix + key
-        flat.update(flatten(value, f"{name}.") if isinstance(value, dict) else {name: value})
-    return flat
+class Direction(NamedTuple):
+    """The validation text of one pair of languages."""
+
+    source: Path
+    reference: Path
+    to: str
 
 
-def points(experiment: Settings) -> list[tuple[str, Settings]]:
-    """Every combination of each sweep's lists, with the sweep's name."""
-    found = []
-    for sweep in experiment["sweeps"]:
-        settings = {**flatten(experiment["base"]), **flatten(sweep)}
-        name = settings.pop("name")
-        axes = [value if isinstance(value, list) else [value] for value in settings.values()]
-        found += [(name, dict(zip(settings, at, strict=True))) for at in itertools.product(*axes)]
-    return found
-
-
-def overrides(settings: Settings) -> list[str]:
-    """The settings as key=value arguments. `layers` stands for both stacks."""
-    keys = {f"model.{stack}_layers": settings["layers"] for stack in ("encoder", "decoder")}
-    keys |= {k: v for k, v in settings.items() if k != "layers" and not k.startswith(SHALLOW)}
-    return [f"{k}={str(v).lower() if isinstance(v, bool) else v}" for k, v in keys.items()]
-
-
-def read_lines(path: Path) -> list[dict[str, Any]]:
+def read_json_lines(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def stored_numbers(run: Path, *keys: str) -> list[float]:
+    """Keys of the config that a run stored, which has the defaults filled in."""
+    config = dict(re.findall(r"(\w+): (\S+)", (run / "config.txtpb").read_text()))
+    return [float(config[key]) for key in keys]
 
 
 @dataclasses.dataclass(frozen=True)
 class Runner:
-    """Trains points under `out`. A finished one is only read, and a broken one resumes."""
+    """Trains runs under `out`. A finished one is only read, and a broken one resumes."""
 
     launch: list[str]  # Up to and including the program.
     data: Path
+    translates: bool
     out: Path
-    bleu_files: tuple[Path, Path] | None  # The source and the reference.
+    bleu_directions: list[Direction]
+
+    def deeppipe(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        return subprocess.run([*self.launch, *arguments], capture_output=True, encoding="utf-8")
 
     def train(self, folder: Path, settings: Settings) -> bool:
         """False if the run diverged."""
-        command = ["train", f"--data={self.data}", f"--out={folder}", *overrides(settings)]
-        result = subprocess.run([*self.launch, *command], capture_output=True, text=True)
+        keys = overrides(settings, self.translates)
+        result = self.deeppipe("train", f"--data={self.data}", f"--out={folder}", *keys)
         if result.returncode != 0 and "the gradient was not finite for" not in result.stderr:
-            sys.exit(f"{folder} failed:\n{result.stderr}")
+            raise ExperimentError(f"{folder} failed:\n{result.stderr}")
         return result.returncode == 0
 
     def bleu(self, folder: Path) -> float | None:
-        if self.bleu_files is None:
-            return None
-        source, reference = self.bleu_files
-        translate = [*self.launch, "translate", f"--model={folder}", f"--input={source}"]
-        score = [sys.executable, "-m", "sacrebleu", str(reference), "--score-only"]
-        return float(subprocess.check_output(score, input=subprocess.check_output(translate)))
+        """The mean over the directions."""
+        scores = []
+        for source, reference, to in self.bleu_directions:
+            result = self.deeppipe(
+                "translate", f"--model={folder}", f"--input={source}", f"--to={to}"
+            )
+            if result.returncode != 0:
+                raise ExperimentError(f"{folder} failed to translate:\n{result.stderr}")
+            output = result.stdout.split("\n")[:-1]
+            scores.append(sacrebleu.corpus_bleu(output, [read_lines(reference)]).score)
+        return round(statistics.mean(scores), 2) if scores else None
 
     def phases(self, folder: Path, settings: Settings) -> list[tuple[Path, Settings]]:
         shallow = {k.removeprefix(SHALLOW): v for k, v in settings.items() if k.startswith(SHALLOW)}
@@ -98,22 +111,39 @@ class Runner:
         deep = {**settings, "train.steps": rest, "train.init_from": folder / "shallow"}
         return [(folder / "shallow", settings | shallow), (folder / "run", deep)]
 
-    def run(self, sweep: str, settings: Settings) -> Run:
-        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
-        folder = self.out / "runs" / digest[:12]
-        phases = self.phases(folder, settings)
+    def folder(self, settings: Settings) -> Path:
+        identity = json.dumps([RUNS_VERSION, bool(self.bleu_directions), settings], sort_keys=True)
+        return self.out / "runs" / hashlib.sha256(identity.encode()).hexdigest()[:12]
+
+    def finish(self, settings: Settings) -> None:
+        folder = self.folder(settings)
         outcome = folder / "outcome.json"
-        if not outcome.exists():
-            diverged = not all(self.train(*phase) for phase in phases)
-            bleu = None if diverged else self.bleu(folder / "run")
-            partial = outcome.with_suffix(".partial")
-            partial.write_text(json.dumps({"diverged": diverged, "bleu": bleu}))
-            partial.rename(outcome)
-            for run, _ in phases:
-                shutil.rmtree(run / "checkpoints", ignore_errors=True)
-        metrics = [line for run, _ in phases for line in read_lines(run / "metrics.jsonl")]
+        if outcome.exists():
+            return
+        phases = self.phases(folder, settings)
+        diverged = not all(self.train(*phase) for phase in phases)
+        bleu = None if diverged else self.bleu(folder / "run")
+        partial = outcome.with_suffix(".partial")
+        partial.write_text(json.dumps({"diverged": diverged, "bleu": bleu}))
+        partial.rename(outcome)
+        for run, _ in phases:
+            shutil.rmtree(run / "checkpoints", ignore_errors=True)
+
+    def read(self, sweep: str, settings: Settings) -> Run:
+        """Reads a finished run."""
+        folder = self.folder(settings)
+        begun = [run for run, _ in self.phases(folder, settings) if run.exists()]
+        metrics = [line for run in begun for line in read_json_lines(run / "metrics.jsonl")]
         seconds = itertools.accumulate(line["step_seconds"] for line in metrics)
         for step, (line, elapsed) in enumerate(zip(metrics, seconds, strict=True), 1):
             line.update(step=step, seconds=elapsed)
-        probes = read_lines(folder / "run/probes.jsonl")
-        return Run(sweep, settings, metrics, probes, **json.loads(outcome.read_text()))
+        encoder, decoder, rate = stored_numbers(begun[-1], "encoder_layers", "decoder_layers", "lr")
+        return Run(
+            sweep=sweep,
+            settings=settings,
+            depth=(int(encoder), int(decoder)),
+            rate=rate,
+            metrics=metrics,
+            probes=read_json_lines(folder / "run/probes.jsonl"),
+            **json.loads((folder / "outcome.json").read_text()),
+        )
