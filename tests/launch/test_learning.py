@@ -1,0 +1,116 @@
+"""Whether a run learns at depth, and whether it says so when it does not."""
+
+import math
+import re
+
+from harness import Case, read_tensors
+
+SMALL_STEPS = ("train.microbatches=1", "model.attention_dropout=0", "runtime.threads=1")
+
+
+def depth(encoder, decoder):
+    return f"model.encoder_layers={encoder}", f"model.decoder_layers={decoder}"
+
+
+class RateTest(Case):
+    def first_moves(self, run, *keys):
+        """Adam's first step moves a weight by its rate. Returns each tensor's, as a share of lr."""
+        keys = (*keys, "optimizer.weight_decay=0", "optimizer.eps=1e-20")
+        self.train(run, *keys, "train.steps=0")
+        before = read_tensors(self.export(run))
+        self.train(run, *keys, "train.steps=1")
+        return {
+            name: max(abs(new - old) for new, old in zip(values, before[name][1], strict=True))
+            / 0.003
+            for name, (_, values) in read_tensors(self.export(run)).items()
+        }
+
+    def test_each_norm_scales_each_parameter_as_the_manual_says(self):
+        powers = {
+            "deepnorm": (1, 0.5),
+            "post_ln_init": (1, 0.5),
+            "post_ln": (1, 1),
+            "pre_ln": (0.5, 0.5),
+            "rezero": (0.5, 0.5),
+        }
+        for norm, (stream, branch) in powers.items():
+            for name, move in self.first_moves(norm, f"model.norm={norm}", *depth(24, 9)).items():
+                if ".layers." not in name or re.search("[qk]_proj", name):
+                    power = 0
+                elif re.search(r"layer_norm|gate|(out_proj|fc2)\.bias", name):
+                    power = stream
+                else:
+                    power = branch
+                # A shut gate lets no gradient in, and softmax ignores the keys' bias.
+                if (norm == "rezero" and move == 0) or name.endswith("k_proj.bias"):
+                    continue
+                ratio = 6 / (24 if name.startswith("encoder") else 9)
+                self.assertAlmostEqual(move, ratio**power, delta=1e-3, msg=(norm, name))
+
+    def test_plain_adam_and_six_layers_scale_nothing(self):
+        plain = self.first_moves("plain", *depth(0, 24), "optimizer.depth_scaled_lr=false")
+        for name, move in [*plain.items(), *self.first_moves("six", *depth(2, 6)).items()]:
+            if not name.endswith("k_proj.bias"):
+                self.assertAlmostEqual(move, 1, delta=1e-3, msg=name)
+
+    def test_the_first_step_moves_a_deep_model_no_further_than_a_shallow_one(self):
+        def update(layers):
+            keys = ("train.steps=1", "train.probe_every=1", "train.save=false", "optimizer.lr=1e-4")
+            self.train(f"moved{layers}", *depth(layers, layers), *keys, *SMALL_STEPS)
+            return self.lines(f"moved{layers}", "probes.jsonl")[0]["model_update"]
+
+        self.assertLess(update(500), 1.5 * update(6))
+
+
+class ReportTest(Case):
+    pairs = 400
+
+    def nats(self, run, source, target):
+        score = self.deeppipe("score", f"--model={run}", f"--src={source}", f"--tgt={target}")
+        rows = [line.split("\t") for line in score.stdout.splitlines()]
+        return abs(sum(float(row[0]) for row in rows)) / sum(int(row[1]) for row in rows)
+
+    def test_the_source_gain_is_what_exchanged_sources_cost_on_any_layout(self):
+        sources, targets = (
+            (self.folder / f"valid.{side}").read_text().splitlines(keepends=True)[:2]
+            for side in ("de", "en")
+        )
+        (self.folder / "two.de").write_text("".join(sources))
+        (self.folder / "wrong.de").write_text("".join(reversed(sources)))
+        (self.folder / "two.en").write_text("".join(targets))
+        self.prepare("two", "--langs=de-en", "--valid=two")
+        keys = ("--data=two", *depth(1, 2), "train.steps=320")
+        log = self.train("gain", *keys).stderr
+        last = self.lines("gain")[-1]
+        expected = self.nats("gain", "wrong.de", "two.en") - self.nats("gain", "two.de", "two.en")
+        self.assertGreater(expected, 0.1)
+        self.assertAlmostEqual(last["source_gain"], expected, delta=1e-4)
+        self.assertIn(f"(piece counts {last['valid_nll_baseline']:.4f})  source gain", log)
+        self.assertNotIn("stalled", log)
+        self.train("spread", *keys, ranks=2)
+        self.assertEqual(self.lines("spread")[-1]["source_gain"], last["source_gain"])
+
+    def test_only_a_translator_has_a_source_gain_and_only_text_a_baseline(self):
+        self.train("alone", *depth(0, 2))
+        last = self.lines("alone")[-1]
+        self.assertNotIn("source_gain", last)
+        self.assertLess(last["nll_baseline"], math.log(80))
+        self.train("noise", "--data=synthetic")
+        self.assertNotIn("nll_baseline", self.lines("noise")[-1])
+
+    def test_deep_post_ln_is_called_stalled_once_even_across_a_resume(self):
+        keys = ("model.norm=post_ln", *depth(24, 24), *SMALL_STEPS)
+        self.assertNotIn("stalled", self.train("post", *keys, "train.steps=250").stderr)
+        log = self.train("post", *keys, "train.steps=350", ranks=2).stderr
+        self.assertEqual(log.count("stalled"), 1, log)
+        self.assertIn("model.norm=deepnorm", log)
+
+    def test_a_translator_that_cannot_use_its_source_is_called_stalled_without_validation(self):
+        lines = (self.folder / "train.en").read_text().splitlines(keepends=True)
+        (self.folder / "blind.en").write_text("".join(lines))
+        (self.folder / "blind.de").write_text("der Hund.\n" * len(lines))
+        self.deeppipe("prepare", "--train=blind", "--langs=de-en", "--vocab_size=80", "--out=blind")
+        keys = ("--data=blind", *depth(1, 1), "train.steps=320", *SMALL_STEPS)
+        log = self.train("ignoring", *keys, ranks=2).stderr
+        self.assertEqual(log.count("stalled"), 1, log)
+        self.assertIn("ignores its source", log)
