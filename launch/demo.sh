@@ -1,46 +1,44 @@
 #!/usr/bin/env bash
-# Builds deeppipe, and trains a 1,000-layer DeepNet on two ranks for about three minutes.
-# DEEPPIPE_DEMO_SECONDS sets the time. Each run gets a new folder under runs/demo/.
+# Builds deeppipe, teaches a 1,000-layer DeepNet to translate on two ranks, and shows what it learnt.
+# It exits with 1 if the model has not learnt. Each run gets a new folder under runs/demo/.
+# Usage: launch/demo.sh [KEY=VALUE...]
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-demo=runs/demo
 heading() { printf '\n== %s\n' "$1"; }
 mpirun=(mpirun -n 2 --oversubscribe --bind-to none)
 ((EUID != 0)) || mpirun+=(--allow-run-as-root)
-train=("${mpirun[@]}" build/deeppipe train --config=examples/demo.txtpb "--data=$demo/data")
 
 heading "Building"
 tools/build.sh
 # shellcheck source=launch/mpi_env.sh
 source launch/mpi_env.sh
 
-if [[ ! -f $demo/data/corpus.txtpb ]]; then
-  heading "Preparing German-English text"
-  python3 tools/demo_corpus.py $demo/text
-  build/deeppipe prepare --train=$demo/text/train --valid=$demo/text/valid --langs=de-en \
-    --vocab_size=4000 --max_pieces=100 --out=$demo/data
-fi
-
-heading "Timing a few steps"
+number=1
+while [[ -e runs/demo/run$number ]]; do number=$((number + 1)); done
+demo=runs/demo/run$number
+train=("${mpirun[@]}" build/deeppipe train --config=examples/demo.txtpb "--data=$demo/data" "$@")
 trial=$(mktemp -d)
 trap 'rm -rf "$trial"' EXIT
-"${train[@]}" --out="$trial/run" train.steps=4 train.save=false train.validate_every=0 \
-  >"$trial/log" 2>&1 || { cat "$trial/log" >&2 && exit 1; }
-steps=$(python3 tools/demo_report.py "$trial/run" "${DEEPPIPE_DEMO_SECONDS:-160}")
+quietly() { "$@" >"$trial/log" 2>&1 || { cat "$trial/log" >&2 && exit 2; }; }
 
-number=1
-while [[ -e $demo/run$number ]]; do number=$((number + 1)); done
-run=$demo/run$number
-heading "Training 500 + 500 layers for $steps steps"
-"${train[@]}" --out=$run train.steps="$steps"
+heading "Preparing German-English text"
+python3 tools/demo_corpus.py $demo/text
+quietly build/deeppipe prepare --train=$demo/text/train --valid=$demo/text/valid --langs=de-en \
+  --vocab_size=600 --out=$demo/data
 
-heading "Done"
-python3 tools/demo_report.py $run
+heading "Timing a few steps"
+quietly "${train[@]}" --out="$trial/run" train.steps=8 train.save=false train.validate_every=0
+python3 tools/demo_report.py forecast "$trial/run" examples/demo.txtpb "$@"
+
+heading "Training"
+"${train[@]}" --out=$demo/model
+
+heading "What it learnt"
+build/deeppipe translate --model=$demo/model --input=$demo/text/valid.de --beam=1 >$demo/valid.out
+python3 tools/demo_report.py verdict $demo
 cat <<EOF
 
-Next, from $PWD, score the held-out sentences:
-  build/deeppipe score --model=$run --src=$demo/text/valid.de --tgt=$demo/text/valid.en
-or train the same model for longer:
-  ${train[*]} --out=$run train.steps=$((2 * steps))
+Next, from $PWD, give it a sentence of your own, in the words of $demo/text:
+  echo "Der Koch will im Wald drei rote Hüte verstecken." | build/deeppipe translate --model=$demo/model
 EOF

@@ -1,83 +1,105 @@
-"""Writes the demo's German-English text, from the distribution's translation catalogs.
+"""Writes the demo's German-English text, which a small grammar generates.
 
-The catalogs are the work of each program's translators, and keep their licences. They are read from
-this machine, or else downloaded with apt. Failing both, the text is generated.
+German declines its articles and adjectives and moves its verbs, so the text cannot be translated
+word by word. It is the same on every machine, and no held-out sentence is in the training set.
 
 Usage: demo_corpus.py FOLDER
 """
 
-import gettext
 import random
-import shutil
-import struct
-import subprocess
 import sys
-import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from toy_corpus import toy_pairs, write_pairs
+import demo_words as words
 
-PACKAGES = ["git", "coreutils", "util-linux-locales", "gnupg-l10n", "libc-l10n", "binutils-common"]
-CATALOGS = "usr/share/locale*/de/LC_MESSAGES/*.mo"
-ENOUGH_PAIRS = 8000
-VALID_PAIRS = 100
-DOWNLOAD_SECONDS = 30
-
-
-def read_catalog(path: Path) -> dict[str, str]:
-    """English to German, for the messages that are a sentence or so long."""
-    try:
-        with path.open("rb") as file:
-            # gettext has no public way to list a catalog.
-            messages = vars(gettext.GNUTranslations(file))["_catalog"]
-    except (OSError, ValueError, LookupError, struct.error):
-        return {}
-    return {
-        " ".join(english.split()): " ".join(german.split())
-        for message, german in messages.items()
-        if isinstance(message, str)
-        # A context comes before an end-of-transmission character.
-        if (english := message.rpartition("\x04")[2]) != german
-        if all(3 <= len(text.split()) <= 20 and len(text) <= 120 for text in (english, german))
-    }
+TRAIN_PAIRS = 40_000
+VALID_PAIRS = 200
+ACCUSATIVE = {"der": "den", "die": "die", "das": "das"}
+INDEFINITE = {"der": "ein", "den": "einen", "die": "eine", "das": "ein"}
 
 
-def read_catalogs(root: Path) -> dict[str, str]:
-    # The iso_ catalogs list names of places and languages, not sentences.
-    paths = sorted(path for path in root.glob(CATALOGS) if not path.name.startswith("iso_"))
-    return {english: german for path in paths for english, german in read_catalog(path).items()}
+class Phrase(NamedTuple):
+    german: str = ""
+    english: str = ""
+    plural: bool = False
 
 
-def download_catalogs() -> dict[str, str]:
-    if shutil.which("apt-get") is None:
-        return {}
-    with tempfile.TemporaryDirectory() as folder:
-        for package in PACKAGES:
-            try:
-                command = ["apt-get", "download", package]
-                subprocess.run(command, cwd=folder, capture_output=True, timeout=DOWNLOAD_SECONDS)
-            except subprocess.TimeoutExpired:
-                break
-        for archive in sorted(Path(folder).glob("*.deb")):
-            subprocess.run(["dpkg-deb", "--extract", archive, folder], capture_output=True)
-        return read_catalogs(Path(folder))
+def pick(draw: random.Random, table: Mapping[str, str], chance: float = 1) -> Phrase:
+    """One entry, or with the remaining chance nothing."""
+    return Phrase(*draw.choice(list(table.items()))) if draw.random() < chance else Phrase()
+
+
+def noun_phrase(
+    draw: random.Random, nouns: Sequence[words.Noun], adjective: Phrase, is_object: bool
+) -> Phrase:
+    noun = draw.choice(nouns)
+    article = ACCUSATIVE[noun.article] if is_object else noun.article
+    kind = draw.choice(["definite", "indefinite", "counted"])
+    if kind == "counted":
+        first, ending = pick(draw, words.NUMBERS), "e"
+        head = Phrase(noun.plural, noun.english_plural)
+    elif kind == "definite":
+        first, ending = Phrase(article, "the"), "en" if article == "den" else "e"
+        head = Phrase(noun.singular, noun.english)
+    else:
+        vowel = (adjective.english or noun.english)[0] in "aeiou"
+        first = Phrase(INDEFINITE[article], "an" if vowel else "a")
+        ending = {"der": "er", "den": "en", "die": "e", "das": "es"}[article]
+        head = Phrase(noun.singular, noun.english)
+    declined = adjective.german + ending if adjective.german else ""
+    return Phrase(
+        f"{first.german} {declined} {head.german}",
+        f"{first.english} {adjective.english} {head.english}",
+        plural=kind == "counted",
+    )
+
+
+def sentence(draw: random.Random) -> tuple[str, str]:
+    who = noun_phrase(draw, words.BEINGS, pick(draw, words.QUALITIES, 0.4), is_object=False)
+    what = noun_phrase(draw, words.THINGS, pick(draw, words.LOOKS, 0.4), is_object=True)
+    where = pick(draw, words.PLACES, 0.5)
+    verb = draw.choice(words.VERBS)
+    german_rest, english_rest = f"{where.german} {what.german}", f"{what.english} {where.english}"
+    form = draw.choice(["present", "past", "wish", "question"])
+    if form == "past":
+        when = pick(draw, words.PAST_TIMES)
+        has = "haben" if who.plural else "hat"
+        german = f"{when.german} {has} {who.german} {german_rest} {verb.participle}"
+        english = f"{when.english} {who.english} {verb.english_past} {english_rest}"
+    elif form == "wish":
+        wants = ("wollen", "want") if who.plural else ("will", "wants")
+        german = f"{who.german} {wants[0]} {german_rest} {verb.infinitive}"
+        english = f"{who.english} {wants[1]} to {verb.english} {english_rest}"
+    else:
+        finite = verb.infinitive if who.plural else verb.singular
+        if form == "question":
+            german = f"{finite} {who.german} {german_rest}"
+            english = f"{'do' if who.plural else 'does'} {who.english} {verb.english} {english_rest}"
+        else:
+            does = verb.english if who.plural else verb.english_singular
+            german = f"{who.german} {finite} {german_rest}"
+            english = f"{who.english} {does} {english_rest}"
+    mark = "?" if form == "question" else "."
+    return punctuated(german, mark), punctuated(english, mark)
+
+
+def punctuated(text: str, mark: str) -> str:
+    return text[0].upper() + " ".join(text.split())[1:] + mark
 
 
 def main(folder: Path) -> None:
     draw = random.Random(1)
-    messages = read_catalogs(Path("/"))
-    if len(messages) < ENOUGH_PAIRS:
-        messages |= download_catalogs()
-    if len(messages) >= ENOUGH_PAIRS:
-        pairs = [(german, english) for english, german in sorted(messages.items())]
-        draw.shuffle(pairs)
-        print(f"The corpus is {len(pairs)} messages from this distribution's translation catalogs.")
-    else:
-        pairs = toy_pairs(ENOUGH_PAIRS, draw)
-        print("No translation catalogs were found, so the corpus is a small generated one.")
+    english_of: dict[str, str] = {}
+    while len(english_of) < VALID_PAIRS + TRAIN_PAIRS:
+        german, english = sentence(draw)
+        english_of[german] = english
     folder.mkdir(parents=True, exist_ok=True)
-    write_pairs(pairs[:VALID_PAIRS], folder / "valid")
-    write_pairs(pairs[VALID_PAIRS:], folder / "train")
+    for language, lines in (("de", list(english_of)), ("en", list(english_of.values()))):
+        for name, part in (("valid", lines[:VALID_PAIRS]), ("train", lines[VALID_PAIRS:])):
+            (folder / f"{name}.{language}").write_text("\n".join(part) + "\n", encoding="utf-8")
+    print(f"The text is {TRAIN_PAIRS:,} pairs of sentences, generated by a small grammar.")
 
 
 if __name__ == "__main__":

@@ -1,53 +1,67 @@
-"""Reads a run's metrics for the demo.
+"""Tells the demo's user how long training will take, and afterwards whether the model learnt.
 
-Usage: demo_report.py RUN            prints the falling loss and the bubble
-       demo_report.py RUN SECONDS    prints how many steps like this run's fit in that time
+Usage: demo_report.py forecast RUN CONFIG [KEY=VALUE...]
+           RUN has taken a few steps of that config.
+       demo_report.py verdict DEMO
+           DEMO has model/, text/ and valid.out. The status is 1 if the model has not learnt.
 """
 
 import json
+import math
+import re
 import statistics
 import sys
 from pathlib import Path
 
-ROWS = 8
-BAR_WIDTH = 50
-FEWEST_STEPS = 10
+from text_files import read_lines
 
-Step = dict[str, float]
-
-
-def steps_within(steps: list[Step], seconds: float) -> int:
-    # The first step also pays for touching its memory.
-    step_seconds = statistics.median(step["step_seconds"] for step in steps[1:])
-    return max(FEWEST_STEPS, round(seconds / step_seconds))
+SHOWN_SENTENCES = 4
+# In nats a token. A model that ignores its source also gets far under the baseline.
+LEAST_LEAD = 1.0
+LEAST_SOURCE_GAIN = 1.0
 
 
-def print_summary(steps: list[Step]) -> None:
-    ends = sorted({1 + round(i * (len(steps) - 1) / ROWS) for i in range(ROWS + 1)})
-    rows = [
-        (end, statistics.mean(step["nll"] for step in steps[start:end]))
-        for start, end in zip([0, *ends], ends, strict=False)
-    ]
-    print("Training loss, in nats a token (mean since the row above):")
-    highest = max(loss for _, loss in rows)
-    for end, loss in rows:
-        print(f"  step {end:>5}  {loss:6.3f}  {'#' * round(BAR_WIDTH * loss / highest)}")
-    if "valid_nll" in steps[-1]:
-        print(f"Validation loss: {steps[-1]['valid_nll']:.3f}")
-    tokens = sum(step["target_tokens"] for step in steps)
-    print(f"Speed: {tokens / sum(step['step_seconds'] for step in steps):.0f} target tokens/s")
+def read_steps(run: Path) -> list[dict[str, float]]:
+    return [json.loads(line) for line in read_lines(run / "metrics.jsonl")]
+
+
+def forecast(run: Path, config_file: Path, overrides: list[str]) -> None:
+    config = dict(re.findall(r"(\w+)[:=] ?(\S+)", " ".join([config_file.read_text(), *overrides])))
+    step_seconds = statistics.median(step["step_seconds"] for step in read_steps(run))
+    minutes = int(config["steps"]) * step_seconds / 60
+    layers = f"{config['encoder_layers']}+{config['decoder_layers']} layers"
+    print(f"{config['steps']} steps of {layers} will take about {minutes:.1f} minutes here.")
+
+
+def verdict(demo: Path) -> int:
+    steps = read_steps(demo / "model")
+    loss, baseline, gain = (
+        math.nan if steps[-1].get(key) is None else steps[-1][key]
+        for key in ("valid_nll", "valid_nll_baseline", "source_gain")
+    )
+    sources, references = (read_lines(demo / f"text/valid.{side}") for side in ("de", "en"))
+    outputs = read_lines(demo / "valid.out")
+    rows = list(zip(sources, outputs, references, strict=True))
+    for source, output, reference in rows[:SHOWN_SENTENCES]:
+        print(f"German     {source}\nModel      {output}\nReference  {reference}\n")
+    exact = sum(output == reference for _, output, reference in rows)
     bubble = statistics.median(step["bubble"] for step in steps)
-    print(f"Measured bubble: {bubble:.1%} of the pipeline's time was idle (median over steps)")
-
-
-def main(arguments: list[str]) -> None:
-    lines = Path(arguments[0], "metrics.jsonl").read_text(encoding="utf-8").splitlines()
-    steps = [json.loads(line) for line in lines]
-    if len(arguments) > 1:
-        print(steps_within(steps, float(arguments[1])))
-    else:
-        print_summary(steps)
+    print(f"Held-out loss  {loss:.2f} nats a token, where counting pieces gives {baseline:.2f}")
+    print(f"Source gain    {gain:.2f} nats a token worse with the wrong sources")
+    print(f"Exactly right  {exact} of {len(rows)} sentences that it never saw")
+    print(f"Bubble         {bubble:.1%} of the pipeline's time was idle")
+    if loss <= baseline - LEAST_LEAD and gain >= LEAST_SOURCE_GAIN:
+        print("The model has learnt to translate.")
+        return 0
+    print(
+        f"The model has not learnt to translate: that takes a loss {LEAST_LEAD:g} nat under the "
+        f"piece counts', and a source gain of {LEAST_SOURCE_GAIN:g}."
+    )
+    return 1
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    if sys.argv[1] == "forecast":
+        forecast(Path(sys.argv[2]), Path(sys.argv[3]), sys.argv[4:])
+    else:
+        sys.exit(verdict(Path(sys.argv[2])))

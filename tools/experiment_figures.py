@@ -24,6 +24,8 @@ class Measure(NamedTuple):
 LOSS = Measure("validation loss, nats", lambda run: run.nll)
 GAIN = Measure("source gain, nats", lambda run: run.source_gain)
 BLEU = Measure("validation sacreBLEU", lambda run: math.nan if run.bleu is None else run.bleu)
+# The keys of a validation that can be drawn over time.
+CURVES = (("valid_nll", LOSS.name), ("source_gain", GAIN.name))
 
 
 def measured(runs: list[Run]) -> list[Measure]:
@@ -93,25 +95,41 @@ def over_time(axes: Axes, runs: list[Run], key: str, name: str, clock: str) -> N
     axes.set(xlabel=clock, ylabel=name)
 
 
-def by_sweep(runs: list[Run], depth: bool) -> Figure:
+def by_depths(runs: list[Run]) -> tuple[dict[str, list[Run]], list[Run]]:
+    """The sweeps over several depths, and the runs of the others."""
+    sweeps = group(runs, lambda run: run.sweep)
+    several = {name: its for name, its in sweeps.items() if len(group(its, depth_name)) > 1}
+    return several, [run for run in runs if run.sweep not in several]
+
+
+def draw_sweeps(rows: list[list[Axes]], sweeps: dict[str, list[Run]], depth: bool) -> None:
     """A column for each sweep, and a row for each measure."""
-    sweeps, measures = group(runs, lambda run: run.sweep), measured(runs)
-    figure, rows = panels(len(measures), len(sweeps))
     for column, (name, its) in enumerate(sweeps.items()):
-        for row, measure in zip(rows, measures, strict=True):
+        for row, measure in zip(rows, (LOSS, GAIN), strict=False):
             row[column].sharey(row[0])
             against(row[column], its, measure, depth)
         rows[0][column].set_title(plain(name))
         legend_below(rows[-1][column])
-    return figure
 
 
 def rates(runs: list[Run]) -> Figure:
-    return by_sweep(runs, depth=False)
+    sweeps = group(runs, lambda run: run.sweep)
+    figure, rows = panels(1 + (GAIN in measured(runs)), len(sweeps))
+    draw_sweeps(rows, sweeps, depth=False)
+    return figure
 
 
 def stability(runs: list[Run]) -> Figure:
-    return by_sweep(at_best_rates(runs), depth=True)
+    """Sweeps of depths stand side by side, and the others share a last column of curves."""
+    sweeps, others = by_depths(at_best_rates(runs))
+    figure, rows = panels(1 + (GAIN in measured(runs)), len(sweeps) + bool(others))
+    draw_sweeps(rows, sweeps, depth=True)
+    if others:
+        for row, curve in zip(rows, CURVES, strict=False):
+            over_time(row[-1], others, *curve, "step")
+        rows[0][-1].set_title(f"{', '.join(group(others, depth_name))} layers")
+        legend_below(rows[-1][-1])
+    return figure
 
 
 def quality(runs: list[Run]) -> Figure:
@@ -124,9 +142,9 @@ def quality(runs: list[Run]) -> Figure:
 
 
 def curves(runs: list[Run]) -> Figure:
-    views = [("valid_nll", LOSS.name, "step"), ("valid_nll", LOSS.name, "seconds")]
+    views = [(*CURVES[0], "step"), (*CURVES[0], "seconds")]
     if GAIN in measured(runs):
-        views.append(("source_gain", GAIN.name, "step"))
+        views.append((*CURVES[1], "step"))
     figure, (row,) = panels(1, len(views))
     for axes, view in zip(row, views, strict=True):
         over_time(axes, at_best_rates(runs), *view)
@@ -153,9 +171,7 @@ def draw_layers(axes: Axes, runs: list[Run], key: str) -> None:
 
 def update(runs: list[Run]) -> Figure:
     """Above, sweeps of depths as in the paper's Figure 5; below, the others as in its Figure 4."""
-    sweeps = group(at_best_rates(runs), lambda run: run.sweep)
-    several = {name: its for name, its in sweeps.items() if len(group(its, depth_name)) > 1}
-    others = [run for name, its in sweeps.items() if name not in several for run in its]
+    several, others = by_depths(at_best_rates(runs))
     figure, rows = panels(bool(several) + bool(others), max(len(several), 3 if others else 0))
     for axes, (name, its) in zip(rows[0], several.items(), strict=False):
         axes.sharey(rows[0][0])
