@@ -17,13 +17,14 @@ include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 
 # Contraction is off so that a value does not depend on which loop the compiler fused it in.
+# A switch that leaves out a value is an error, so that a new word of the config cannot go unhandled.
 # Designated initialisers leave optional arguments out on purpose.
 add_compile_options(
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Werror=switch;-Wno-missing-field-initializers;-ffp-contract=off>")
 include_directories(${PROJECT_SOURCE_DIR})
 include_directories(SYSTEM ${PROJECT_BINARY_DIR}/generated ${RANDOM123_INCLUDE_DIR})
 
-foreach(folder proto runtime data model parallel train study launch tools)
+foreach(folder proto runtime data model parallel store engine infer train study launch tools)
   add_subdirectory(${folder})
 endforeach()
 

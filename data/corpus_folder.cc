@@ -7,12 +7,12 @@
 #include <cerrno>
 #include <set>
 
-#include "data/shard.h"
+#include "data/corpus_file.h"
 #include "data/vocabulary.h"
-#include "runtime/checksum.h"
 #include "runtime/error.h"
-#include "runtime/files.h"
-#include "runtime/text_proto.h"
+#include "runtime/io/checksum.h"
+#include "runtime/io/files.h"
+#include "runtime/io/text_proto.h"
 
 namespace deeppipe {
 namespace {
@@ -36,10 +36,10 @@ UserError ChangedFile(const fs::path& path) {
       path.string());
 }
 
-std::set<std::string> ShardFiles(const proto::CorpusManifest& manifest) {
+std::set<std::string> ListedFiles(const proto::CorpusManifest& manifest) {
   std::set<std::string> files;
-  for (const auto& shard : manifest.train()) files.insert(shard.file());
-  for (const auto& shard : manifest.valid()) files.insert(shard.file());
+  for (const auto& listed : manifest.train()) files.insert(listed.file());
+  for (const auto& listed : manifest.valid()) files.insert(listed.file());
   return files;
 }
 
@@ -63,7 +63,7 @@ proto::CorpusManifest ReadCorpusManifest(const fs::path& folder) {
   bool sound = manifest.checksum() == ManifestChecksum(manifest) && manifest.train_size() > 0 &&
                info.vocab_size() <= kMaxVocabSize && in_vocabulary(info.eos_id());
   for (const auto& language : info.target_languages()) sound &= in_vocabulary(language.tag_id());
-  for (const std::string& file : ShardFiles(manifest)) {
+  for (const std::string& file : ListedFiles(manifest)) {
     sound &= file.ends_with(".shard") && file.find('/') == std::string::npos;
   }
   if (!sound) throw ChangedFile(path);
@@ -124,12 +124,12 @@ void CorpusDraft::Commit(proto::CorpusManifest manifest, std::string_view spm_mo
 void CorpusDraft::MoveIntoExistingFolder(const proto::CorpusManifest& manifest) const {
   std::set<std::string> stale;
   try {
-    stale = ShardFiles(ReadCorpusManifest(out_));
+    stale = ListedFiles(ReadCorpusManifest(out_));
   } catch (const UserError&) {
     // Without a sound manifest, no file is known to be ours to remove.
     stale.clear();
   }
-  for (const std::string& file : ShardFiles(manifest)) {
+  for (const std::string& file : ListedFiles(manifest)) {
     fs::rename(draft_ / file, out_ / file);
     stale.erase(file);
   }

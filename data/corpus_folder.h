@@ -1,4 +1,5 @@
-// A prepared corpus's folder: its manifest, and how a new corpus takes its place whole.
+// Reads the manifest of a prepared corpus, and replaces an old corpus with a new one in a single
+// step.
 #pragma once
 
 #include <filesystem>

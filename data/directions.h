@@ -1,4 +1,5 @@
-// Views of a corpus with several directions: one of them alone, or all of them resampled.
+// Two views of a corpus that has several pairs of languages. One shows a single direction, and the
+// other resamples all of them so that small ones come up more often.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Sentence pairs as token ids, wherever they are stored.
+// The interface through which sentence pairs are read as token ids, wherever they are stored.
 #pragma once
 
 #include <cstdint>

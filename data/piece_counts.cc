@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "data/packer.h"
+#include "data/batching/packer.h"
 
 namespace deeppipe {
 namespace {

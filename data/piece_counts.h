@@ -1,4 +1,5 @@
-// The model that knows only how common each piece is: the baseline for every loss.
+// A model that knows only how common each piece is. Its loss is the baseline that training must
+// beat.
 #pragma once
 
 #include <vector>

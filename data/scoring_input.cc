@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "data/pair_reader.h"
+#include "data/prepare/pair_reader.h"
 #include "data/stored_examples.h"
 #include "data/vocabulary.h"
 #include "runtime/error.h"

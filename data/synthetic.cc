@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "data/batching/shuffle.h"
 #include "data/corpus.h"
-#include "data/shuffle.h"
 
 namespace deeppipe {
 namespace {

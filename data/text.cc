@@ -13,7 +13,7 @@
 #include <utility>
 
 #include "runtime/error.h"
-#include "runtime/files.h"
+#include "runtime/io/files.h"
 
 namespace deeppipe {
 namespace {
@@ -41,18 +41,6 @@ std::string ToNfc(std::string_view text) {
   return {reinterpret_cast<const char*>(composed), static_cast<size_t>(size)};
 }
 
-// The encoding that a line betrays; empty if it shows none. UTF-16's LF leaves a NUL at the end of
-// one line or at the start of the next.
-std::string_view WideEncoding(std::string_view line, int64_t number) {
-  using std::string_view_literals::operator""sv;
-  if (number > 1) return number == 2 && line.starts_with('\0') ? "UTF-16LE" : "";
-  if (line.starts_with("\xFF\xFE\0\0"sv) || line.starts_with("\0\0\xFE\xFF"sv)) return "UTF-32";
-  if (line.starts_with("\xFF\xFE") || line.starts_with("\xFE\xFF")) return "UTF-16";
-  if (line.starts_with('\0')) return "UTF-16BE";
-  if (line.size() > 1 && line[1] == '\0') return "UTF-16LE";
-  return line.ends_with('\0') ? "UTF-16BE" : "";
-}
-
 std::string ShellQuoted(std::string_view word) {
   std::string quoted = "'";
   for (const char c : word) quoted += c == '\'' ? std::string("'\\''") : std::string(1, c);
@@ -60,6 +48,13 @@ std::string ShellQuoted(std::string_view word) {
 }
 
 }  // namespace
+
+bool IsUtf8Text(std::string_view text) {
+  // Without a buffer, the library only checks the text and counts its characters.
+  return text.find('\0') == std::string_view::npos &&
+         utf8proc_decompose(Utf8Bytes(text), std::ssize(text), nullptr, 0, utf8proc_option_t{}) >=
+             0;
+}
 
 int32_t TakeCharacter(std::string_view& text) {
   int32_t character = static_cast<unsigned char>(text.front());
@@ -137,7 +132,12 @@ bool LineReader::Next(std::string& line) {
   }
   if (!ended && line.empty()) return false;
   ++lines_;
-  CheckEncoding(line);
+  if (!IsUtf8Text(line)) {
+    throw UserError(
+        "{}:{}: the text is not UTF-8, or it has a NUL byte. Convert it from its own encoding, as "
+        "in: iconv -f UTF-16 -t UTF-8 FILE > NEW_FILE",
+        path_.string(), lines_);
+  }
   if (lines_ == 1 && !ended && std::ranges::count(line, '\r') > 1) {
     throw UserError(
         "{0} ends its lines with CR alone; convert it with: tr '\\r' '\\n' < {1} > NEW_FILE",
@@ -166,22 +166,6 @@ bool LineReader::Refill() {
   }
   unread_ = {buffer_.data(), static_cast<size_t>(size)};
   return size > 0;
-}
-
-void LineReader::CheckEncoding(std::string_view line) const {
-  std::string_view encoding = WideEncoding(line, lines_);
-  std::string_view others;
-  while (encoding.empty() && !line.empty()) {
-    if (TakeCharacter(line) >= 0) continue;
-    encoding = "WINDOWS-1252";
-    others = " (Western European; Central European is 1250, and Cyrillic 1251)";
-  }
-  if (encoding.empty()) return;
-  throw UserError(
-      "{}:{}: the text is not UTF-8. If it is {}{}, convert it with: {} {} | iconv -f {} -t UTF-8 "
-      "> NEW_FILE",
-      path_.string(), lines_, encoding, others,
-      !file_ || gzdirect(file_.get()) != 0 ? "cat" : "zcat", ShellQuoted(path_.string()), encoding);
 }
 
 }  // namespace deeppipe

@@ -14,6 +14,9 @@ namespace deeppipe {
 
 inline constexpr int64_t kMaxLineBytes = 16 << 20;
 
+// Whether the text is valid UTF-8 and has no NUL. UTF-16 would often pass for UTF-8 with NULs.
+bool IsUtf8Text(std::string_view text);
+
 // Removes the first character of `text`, which is not empty, and returns it; -1 if it is not UTF-8.
 int32_t TakeCharacter(std::string_view& text);
 void AppendCharacter(int32_t character, std::string& text);
@@ -44,7 +47,6 @@ class LineReader {
  private:
   LineReader();
   bool Refill();
-  void CheckEncoding(std::string_view line) const;
 
   std::filesystem::path path_;
   std::unique_ptr<gzFile_s, int (*)(gzFile_s*)> file_;  // Null for standard input.

@@ -1,7 +1,7 @@
 #include "data/wrong_sources.h"
 
-#include "data/packer.h"
-#include "data/shuffle.h"
+#include "data/batching/packer.h"
+#include "data/batching/shuffle.h"
 
 namespace deeppipe {
 

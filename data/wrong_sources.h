@@ -1,4 +1,5 @@
-// Pairs whose sources are exchanged, to measure how much a translator relies on them.
+// Gives each target the source of another pair, to measure how much a translator relies on its
+// source.
 #pragma once
 
 #include <vector>

@@ -1,11 +1,12 @@
-// What a command of the binary declares, and what it is given.
+// Describes a command of the program, such as `train`, by its flags, its help and the function that
+// runs it.
 #pragma once
 
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "parallel/world.h"
+#include "parallel/comm/world.h"
 
 namespace deeppipe {
 
@@ -28,6 +29,7 @@ struct Command {
   std::string_view example;
   std::vector<Flag> flags;
   bool takes_overrides = false;
+  bool lists_keys = false;  // Its help explains every key of the config.
   // Whether all ranks run it. If not, the coordinator runs it alone.
   bool all_ranks = false;
   // Runs before MPI starts, which can take a while.

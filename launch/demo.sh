@@ -23,20 +23,20 @@ trap 'rm -rf "$trial"' EXIT
 quietly() { "$@" >"$trial/log" 2>&1 || { cat "$trial/log" >&2 && exit 2; }; }
 
 heading "Preparing German-English text"
-python3 tools/demo_corpus.py $demo/text
+python3 launch/demo/corpus.py $demo/text
 quietly build/deeppipe prepare --train=$demo/text/train --valid=$demo/text/valid --langs=de-en \
   --vocab_size=600 --out=$demo/data
 
 heading "Timing a few steps"
 quietly "${train[@]}" --out="$trial/run" train.steps=8 train.save=false train.validate_every=0
-python3 tools/demo_report.py forecast "$trial/run" examples/demo.txtpb "$@"
+python3 launch/demo/report.py forecast "$trial/run" examples/demo.txtpb "$@"
 
 heading "Training"
 "${train[@]}" --out=$demo/model
 
 heading "What it learnt"
 build/deeppipe translate --model=$demo/model --input=$demo/text/valid.de --beam=1 >$demo/valid.out
-python3 tools/demo_report.py verdict $demo
+python3 launch/demo/report.py verdict $demo
 cat <<EOF
 
 Next, from $PWD, give it a sentence of your own, in the words of $demo/text:

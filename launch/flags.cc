@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <set>
 
+#include "launch/key_list.h"
 #include "runtime/error.h"
-#include "runtime/nearest.h"
+#include "runtime/io/nearest.h"
 
 // Each command gives its own help for a flag, in its Command.
 DEFINE_int32(average, 1, "");
@@ -88,10 +89,13 @@ std::string Help(const Command& command) {
   }
   if (command.takes_overrides) {
     usage += " [key=value ...]";
-    table += fmt::format("  {:<24} {}\n", "key=value", "Sets a key of proto/config.proto.");
+    table += fmt::format("  {:<24} {}\n", "key=value",
+                         command.lists_keys ? "Sets one of the keys below."
+                                            : "Sets a key; `deeppipe train --help` lists them.");
   }
-  return fmt::format("{}\n\nUsage: deeppipe {}{}\n\n{}\nExample:\n  {}\n", command.summary,
-                     command.name, usage, table, command.example);
+  return fmt::format("{}\n\nUsage: deeppipe {}{}\n\n{}\nExample:\n  {}\n{}", command.summary,
+                     command.name, usage, table, command.example,
+                     command.lists_keys ? "\n" + KeyList() : "");
 }
 
 }  // namespace deeppipe

@@ -1,4 +1,4 @@
-// The flags that several commands take, and the reading of a command line.
+// Declares the flags that several commands share, and parses a command line.
 #pragma once
 
 #include <gflags/gflags.h>

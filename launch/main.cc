@@ -10,13 +10,13 @@
 #include <string>
 #include <vector>
 
+#include "engine/input.h"
 #include "launch/command.h"
 #include "launch/flags.h"
 #include "launch/version.h"
-#include "parallel/world.h"
+#include "parallel/comm/world.h"
 #include "runtime/error.h"
-#include "runtime/nearest.h"
-#include "train/config.h"
+#include "runtime/io/nearest.h"
 
 namespace deeppipe {
 namespace {

@@ -1,4 +1,4 @@
-// Checks a file that a command is to write, before the work that fills it.
+// Checks that a command will be able to write a file, before it does the work that fills the file.
 #pragma once
 
 #include <filesystem>

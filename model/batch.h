@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "model/norm.h"
+#include "model/stack.h"
 #include "runtime/arena.h"
 #include "runtime/operations.h"
 

@@ -1,17 +1,21 @@
-// Numbers every use of dropout by its place in the whole model, never by stage.
+// Gives every use of dropout a number that depends on its place in the model, and not on the
+// layout.
 #pragma once
 
 #include <cstdint>
 
-#include "model/norm.h"
+#include "model/stack.h"
 
 namespace deeppipe {
 
 constexpr uint32_t EmbeddingSite(Stack stack) { return static_cast<uint32_t>(stack); }
 
-// Of a sublayer's output. Its attention probabilities have the next number.
-constexpr uint32_t SublayerSite(Stack stack, int layer, int sublayer) {
-  return 2 + 2 * (3 * (2 * layer + static_cast<uint32_t>(stack)) + sublayer);
+// The site of a sublayer's output. The next number is for dropout inside its branch. Each three
+// kinds of sublayer share a block of numbers, which has room for the deepest model.
+constexpr uint32_t SublayerSite(LayerId layer, int kind) {
+  constexpr uint32_t kBlock = 1 << 24;
+  const uint32_t place = 2 * layer.index + static_cast<uint32_t>(layer.stack);
+  return kBlock * (kind / 3) + 2 + 2 * (3 * place + kind % 3);
 }
 
 }  // namespace deeppipe

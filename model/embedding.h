@@ -1,4 +1,5 @@
-// Tokens and positions into the residual stream, and the tables that hold a row for each piece.
+// Starts a stack's residual stream, by adding each token's embedding to the sinusoids of its
+// position.
 #pragma once
 
 #include <string>
@@ -8,20 +9,12 @@
 
 namespace deeppipe {
 
-enum class TableUse : uint8_t { kEncoderInput, kDecoderInput, kOutput };
-
-// The model's uses of a table, in model order.
-std::vector<TableUse> TableUses(const ModelSpec& spec);
-// torchscale's name for a use, which is exported even when the table is shared.
-std::string TableName(const ModelSpec& spec, TableUse use);
-Parameter AddTable(const ModelSpec& spec, TableUse use, ParameterLayout& layout);
-
 // The sinusoids of a sentence's first `capacity` places, row by row.
 std::vector<float> PositionTable(const ModelSpec& spec);
 
 class Embedding : public Part {
  public:
-  Embedding(const ModelSpec& spec, Stack stack, ParameterLayout& layout);
+  Embedding(const ModelSpec& spec, Stack stack, TensorTable& table);
 
   void Forward(const Pass& pass, const PartSlots& slots) const override;
   void BackwardInput(const Pass& pass, const PartSlots& slots) const override;
@@ -30,7 +23,7 @@ class Embedding : public Part {
   const ModelSpec& spec_;
   Stack stack_;
   float scale_;
-  Parameter table_;
+  Parameter embeddings_;
 };
 
 }  // namespace deeppipe

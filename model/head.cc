@@ -3,30 +3,27 @@
 #include <algorithm>
 
 #include "model/decoding.h"
-#include "model/embedding.h"
 #include "model/observer.h"
 
 namespace deeppipe {
 
-Head::Head(const ModelSpec& spec, ParameterLayout& layout)
+Head::Head(const ModelSpec& spec, TensorTable& table)
     : spec_(spec),
-      norm_(LayerNorm::Final(spec, spec.last_stack(), layout)),
-      table_(AddTable(spec, TableUse::kOutput, layout)) {}
+      norm_(LayerNorm::Final(spec, spec.last_stack(), table)),
+      embeddings_(table.AddEmbeddings(EmbeddingUse::kOutput)) {}
 
-Head::Kept Head::Bind(Arena& arena, const Batch& batch) const {
-  const int rows = batch.side(spec_.last_stack()).rows;
-  return {arena.Take(spec_.precision, spec_.capacity, spec_.hidden).Rows(0, rows),
-          norm_ ? LayerNormKept::Bind(arena, spec_, rows) : LayerNormKept{}};
+Head::Kept Head::Bind(Binder& memory) const {
+  return {memory.Operand(Lifetime::kFromForward, spec_.hidden), norm_.Bind(memory)};
 }
 
 int64_t Head::KeptBytes(Mode mode) const {
-  Arena counter;
-  if (mode != Mode::kEvaluate) Bind(counter, {});
-  return counter.used();
+  Binder counter(spec_, spec_.last_stack());
+  if (mode != Mode::kEvaluate) Bind(counter);
+  return counter.used().from_forward;
 }
 
 void Head::ComputeLosses(const Pass& pass, const Tensor& input, const Tensor& d_input) const {
-  const Tensor weight = pass.parameters.Operand(table_);
+  const Tensor weight = pass.parameters.Operand(embeddings_);
   const int block = pass.scratch.logits.rows;
   for (int first = 0; first < input.rows; first += block) {
     const int rows = std::min(block, input.rows - first);
@@ -45,7 +42,7 @@ void Head::ComputeLosses(const Pass& pass, const Tensor& input, const Tensor& d_
     pass.backend.LinearBackwardInput(
         {.dy = d_logits, .weight = weight, .dx = d_input.Rows(first, rows)});
     pass.backend.LinearBackwardWeight(
-        {.x = x, .dy = d_logits, .d_weight = pass.parameters.Gradient(table_)});
+        {.x = x, .dy = d_logits, .d_weight = pass.parameters.Gradient(embeddings_)});
   }
 }
 
@@ -55,8 +52,9 @@ void Head::ChooseTokens(const Pass& pass, const Tensor& input) const {
   for (int first = 0; first < input.rows; first += block) {
     const int rows = std::min(block, input.rows - first);
     const Tensor logits = pass.scratch.logits.Rows(0, rows);
-    pass.backend.Linear(
-        {.x = input.Rows(first, rows), .weight = pass.parameters.Operand(table_), .y = logits});
+    pass.backend.Linear({.x = input.Rows(first, rows),
+                         .weight = pass.parameters.Operand(embeddings_),
+                         .y = logits});
     pass.backend.TopTokens({.logits = logits,
                             .first_token = top.first_token,
                             .tokens = top.tokens.Rows(first, rows),
@@ -65,8 +63,8 @@ void Head::ChooseTokens(const Pass& pass, const Tensor& input) const {
 }
 
 void Head::Forward(const Pass& pass, const PartSlots& slots) const {
-  Arena arena(pass.KeptOrScratch(slots));
-  const Kept kept = Bind(arena, pass.batch);
+  Binder memory(spec_, spec_.last_stack(), pass.batch, {pass.KeptOrScratch(slots)});
+  const Kept kept = Bind(memory);
   const Tensor stream = pass.Stream(spec_.last_stack());
   const Tensor shown = pass.observer != nullptr ? stream : Tensor{};
   norm_.Forward(pass, kept.norm, {.residual = stream, .out = shown, .operand = kept.input});
@@ -80,8 +78,8 @@ void Head::Forward(const Pass& pass, const PartSlots& slots) const {
 }
 
 void Head::BackwardInput(const Pass& pass, const PartSlots& slots) const {
-  Arena arena(slots.kept);
-  const Kept kept = Bind(arena, pass.batch);
+  Binder memory(spec_, spec_.last_stack(), pass.batch, {slots.kept});
+  const Kept kept = Bind(memory);
   const Tensor d_stream = pass.StreamGradient(spec_.last_stack());
   ComputeLosses(pass, kept.input, d_stream);
   if (norm_) norm_.Backward(pass, kept.norm, {.d_out = d_stream, .d_residual = d_stream});

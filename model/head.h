@@ -1,7 +1,8 @@
-// The projection to the vocabulary, and the loss.
+// The vocabulary head, which projects the last stack's output to the vocabulary and computes the
+// loss.
 #pragma once
 
-#include "model/layer_norm.h"
+#include "model/parameters/layer_norm.h"
 #include "model/part.h"
 
 namespace deeppipe {
@@ -11,7 +12,7 @@ namespace deeppipe {
 // way they are left in the scratch. Decoding gets each row's likeliest tokens instead.
 class Head : public Part {
  public:
-  Head(const ModelSpec& spec, ParameterLayout& layout);
+  Head(const ModelSpec& spec, TensorTable& table);
 
   int64_t KeptBytes(Mode mode) const override;
   void Forward(const Pass& pass, const PartSlots& slots) const override;
@@ -22,14 +23,14 @@ class Head : public Part {
     Tensor input;  // Operand.
     LayerNormKept norm;
   };
-  Kept Bind(Arena& arena, const Batch& batch) const;
+  Kept Bind(Binder& memory) const;
   // With `d_input`, also the gradients.
   void ComputeLosses(const Pass& pass, const Tensor& input, const Tensor& d_input) const;
   void ChooseTokens(const Pass& pass, const Tensor& input) const;
 
   const ModelSpec& spec_;
   LayerNorm norm_;
-  Parameter table_;
+  Parameter embeddings_;
 };
 
 }  // namespace deeppipe

@@ -2,30 +2,26 @@
 
 namespace deeppipe {
 
-Junction::Junction(const ModelSpec& spec, ParameterLayout& layout)
-    : spec_(spec), norm_(LayerNorm::Final(spec, Stack::kEncoder, layout)) {}
-
-LayerNormKept Junction::Bind(Arena& arena, const Batch& batch) const {
-  return norm_ ? LayerNormKept::Bind(arena, spec_, batch.encoder.rows) : LayerNormKept{};
-}
+Junction::Junction(const ModelSpec& spec, TensorTable& table)
+    : spec_(spec), norm_(LayerNorm::Final(spec, Stack::kEncoder, table)) {}
 
 int64_t Junction::KeptBytes(Mode mode) const {
-  Arena counter;
-  if (mode != Mode::kEvaluate) Bind(counter, {});
-  return counter.used();
+  Binder counter(spec_, Stack::kEncoder);
+  if (mode != Mode::kEvaluate) norm_.Bind(counter);
+  return counter.used().from_forward;
 }
 
 void Junction::Forward(const Pass& pass, const PartSlots& slots) const {
-  Arena arena(pass.KeptOrScratch(slots));
-  norm_.Forward(pass, Bind(arena, pass.batch),
+  Binder memory(spec_, Stack::kEncoder, pass.batch, {pass.KeptOrScratch(slots)});
+  norm_.Forward(pass, norm_.Bind(memory),
                 {.residual = pass.Stream(Stack::kEncoder),
                  .out = pass.RowsOf(pass.scratch.flow.memory, Stack::kEncoder),
                  .operand = pass.memory});
 }
 
 void Junction::BackwardInput(const Pass& pass, const PartSlots& slots) const {
-  Arena arena(slots.kept);
-  norm_.Backward(pass, Bind(arena, pass.batch),
+  Binder memory(spec_, Stack::kEncoder, pass.batch, {slots.kept});
+  norm_.Backward(pass, norm_.Bind(memory),
                  {.d_out = pass.RowsOf(pass.scratch.d_flow.memory, Stack::kEncoder),
                   .d_residual = pass.StreamGradient(Stack::kEncoder)});
 }

@@ -1,22 +1,21 @@
-// The encoder's end: its stream becomes the memory that every decoder layer attends to.
+// Joins the two stacks. It turns the encoder's output into the memory that every decoder layer
+// attends to.
 #pragma once
 
-#include "model/layer_norm.h"
+#include "model/parameters/layer_norm.h"
 #include "model/part.h"
 
 namespace deeppipe {
 
 class Junction : public Part {
  public:
-  Junction(const ModelSpec& spec, ParameterLayout& layout);
+  Junction(const ModelSpec& spec, TensorTable& table);
 
   int64_t KeptBytes(Mode mode) const override;
   void Forward(const Pass& pass, const PartSlots& slots) const override;
   void BackwardInput(const Pass& pass, const PartSlots& slots) const override;
 
  private:
-  LayerNormKept Bind(Arena& arena, const Batch& batch) const;
-
   const ModelSpec& spec_;
   LayerNorm norm_;
 };

@@ -4,16 +4,15 @@
 
 namespace deeppipe {
 
-Layers::Layers(const ModelSpec& spec, Stack stack, Range layers, ParameterLayout& layout)
-    : spec_(spec), stack_(stack), layers_(layers), parameter_offsets_{layout.size()} {
+Layers::Layers(const ModelSpec& spec, Stack stack, Range layers, TensorTable& table)
+    : spec_(spec), stack_(stack), layers_(layers), parameter_offsets_{table.size()} {
   for (int layer = layers.first; layer < layers.end(); ++layer) {
-    for (const SublayerKind kind : SublayersOf(spec, stack)) {
-      const SublayerShape shape = {spec, stack, kind};
-      sublayers_.emplace_back(shape, layer, layout);
-      kept_offsets_.push_back(kept_offsets_.back() + shape.KeptBytes());
-      gradient_offsets_.push_back(gradient_offsets_.back() + shape.GradientBytes());
-      parameter_offsets_.push_back(layout.size());
-    }
+    Sublayer::AddLayer(spec, {stack, layer}, table, sublayers_);
+  }
+  for (const Sublayer& sublayer : sublayers_) {
+    kept_offsets_.push_back(kept_offsets_.back() + sublayer.bytes().from_forward);
+    gradient_offsets_.push_back(gradient_offsets_.back() + sublayer.bytes().from_backward);
+    parameter_offsets_.push_back(sublayer.parameters_end());
   }
 }
 
@@ -35,25 +34,13 @@ Layers::Run Layers::InScratch(const Pass& pass, int layer) const {
   return {{layer * per_layer, per_layer}, pass.scratch.layer_kept};
 }
 
-SublayerKept Layers::Kept(const Pass& pass, const Run& run, int sublayer) const {
-  Arena arena(run.kept.subspan(kept_offsets_[sublayer] - kept_offsets_[run.sublayers.first]));
-  return sublayers_[sublayer].shape().BindKept(arena, pass.batch);
-}
-
-SublayerGradients Layers::Gradients(const Pass& pass, std::span<std::byte> memory,
-                                    int sublayer) const {
-  Arena arena(memory);
-  return sublayers_[sublayer].shape().BindGradients(arena, pass.batch);
-}
-
-// Empty for a sublayer outside the run.
-MemoryRange Layers::KeptRange(const Run& run, int sublayer) const {
+std::span<std::byte> Layers::Kept(const Run& run, int sublayer) const {
   if (!run.sublayers.Contains(sublayer)) return {};
   return run.kept.subspan(kept_offsets_[sublayer] - kept_offsets_[run.sublayers.first],
                           kept_offsets_[sublayer + 1] - kept_offsets_[sublayer]);
 }
 
-MemoryRange Layers::GradientRange(const PartSlots& slots, int sublayer) const {
+std::span<std::byte> Layers::Gradients(const PartSlots& slots, int sublayer) const {
   if (!Whole(slots).sublayers.Contains(sublayer)) return {};
   return slots.gradients.subspan(gradient_offsets_[sublayer],
                                  gradient_offsets_[sublayer + 1] - gradient_offsets_[sublayer]);
@@ -70,14 +57,15 @@ void Layers::Prefetch(const Pass& pass, int sublayer, MemoryRange kept,
 }
 
 void Layers::ForwardRun(const Pass& pass, const Run& run) const {
-  const bool takes_input = sublayers_.front().takes_input();
-  SublayerKept kept = Kept(pass, run, run.sublayers.first);
-  if (takes_input) pass.backend.Convert(kept.input, pass.Stream(stack_));
+  const auto stream_input = [&](int i) {
+    return run.sublayers.Contains(i) ? sublayers_[i].StreamInput(pass, Kept(run, i)) : Tensor{};
+  };
+  if (const Tensor first = stream_input(run.sublayers.first)) {
+    pass.backend.Convert(first, pass.Stream(stack_));
+  }
   for (int i = run.sublayers.first; i < run.sublayers.end(); ++i) {
-    const SublayerKept next = i + 1 < run.sublayers.end() ? Kept(pass, run, i + 1) : SublayerKept{};
-    Prefetch(pass, i + 1, KeptRange(run, i + 1));
-    sublayers_[i].Forward(pass, kept, takes_input ? next.input : Tensor{});
-    kept = next;
+    Prefetch(pass, i + 1, Kept(run, i + 1));
+    sublayers_[i].Forward(pass, Kept(run, i), stream_input(i + 1));
     pass.poll();
   }
 }
@@ -107,9 +95,8 @@ void Layers::BackwardInput(const Pass& pass, const PartSlots& slots) const {
   BeginBackward(pass);
   const Run run = Whole(slots);
   for (int i = run.sublayers.end() - 1; i >= 0; --i) {
-    Prefetch(pass, i - 1, KeptRange(run, i - 1), GradientRange(slots, i - 1));
-    sublayers_[i].BackwardInput(pass, Kept(pass, run, i),
-                                Gradients(pass, slots.gradients.subspan(gradient_offsets_[i]), i));
+    Prefetch(pass, i - 1, Kept(run, i - 1), Gradients(slots, i - 1));
+    sublayers_[i].Backward(pass, Halves::Wanted::kInput, {Kept(run, i), Gradients(slots, i)});
     pass.poll();
   }
 }
@@ -117,9 +104,8 @@ void Layers::BackwardInput(const Pass& pass, const PartSlots& slots) const {
 void Layers::BackwardWeight(const Pass& pass, const PartSlots& slots) const {
   const Run run = Whole(slots);
   for (int i = 0; i < run.sublayers.end(); ++i) {
-    pass.backend.Prefetch(std::array{GradientRange(slots, i + 1), KeptRange(run, i + 1)});
-    sublayers_[i].BackwardWeight(pass, Kept(pass, run, i),
-                                 Gradients(pass, slots.gradients.subspan(gradient_offsets_[i]), i));
+    pass.backend.Prefetch(std::array<MemoryRange, 2>{Gradients(slots, i + 1), Kept(run, i + 1)});
+    sublayers_[i].Backward(pass, Halves::Wanted::kWeight, {Kept(run, i), Gradients(slots, i)});
     pass.poll();
   }
 }
@@ -127,10 +113,9 @@ void Layers::BackwardWeight(const Pass& pass, const PartSlots& slots) const {
 // Each sublayer's W follows its B at once, while the data is in cache.
 void Layers::BackwardRun(const Pass& pass, const Run& run) const {
   for (int i = run.sublayers.end() - 1; i >= run.sublayers.first; --i) {
-    const SublayerKept kept = Kept(pass, run, i);
-    const SublayerGradients gradients = Gradients(pass, pass.scratch.sublayer_gradients, i);
-    Prefetch(pass, i - 1, KeptRange(run, i - 1));
-    sublayers_[i].Backward(pass, kept, gradients);
+    Prefetch(pass, i - 1, Kept(run, i - 1));
+    sublayers_[i].Backward(pass, Halves::Wanted::kBoth,
+                           {Kept(run, i), pass.scratch.sublayer_gradients});
     pass.poll();
   }
 }

@@ -1,4 +1,4 @@
-// A run of consecutive layers of one stack.
+// Runs several consecutive layers of one stack, and shares out the memory that they keep.
 #pragma once
 
 #include <vector>
@@ -8,17 +8,9 @@
 
 namespace deeppipe {
 
-struct Range {
-  int first = 0;
-  int count = 0;
-
-  int end() const { return first + count; }
-  bool Contains(int index) const { return first <= index && index < end(); }
-};
-
 class Layers : public Part {
  public:
-  Layers(const ModelSpec& spec, Stack stack, Range layers, ParameterLayout& layout);
+  Layers(const ModelSpec& spec, Stack stack, Range layers, TensorTable& table);
 
   int64_t KeptBytes(Mode mode) const override;
   int64_t GradientBytes() const override { return gradient_offsets_.back(); }
@@ -37,10 +29,9 @@ class Layers : public Part {
   Run Whole(const PartSlots& slots) const;
   Run InScratch(const Pass& pass, int layer) const;
 
-  SublayerKept Kept(const Pass& pass, const Run& run, int sublayer) const;
-  SublayerGradients Gradients(const Pass& pass, std::span<std::byte> memory, int sublayer) const;
-  MemoryRange KeptRange(const Run& run, int sublayer) const;
-  MemoryRange GradientRange(const PartSlots& slots, int sublayer) const;
+  // A sublayer's share of the memory. It is empty for a sublayer outside the run.
+  std::span<std::byte> Kept(const Run& run, int sublayer) const;
+  std::span<std::byte> Gradients(const PartSlots& slots, int sublayer) const;
   void Prefetch(const Pass& pass, int sublayer, MemoryRange kept, MemoryRange gradients = {}) const;
   int64_t InputBytes() const;
   void ForwardRun(const Pass& pass, const Run& run) const;

@@ -1,25 +1,21 @@
-// Lets a caller look inside a forward pass.
+// Lets a caller look at the tensors inside a forward pass.
 #pragma once
 
 #include "model/part.h"
 
 namespace deeppipe {
 
-// Tensors are the back end's, and hold their values only during the call.
-struct SublayerView {
-  Stack stack = Stack::kEncoder;
-  int layer = 0;
-  Tensor stream;                             // After the sublayer.
-  Tensor inverse_deviation;                  // Of its LayerNorm's input, if it has one.
-  const AttentionArgs* attention = nullptr;  // Null for a feed-forward network.
-};
-
-// A pass with an observer is not replayed as a graph, so the observer may download and wait.
+// A pass with an observer is not replayed as a graph, so the observer may download and wait. The
+// tensors are in the back end's memory, and hold their values only during the call.
 class Observer {
  public:
   virtual ~Observer() = default;
-  virtual void AfterSublayer(const SublayerView& view) = 0;
-  // The vocabulary projection's input, in fp32.
+
+  // A LayerNorm inside a layer has measured each row of its input.
+  virtual void AtNorm(LayerId /*layer*/, const Tensor& /*inverse_deviation*/) {}
+  virtual void AtAttention(LayerId /*layer*/, Stack /*key_stack*/, const AttentionArgs& /*args*/) {}
+  virtual void AfterSublayer(LayerId /*layer*/, const Tensor& /*stream*/) {}
+  // `output` is the vocabulary projection's input, in fp32.
   virtual void AtHead(const Tensor& output) = 0;
 };
 

@@ -1,11 +1,12 @@
-// The interface of a piece of the model, and what a piece runs on.
+// The interface that each part of the model implements. A part has a forward pass (F), and a
+// backward pass in two halves, which compute the gradient of its input (B) and of its weights (W).
 #pragma once
 
 #include <cstdint>
 #include <span>
 
 #include "model/batch.h"
-#include "model/parameters.h"
+#include "model/parameters/parameters.h"
 #include "model/scratch.h"
 #include "model/spec.h"
 #include "runtime/backend.h"

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "model/sublayer_shape.h"
+#include "model/description.h"
 
 namespace deeppipe {
 
@@ -15,30 +15,30 @@ Scratch Scratch::Bind(Arena& arena, const ModelSpec& spec, const ScratchOptions&
     return std::span(arena.TakeBytes(bytes), static_cast<size_t>(bytes));
   };
 
-  // The last stack's layers have every kind of sublayer that the model has.
-  int64_t layer_bytes = 0;
-  int64_t gradient_bytes = 0;
-  for (const SublayerKind kind : SublayersOf(spec, spec.last_stack())) {
-    const SublayerShape shape = {spec, spec.last_stack(), kind};
-    layer_bytes += shape.KeptBytes();
-    gradient_bytes = std::max(gradient_bytes, shape.GradientBytes());
+  const ModelDescription model(spec);
+  ByLifetime<int64_t> most;
+  for (const Stack stack : kStacks) {
+    int64_t layer_bytes = 0;
+    for (const Sublayer& sublayer : model.layer(stack)) {
+      layer_bytes += sublayer.bytes().from_forward;
+      most.from_backward = std::max(most.from_backward, sublayer.bytes().from_backward);
+      most.during_backward = std::max(most.during_backward, sublayer.bytes().during_backward);
+    }
+    most.from_forward = std::max(most.from_forward, layer_bytes);
   }
 
   Scratch scratch;
   scratch.flow = take_flow();
-  scratch.branch = take(spec.precision);
-  scratch.layer_kept = take_bytes(layer_bytes);
+  scratch.branch_output = take(spec.precision);
+  scratch.layer_kept = take_bytes(most.from_forward);
   scratch.logits = arena.Take(DType::kF32, options.logit_rows, spec.vocabulary);
   scratch.losses = arena.Take(DType::kF32, spec.capacity, 2);
   scratch.position_table = take(DType::kF32);
   if (!options.backward) return scratch;
 
   scratch.d_flow = take_flow();
-  scratch.d_context = take(spec.precision);
-  if (spec.norm(spec.last_stack()).form == Norm::Form::kBefore) {
-    scratch.d_normed = take(DType::kF32);
-  }
-  scratch.sublayer_gradients = take_bytes(gradient_bytes);
+  scratch.during_backward = take_bytes(most.during_backward);
+  scratch.sublayer_gradients = take_bytes(most.from_backward);
   scratch.d_logits = spec.precision == DType::kF32
                          ? scratch.logits
                          : arena.Take(spec.precision, options.logit_rows, spec.vocabulary);

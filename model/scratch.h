@@ -1,4 +1,5 @@
-// Memory that lasts for one F, B or W, shared by every part that runs on a back end.
+// Working memory that all parts of the model share. Nothing in it outlasts one forward or backward
+// pass of a stage.
 #pragma once
 
 #include <span>
@@ -23,11 +24,11 @@ struct ScratchOptions {
 struct Scratch {
   Flow flow;
   Flow d_flow;
-  Tensor branch;                            // Operand: a sublayer's f(x).
-  Tensor d_context;                         // Operand: the gradient of attention's output.
-  Tensor d_normed;                          // The gradient of a LayerNorm's output, off the stream.
-  std::span<std::byte> layer_kept;          // What one layer keeps, when no slot does.
-  std::span<std::byte> sublayer_gradients;  // For an unsplit backward.
+  Tensor branch_output;             // An operand.
+  std::span<std::byte> layer_kept;  // What one layer keeps, when no slot does.
+  std::span<std::byte>
+      sublayer_gradients;  // What one sublayer's B leaves for a W that follows at once.
+  std::span<std::byte> during_backward;  // What one sublayer's B needs only while it runs.
   Tensor logits;
   Tensor d_logits;
   Tensor losses;          // [capacity, 2], as CrossEntropyArgs has them.

@@ -15,20 +15,20 @@ bool MemoryEnters(const ModelSpec& spec, int unit) {
 
 }  // namespace
 
-Section::Section(const ModelSpec& spec, Range units, ParameterLayout& layout)
+Section::Section(const ModelSpec& spec, Range units, TensorTable& table)
     : receives_memory_(MemoryEnters(spec, units.first)) {
-  for (const Stack stack : {Stack::kEncoder, Stack::kDecoder}) {
+  for (const Stack stack : kStacks) {
     const int offset = stack == Stack::kEncoder ? 0 : spec.depth.encoder;
     const int first = std::max(units.first - offset, 0);
     const int end = std::min(units.end() - offset, spec.depth.of(stack));
     if (first >= end) continue;
-    if (first == 0 && offset > 0) parts_.push_back(std::make_unique<Junction>(spec, layout));
+    if (first == 0 && offset > 0) parts_.push_back(std::make_unique<Junction>(spec, table));
     if (stack == Stack::kDecoder) encoder_parts_ = parts_.size();
-    if (first == 0) parts_.push_back(std::make_unique<Embedding>(spec, stack, layout));
-    parts_.push_back(std::make_unique<Layers>(spec, stack, Range{first, end - first}, layout));
+    if (first == 0) parts_.push_back(std::make_unique<Embedding>(spec, stack, table));
+    parts_.push_back(std::make_unique<Layers>(spec, stack, Range{first, end - first}, table));
     if (stack == Stack::kEncoder) encoder_parts_ = parts_.size();
   }
-  if (units.end() == spec.units()) parts_.push_back(std::make_unique<Head>(spec, layout));
+  if (units.end() == spec.units()) parts_.push_back(std::make_unique<Head>(spec, table));
 }
 
 int64_t Section::KeptBytes(Mode mode) const {
@@ -86,15 +86,20 @@ int64_t FlowBytesInto(const ModelSpec& spec, int unit) {
   return counter.used() * (MemoryEnters(spec, unit) ? 2 : 1);
 }
 
-bool UsesTable(const ModelSpec& spec, Range units) {
+bool UsesEmbeddings(const ModelSpec& spec, Range units) {
   return units.Contains(0) || units.Contains(spec.depth.encoder) ||
          units.Contains(spec.depth.total());
 }
 
-ParameterLayout WholeLayout(const ModelSpec& spec) {
-  ParameterLayout layout;
-  const Section whole(spec, {0, spec.units()}, layout);
-  return layout;
+// Within a stack, only the first layer differs from the rest.
+bool RepeatsTheUnitBefore(const ModelSpec& spec, int unit) {
+  return unit > 0 && !UsesEmbeddings(spec, {unit - 1, 2});
+}
+
+TensorTable WholeTable(const ModelSpec& spec) {
+  TensorTable table(spec);
+  const Section whole(spec, {0, spec.units()}, table);
+  return table;
 }
 
 }  // namespace deeppipe

@@ -1,4 +1,5 @@
-// A run of consecutive units of the model: all of it, or what one stage holds.
+// A range of the model's layers, with the embeddings and the head that belong to them. Each
+// pipeline stage is one section.
 #pragma once
 
 #include <memory>
@@ -12,7 +13,7 @@ namespace deeppipe {
 // Each stack's embedding belongs to its first layer's unit, and so does the junction.
 class Section : public Part {
  public:
-  Section(const ModelSpec& spec, Range units, ParameterLayout& layout);
+  Section(const ModelSpec& spec, Range units, TensorTable& table);
 
   int64_t KeptBytes(Mode mode) const override;
   int64_t GradientBytes() const override;
@@ -33,10 +34,13 @@ class Section : public Part {
 // The bytes of the flow that enter a unit, counted from the stream's start.
 int64_t FlowBytesInto(const ModelSpec& spec, int unit);
 
-// Whether any of the units reads a table, which is the shared one if embeddings are shared.
-bool UsesTable(const ModelSpec& spec, Range units);
+// Whether any of the units reads embeddings, either for its input or for the output.
+bool UsesEmbeddings(const ModelSpec& spec, Range units);
 
-// The layout of the whole model.
-ParameterLayout WholeLayout(const ModelSpec& spec);
+// Whether a unit has the same tensors and the same costs as the one before it.
+bool RepeatsTheUnitBefore(const ModelSpec& spec, int unit);
+
+// The tensors of the whole model.
+TensorTable WholeTable(const ModelSpec& spec);
 
 }  // namespace deeppipe

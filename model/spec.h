@@ -1,16 +1,12 @@
-// Everything that fixes what the model computes, and the shapes that it computes on.
+// Everything that fixes what a model computes, read from the config once, with its words as enums.
 #pragma once
 
-#include <string_view>
-
-#include "model/norm.h"
-#include "runtime/backend.h"
+#include "model/residual/scheme.h"
+#include "model/stack.h"
+#include "proto/config.pb.h"
+#include "runtime/tensor.h"
 
 namespace deeppipe {
-
-namespace proto {
-class Config;
-}
 
 struct ModelSpec {
   Depth depth;
@@ -19,9 +15,9 @@ struct ModelSpec {
   int heads = 0;
   int vocabulary = 0;
   bool share_embeddings = true;
-  Activation activation = Activation::kRelu;
-  Norm encoder_norm;
-  Norm decoder_norm;
+  proto::ModelConfig::Activation activation = proto::ModelConfig::RELU;
+  ResidualScheme encoder_scheme;
+  ResidualScheme decoder_scheme;
 
   double dropout = 0;
   double attention_dropout = 0;
@@ -31,27 +27,21 @@ struct ModelSpec {
   DType precision = DType::kF32;  // Of operands.
   int capacity = 0;               // Rows of a micro-batch, on each side.
 
-  // `train.precision=auto` is taken as fp32: resolve it first.
-  static ModelSpec From(const proto::Config& config);
+  // `train.precision=auto` becomes bf16 if the devices have it natively, and otherwise fp32.
+  static ModelSpec From(const proto::Config& config, bool native_bf16 = false);
 
-  const Norm& norm(Stack stack) const {
-    return stack == Stack::kEncoder ? encoder_norm : decoder_norm;
+  const ResidualScheme& scheme(Stack stack) const {
+    return stack == Stack::kEncoder ? encoder_scheme : decoder_scheme;
   }
-  // What the learning rate is multiplied by in that stack's layers.
-  ByRole RateScales(Stack stack) const;
   // The stack that feeds the vocabulary head.
   Stack last_stack() const { return depth.decoder > 0 ? Stack::kDecoder : Stack::kEncoder; }
-  // A pipeline cuts between units: every layer, and then the vocabulary head.
+  // A pipeline cuts between units. Each layer is one, and the vocabulary head is the last.
   int units() const { return depth.total() + 1; }
-  Extents extents() const { return {precision, capacity, hidden, ffn, heads, vocabulary}; }
+  // The precision as `train.precision` would give it.
+  std::string PrecisionWord() const;
 };
 
-// The multiplications and additions of training on one pair, with no padding or recomputation.
-double TrainingFlops(const ModelSpec& spec, int source_tokens, int target_tokens);
-
-// "encoder" or "decoder", as parameter names begin.
-constexpr std::string_view NameOf(Stack stack) {
-  return stack == Stack::kEncoder ? "encoder" : "decoder";
-}
+// Checks the rules that span several of the model's keys. Throws UserError.
+void CheckModel(const proto::ModelConfig& model);
 
 }  // namespace deeppipe

@@ -1,58 +1,51 @@
-// Attention or a feed-forward network, joined to the residual stream.
+// A sublayer is a branch, such as attention, inside a residual scheme, such as DeepNorm.
 #pragma once
 
-#include "model/layer_norm.h"
-#include "model/projection.h"
-#include "model/sublayer_shape.h"
+#include <memory>
+#include <vector>
+
+#include "model/branch/branch.h"
+#include "model/residual/residual.h"
 
 namespace deeppipe {
 
-// Every kind is a projection, then attention or an activation, then an output projection.
 class Sublayer {
  public:
-  // `layer` counts from 0 within the stack.
-  Sublayer(const SublayerShape& shape, int layer, ParameterLayout& layout);
+  // Appends the sublayers of one layer, in order, and adds their tensors to the table.
+  static void AddLayer(const ModelSpec& spec, LayerId layer, TensorTable& table,
+                       std::vector<Sublayer>& sublayers);
 
-  const SublayerShape& shape() const { return shape_; }
-  // Whether Forward expects `kept.input` to hold the stream as an operand. The sublayer before
-  // writes it in passing, as `next_input`.
-  bool takes_input() const { return !norm_before_; }
+  const Branch& branch() const { return *branch_; }
+  const ByLifetime<int64_t>& bytes() const { return bytes_; }
+  // Where its parameters end in the flat buffers.
+  int64_t parameters_end() const { return parameters_end_; }
 
-  void Forward(const Pass& pass, const SublayerKept& kept, const Tensor& next_input) const;
-  void BackwardInput(const Pass& pass, const SublayerKept& kept,
-                     const SublayerGradients& gradients) const;
-  void BackwardWeight(const Pass& pass, const SublayerKept& kept,
-                      const SublayerGradients& gradients) const;
-  // Both halves. Each weight's gradient starts as soon as it can, while its operand is in cache.
-  void Backward(const Pass& pass, const SublayerKept& kept,
-                const SublayerGradients& gradients) const;
+  // Where Forward expects the stream as an operand. It is empty if the residual scheme makes the
+  // branch's input itself. The sublayer before writes it in passing, as its `next_input`.
+  Tensor StreamInput(const Pass& pass, std::span<std::byte> kept) const;
+
+  void Forward(const Pass& pass, std::span<std::byte> kept, const Tensor& next_input) const;
+  void Backward(const Pass& pass, Halves::Wanted wanted, const PartSlots& slots) const;
 
  private:
-  AttentionArgs AttentionOf(const Pass& pass, const SublayerKept& kept) const;
-  Dropout BranchDropout(const Pass& pass) const;
-  void AttendToCache(const Pass& pass, const SublayerKept& kept) const;
-  void Show(const Pass& pass, const SublayerKept& kept) const;
-  void InnerForward(const Pass& pass, const SublayerKept& kept) const;
-  void NormBackward(const Pass& pass, const SublayerKept& kept,
-                    const SublayerGradients& gradients) const;
-  void InnerBackward(const Pass& pass, const SublayerKept& kept,
-                     const SublayerGradients& gradients) const;
-  void InputBackward(const Pass& pass, const SublayerKept& kept,
-                     const SublayerGradients& gradients) const;
-  void InputWeightsBackward(const Pass& pass, const SublayerKept& kept,
-                            const SublayerGradients& gradients) const;
+  // The tensors at the branch's two ends, and the memory that is left for its two owners.
+  struct Views {
+    Tensor input;
+    Tensor d_output;
+    Binder residual;
+    Binder branch;
+  };
 
-  SublayerShape shape_;
-  int layer_;
-  float alpha_;
-  uint32_t dropout_site_;  // The next one is attention's.
-  Projection in_;
-  Projection key_value_;
-  Projection out_;
-  // The norm's form decides which one of these three exists.
-  LayerNorm norm_before_;
-  LayerNorm norm_after_;
-  Parameter gate_;
+  Sublayer(const SublayerPlace& place, std::unique_ptr<Branch> branch, uint32_t dropout_site);
+  Views Bind(Binder memory) const;
+
+  const ModelSpec& spec_;
+  LayerId layer_;
+  uint32_t dropout_site_;
+  std::unique_ptr<Branch> branch_;
+  std::unique_ptr<Residual> residual_;
+  int64_t parameters_end_;
+  ByLifetime<int64_t> bytes_;
 };
 
 }  // namespace deeppipe

@@ -1,4 +1,4 @@
-// Runs one rank's part of any plan.
+// Runs one rank's list of actions from a plan. Every schedule is run by this one executor.
 #pragma once
 
 #include <cstddef>
@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "parallel/pipeline.h"
-#include "parallel/transport.h"
+#include "parallel/comm/transport.h"
+#include "parallel/plan/pipeline.h"
 #include "proto/plan.pb.h"
 #include "runtime/backend.h"
 

@@ -2,13 +2,14 @@
 
 #include <glog/logging.h>
 
-#include "parallel/lowering.h"
-#include "parallel/memory.h"
-#include "parallel/plan_file.h"
-#include "parallel/schedules.h"
-#include "parallel/search/layout_search.h"
-#include "parallel/validator.h"
-#include "parallel/wishes.h"
+#include "parallel/plan/lowering.h"
+#include "parallel/plan/validator.h"
+#include "parallel/schedule/constraints.h"
+#include "parallel/schedule/memory.h"
+#include "parallel/schedule/plan_file.h"
+#include "parallel/schedule/schedules.h"
+#include "parallel/schedule/search/layout_search.h"
+#include "runtime/io/choice.h"
 
 namespace deeppipe {
 namespace {
@@ -24,11 +25,14 @@ proto::Plan Validated(proto::Plan plan, const Chain& chain) {
 proto::Plan ChoosePlan(const Chain& chain, const Machines& machines,
                        const proto::PipelineConfig& config, int microbatches) {
   if (!config.plan().empty()) return ReadPlanFile(chain, machines, config, microbatches);
-  const Wishes wishes = ReadWishes(config, UnitCount(chain), machines.ranks, microbatches);
-  if (wishes.schedule == "auto") return SearchPlan(chain, machines, wishes, microbatches);
-  const Layout layout = BalancedLayout(chain, wishes, machines.ranks, PlacementOf(wishes.schedule));
+  const Constraints constraints =
+      ReadConstraints(config, UnitCount(chain), machines.ranks, microbatches);
+  if (constraints.schedule == kAutoSchedule)
+    return SearchPlan(chain, machines, constraints, microbatches);
+  const Layout layout =
+      BalancedLayout(chain, constraints, machines.ranks, PlacementOf(constraints.schedule));
   const Pipeline pipeline = MakePipeline(chain, machines, layout, microbatches);
-  return Lower(pipeline, NamedOrder(wishes.schedule, pipeline), wishes.schedule);
+  return Lower(pipeline, NamedOrder(constraints.schedule, pipeline), WordOf(constraints.schedule));
 }
 
 proto::Plan PlanForward(const Chain& chain, const Machines& machines, const Layout& layout,
@@ -61,9 +65,11 @@ proto::Plan PlanValidation(const Chain& chain, const Machines& machines,
 
 proto::Plan PlanInference(const Chain& chain, const Machines& machines,
                           const proto::PipelineConfig& pipeline, int microbatches) {
-  Wishes wishes = ReadWishes(pipeline, UnitCount(chain), machines.ranks, microbatches);
-  wishes.recompute = false;
-  const Layout layout = BalancedLayout(chain, wishes, machines.ranks, PlacementOf(wishes.schedule));
+  Constraints constraints =
+      ReadConstraints(pipeline, UnitCount(chain), machines.ranks, microbatches);
+  constraints.recompute = false;
+  const Layout layout =
+      BalancedLayout(chain, constraints, machines.ranks, PlacementOf(constraints.schedule));
   proto::Plan plan = PlanForward(chain, machines, layout, microbatches);
   CheckFits(chain, machines, plan);
   return plan;

@@ -1,10 +1,11 @@
-// Turns a chain and the user's wishes into a validated plan.
+// Makes the plan for a chain of units, within the limits that the user's `pipeline` keys set, and
+// validates it.
 #pragma once
 
 #include <cstdint>
 #include <vector>
 
-#include "parallel/chain.h"
+#include "parallel/plan/chain.h"
 #include "proto/config.pb.h"
 #include "proto/plan.pb.h"
 

@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc io/*.cc)
 add_library(deeppipe_runtime STATIC ${sources})
 target_link_libraries(deeppipe_runtime PUBLIC deeppipe_proto fmt::fmt PkgConfig::glog
                                               Threads::Threads ZLIB::ZLIB)

@@ -1,4 +1,4 @@
-// Hands out aligned pieces of one block of memory, or only counts them.
+// Hands out aligned pieces of one block of memory. An arena without a block only counts the bytes.
 #pragma once
 
 #include <cstddef>

@@ -46,7 +46,7 @@ struct Extents {
   DType precision = DType::kF32;
   int rows = 0;  // Of any activation, and so also of any sequence.
   int hidden = 0;
-  int ffn = 0;
+  int widest = 0;  // The most columns that a product inside a layer writes.
   int heads = 0;
   int vocabulary = 0;
 };

@@ -1,4 +1,4 @@
-// Measures the best that a prepared back end can do.
+// Measures the highest rates of arithmetic and of memory traffic that a back end can reach.
 #pragma once
 
 #include "runtime/backend.h"

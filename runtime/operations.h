@@ -202,7 +202,7 @@ inline constexpr int kMaxSegmentSize = 1 << 16;
 
 // sums[i] = the sum of squares of segment i. It depends on that segment's values alone.
 struct SumSquaresArgs {
-  const Segment* segments = nullptr;  // Each starts at a multiple of 64 elements.
+  const Segment* segments = nullptr;
   int count = 0;
   const float* values = nullptr;
   double* sums = nullptr;
@@ -222,7 +222,7 @@ struct AdamScalars {
 //   w = (1 - rate weight_decay) w - rate correction1 m / (sqrt(correction2 v) + epsilon)
 // The same pass clears the gradients.
 struct AdamWArgs {
-  const Segment* segments = nullptr;  // Each starts at a multiple of 64 elements.
+  const Segment* segments = nullptr;
   int count = 0;
   const AdamScalars* scalars = nullptr;
   float beta1 = 0;

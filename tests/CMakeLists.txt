@@ -15,6 +15,14 @@ function(deeppipe_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()
 
+# Runs Python tests, given as unittest names them, on one of the build's programs.
+find_package(Python3 REQUIRED)
+function(deeppipe_python_test name program tests)
+  add_test(NAME ${name}
+    COMMAND ${PROJECT_SOURCE_DIR}/tests/support/run_python.sh ${Python3_EXECUTABLE} ${tests})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600 ENVIRONMENT DEEPPIPE=$<TARGET_FILE:${program}>)
+endfunction()
+
 file(GLOB folders CONFIGURE_DEPENDS */CMakeLists.txt)
 foreach(file ${folders})
   get_filename_component(folder ${file} DIRECTORY)

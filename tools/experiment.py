@@ -16,10 +16,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import matplotlib
-from experiment_figures import FIGURES
-from experiment_points import Experiment, ExperimentError, read_experiment
-from experiment_report import summary, write_table
-from experiment_runs import Direction, Run, Runner
+from experiments.figures import FIGURES
+from experiments.points import Experiment, ExperimentError, read_experiment
+from experiments.report import summary, write_table
+from experiments.runs import Direction, Run, Runner
 from text_files import side
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -20,12 +20,12 @@ check() {
 
 cxx='\.(cc|h|cu|cuh)$'
 check "$cxx" clang-format --dry-run --Werror
-check "$cxx" python3 tools/check_includes.py
+check "$cxx" python3 tools/checks/includes.py
 check '\.(sh|bash|sbatch)$|^\.ci/run$' shellcheck --external-sources
 check '\.py$' "$bin/ruff" check --quiet
 check '\.py$' "$bin/ruff" format --quiet --diff
-check '^(tools|tests/cluster|tests/input)/.*\.py$' "$bin/mypy" --no-error-summary
-check '\.(cc|cu)$' python3 tools/tidy.py
+check '^(tools|launch)/.*\.py$' "$bin/mypy" --no-error-summary
+check '\.(cc|cu)$' python3 tools/checks/tidy.py
 
 if ((${#failed[@]} > 0)); then
   printf 'lint: failed: %s\n' "${failed[@]}" >&2

@@ -7,6 +7,9 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 [[ -x .venv/bin/pip ]] || python3 -m venv .venv
 install() { .venv/bin/pip install --quiet --disable-pip-version-check --no-compile "$@"; }
 
+# The scripts in the folders of tools/ import the modules that lie in tools/ itself.
+echo "$PWD/tools" >"$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/deeppipe.pth"
+
 install ruff==0.17.8 mypy==2.5.0
 [[ ${1:-} == peer ]] || exit 0
 

@@ -1,4 +1,3 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 add_library(deeppipe_train STATIC ${sources})
-target_link_libraries(deeppipe_train PUBLIC deeppipe_data deeppipe_model deeppipe_parallel
-  PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(deeppipe_train PUBLIC deeppipe_engine PRIVATE nlohmann_json::nlohmann_json)

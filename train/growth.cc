@@ -3,31 +3,29 @@
 #include <optional>
 #include <string>
 
-#include "model/layer_name.h"
-
 namespace deeppipe {
 namespace {
 
-std::optional<std::string> OldName(const std::string& name, Depth old_depth, Depth new_depth) {
-  const std::optional<LayerName> layer = LayerName::Of(name);
-  if (!layer) return name;
-  const int64_t before = old_depth.of(layer->stack);
-  const int64_t after = new_depth.of(layer->stack);
-  const int64_t old_layer = CeilDiv((layer->layer + 1) * before, after) - 1;
-  if ((old_layer + 1) * after / before - 1 != layer->layer) return std::nullopt;
-  return LayerName{layer->stack, static_cast<int>(old_layer)}.Prefix() +
-         name.substr(layer->Prefix().size());
+// Empty for a tensor of a fresh layer.
+std::optional<std::string> OldName(const TensorInfo& tensor, Depth old_depth, Depth new_depth) {
+  if (!tensor.layer) return tensor.name;
+  const auto [stack, index] = *tensor.layer;
+  const int64_t before = old_depth.of(stack);
+  const int64_t after = new_depth.of(stack);
+  const int64_t old_index = CeilDiv((index + 1) * before, after) - 1;
+  if ((old_index + 1) * after / before - 1 != index) return std::nullopt;
+  return tensor.NameIn({stack, static_cast<int>(old_index)});
 }
 
 }  // namespace
 
-void StartFrom(CheckpointReader& checkpoint, const Session& session) {
+void StartFrom(CheckpointReader& checkpoint, Depth depth, uint64_t seed, Weights& weights) {
   const Depth old_depth = ModelSpec::From(checkpoint.manifest().config()).depth;
-  session.SetWeights([&](const NamedTensor& tensor, std::span<float> values) {
-    if (const auto name = OldName(tensor.name, old_depth, session.spec().depth)) {
+  weights.Set([&](const TensorInfo& tensor, std::span<float> values) {
+    if (const auto name = OldName(tensor, old_depth, depth)) {
       checkpoint.Read(*name, Field::kWeights, 0, values);
     } else {
-      InitialValues(tensor, session.config().train().seed(), values);
+      InitialValues(tensor, seed, values);
     }
   });
 }

@@ -1,13 +1,15 @@
-// Starts a run from another's weights, which may be a shallower model's.
+// Starts a run from another run's weights, which may be those of a shallower model.
 #pragma once
 
-#include "train/checkpoint.h"
-#include "train/session.h"
+#include <cstdint>
+
+#include "engine/weights.h"
+#include "store/checkpoint.h"
 
 namespace deeppipe {
 
 // Of N old layers in a stack of M, layer i becomes layer (i + 1) M / N - 1. So the last stays last,
-// and each old layer follows the fresh ones that were added for it.
-void StartFrom(CheckpointReader& checkpoint, const Session& session);
+// and each old layer follows the fresh ones that were added for it. The seed fixes those.
+void StartFrom(CheckpointReader& checkpoint, Depth depth, uint64_t seed, Weights& weights);
 
 }  // namespace deeppipe

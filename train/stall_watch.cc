@@ -8,6 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "runtime/io/choice.h"
+
 namespace deeppipe {
 namespace {
 
@@ -46,7 +48,9 @@ std::optional<std::string> StallWatch::LossSymptom(int64_t step) const {
 std::string StallWatch::Cure() const {
   const proto::OptimizerConfig& optimizer = config_.optimizer();
   std::vector<std::string> keys;
-  if (config_.model().norm() != "deepnorm") keys.emplace_back("model.norm=deepnorm");
+  if (ChoiceOf<proto::ModelConfig::Norm>(config_.model().norm()) != proto::ModelConfig::DEEPNORM) {
+    keys.emplace_back("model.norm=deepnorm");
+  }
   if (!optimizer.depth_scaled_lr()) keys.emplace_back("optimizer.depth_scaled_lr=true");
   keys.push_back(fmt::format("optimizer.lr={:g}", optimizer.lr() / 2));
   keys.push_back(fmt::format("optimizer.warmup_steps={}",

@@ -1,4 +1,5 @@
-// Tells a run that has stopped learning from one that has only not had time to.
+// Notices when a run has stalled. It waits until the run has had time to learn, so that a slow
+// start draws no warning.
 #pragma once
 
 #include <optional>
@@ -7,7 +8,7 @@
 #include "proto/checkpoint.pb.h"
 #include "proto/config.pb.h"
 #include "runtime/function_ref.h"
-#include "train/metrics.h"
+#include "train/report/metrics.h"
 
 namespace deeppipe {
 

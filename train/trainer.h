@@ -7,24 +7,25 @@
 #include <string>
 #include <vector>
 
-#include "data/batcher.h"
+#include "data/batching/batcher.h"
+#include "engine/engine.h"
 #include "proto/checkpoint.pb.h"
-#include "train/metrics.h"
-#include "train/optimizer.h"
-#include "train/session.h"
+#include "train/optimizer/optimizer.h"
+#include "train/report/metrics.h"
 
 namespace deeppipe {
 
-// Things that ranks tell each other once a step, at no cost of a further message.
-struct Votes {
+// Each rank sets these to 0 or 1 once a step. They travel in the message that ends the step, which
+// adds them up over the ranks.
+struct ControlFlags {
   int stop = 0;
   int save = 0;
-  int shard_written = 0;
+  int file_written = 0;  // The rank has written its file of the checkpoint that is being saved.
 };
 
 struct StepHooks {
-  // This rank's votes, each 0 or 1. They are asked for as late as can be.
-  FunctionRef<Votes()> votes;
+  // This rank's flags are asked for as late as can be.
+  FunctionRef<ControlFlags()> flags;
   // Runs when the gradients are whole and not yet applied.
   FunctionRef<void()> on_gradients;
 };
@@ -32,9 +33,9 @@ struct StepHooks {
 // The constructor and Step are collectives.
 class Trainer {
  public:
-  // Starts at `progress`. The session's weights and the optimizer's state must be those of then.
-  Trainer(const Session& session, Optimizer& optimizer, const Examples& examples,
-          proto::Progress progress);
+  // Starts at `progress`. The engine's weights and the optimizer's state must be those of then.
+  Trainer(Engine& engine, const proto::Config& config, Optimizer& optimizer,
+          const Examples& examples, proto::Progress progress);
 
   // Returns the same on every rank, but for `step_seconds`.
   const StepMetrics& Step(const StepHooks& hooks);
@@ -43,19 +44,25 @@ class Trainer {
   // Where the run will end. With `train.epochs` it may be an estimate until the last step is next.
   int64_t total_steps() const { return total_steps_; }
   int64_t skipped_examples() const { return batcher_->skipped(); }
-  // Of the last step: the sum of all ranks' votes, and each segment's squared gradient norm.
-  const Votes& votes() const { return votes_; }
+  // Of the last step: the sum of all ranks' flags, and each segment's squared gradient norm.
+  const ControlFlags& flags() const { return flags_; }
   std::span<const double> squares() const;
-  // A collective, after a skipped step: where its gradient first stopped being finite.
-  std::string FindFault() const;
+  const Feed& last_feed() const { return *feeds_[progress_.step() % 2]; }
+  // The first of its micro-batches whose loss was not finite, or -1.
+  int bad_microbatch() const { return bad_microbatch_; }
   const Executor& executor() const { return *executor_; }
 
  private:
   void Prefetch(int64_t step);
-  void Report(const Feed& feed, const Votes& votes);
+  void Report(const Feed& feed, const ControlFlags& flags);
   void Summarise(const Feed& feed);
 
-  const Session& session_;
+  RankContext rank_;
+  const Device& device_;
+  Stages& stages_;
+  const proto::Config& config_;
+  Mode mode_;
+  double own_peak_flops_;
   Optimizer& optimizer_;
   proto::Progress progress_;
   std::unique_ptr<Batcher> batcher_;
@@ -68,9 +75,9 @@ class Trainer {
   std::array<std::unique_ptr<Feed>, 2> feeds_;
   std::vector<double> report_;
   StepMetrics metrics_;
-  Votes votes_;
-  double peak_flops_ = 0;    // Of all ranks.
-  int bad_microbatch_ = -1;  // The last step's first whose loss was not finite.
+  ControlFlags flags_;
+  double peak_flops_ = 0;  // Of all ranks.
+  int bad_microbatch_ = -1;
 };
 
 }  // namespace deeppipe

@@ -1,4 +1,4 @@
-// A whole training job: from the user's config and folders to the last checkpoint.
+// Runs a whole training job, from reading the user's config to saving the last checkpoint.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +6,7 @@
 #include <functional>
 #include <string>
 
-#include "parallel/world.h"
+#include "parallel/comm/world.h"
 #include "proto/config.pb.h"
 
 namespace deeppipe {

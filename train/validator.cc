@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "data/packer.h"
-#include "data/shuffle.h"
+#include "data/batching/packer.h"
+#include "data/batching/shuffle.h"
 #include "data/stored_examples.h"
 #include "data/wrong_sources.h"
-#include "train/messages.h"
+#include "engine/messages.h"
 
 namespace deeppipe {
 namespace {
@@ -38,30 +38,31 @@ std::optional<double> Validator::Sums::source_gain() const {
   return gain_tokens > 0 ? std::optional(gain / gain_tokens) : std::nullopt;
 }
 
-Validator::Validator(const Session& session, const Corpus& corpus, const PieceCounts* counts)
-    : session_(session), corpus_(corpus) {
-  const proto::TrainConfig& train = session.config().train();
+Validator::Validator(Engine& engine, const proto::TrainConfig& train, const Corpus& corpus,
+                     const PieceCounts* counts)
+    : spec_(engine.spec()), corpus_(corpus) {
   if (corpus.valid != nullptr && train.validate_every() > 0) {
     int64_t skipped = 0;
     for (int64_t index = 0; index < corpus.valid->size(); ++index) {
       if (!Fits(corpus.valid->Lengths(index), train.microbatch_tokens())) ++skipped;
     }
     if (skipped > 0) {
-      Warn(session.world(), "skipping {} validation pair(s) longer than train.microbatch_tokens={}",
-           skipped, train.microbatch_tokens());
+      Warn(engine.rank().world,
+           "skipping {} validation pair(s) longer than train.microbatch_tokens={}", skipped,
+           train.microbatch_tokens());
     }
     enabled_ = skipped < corpus.valid->size();
   }
   if (counts == nullptr) return;
   if (enabled_) baseline_ = counts->Nll(*corpus.valid, train.microbatch_tokens());
-  if (enabled_ || session.spec().depth.has_both()) evaluator_.emplace(session);
+  if (enabled_ || spec_.depth.has_both()) evaluator_.emplace(engine);
 }
 
 Validator::Sums Validator::Measure(const Examples& pairs) {
   const Losses right = evaluator_->Total(pairs);
   Sums sums = {.nll = right.nll, .tokens = static_cast<double>(right.tokens)};
-  if (!session_.spec().depth.has_both()) return sums;
-  const WrongSources exchanged(pairs, session_.config().train().microbatch_tokens());
+  if (!spec_.depth.has_both()) return sums;
+  const WrongSources exchanged(pairs, spec_.capacity);
   if (exchanged.size() == 0) return sums;
   sums.gain = evaluator_->Total(exchanged).nll - right.nll;
   sums.gain_tokens = sums.tokens;
@@ -84,7 +85,7 @@ Validation Validator::Validate() {
 }
 
 std::optional<double> Validator::SampleSourceGain() {
-  if (!evaluator_ || !session_.spec().depth.has_both()) return std::nullopt;
+  if (!evaluator_ || !spec_.depth.has_both()) return std::nullopt;
   const Examples& examples = enabled_ ? *corpus_.valid : *corpus_.train;
   const auto& directions = enabled_ ? corpus_.valid_directions : corpus_.train_directions;
   const int64_t each = std::max<int64_t>(2, kSamplePairs / std::ssize(directions));

@@ -5,8 +5,8 @@
 
 #include "data/corpus.h"
 #include "data/piece_counts.h"
-#include "train/evaluator.h"
-#include "train/metrics.h"
+#include "engine/evaluator.h"
+#include "train/report/metrics.h"
 
 namespace deeppipe {
 
@@ -14,7 +14,8 @@ namespace deeppipe {
 class Validator {
  public:
   // `counts` is null for synthetic data.
-  Validator(const Session& session, const Corpus& corpus, const PieceCounts* counts);
+  Validator(Engine& engine, const proto::TrainConfig& train, const Corpus& corpus,
+            const PieceCounts* counts);
 
   // False if the run does not validate, or has nothing to validate on.
   bool enabled() const { return enabled_; }
@@ -38,7 +39,7 @@ class Validator {
   // The pairs are of one direction, so that a wrong source keeps its language and its tag.
   Sums Measure(const Examples& pairs);
 
-  const Session& session_;
+  const ModelSpec& spec_;
   const Corpus& corpus_;
   bool enabled_ = false;
   std::optional<double> baseline_;

@@ -13,10 +13,9 @@
 #include <system_error>
 #include <utility>
 
-#include "parallel/gpu_choice.h"
+#include "engine/input.h"
+#include "parallel/comm/gpu_choice.h"
 #include "runtime/error.h"
-#include "runtime/files.h"
-#include "train/config.h"
 #include "train/training_run.h"
 
 namespace deeppipe::verdict {
@@ -24,45 +23,15 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kExitTimedOut = 124;
-constexpr int kExitKilled = 137;
 constexpr double kTimeoutSeconds = 40;  // So that a silent peer is named before the time is up.
 
 // With its launcher's variables, a child would take itself for one of the ranks. Those that say
 // where a bundled Open MPI lies stay.
-std::vector<char*> EnvironmentOfChild() {
-  std::vector<char*> kept;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string_view text = *entry;
-    const std::string_view name = text.substr(0, text.find('='));
-    const bool of_launcher =
-        name.starts_with("OMPI_") || name.starts_with("PMI") || name.starts_with("SLURM_");
-    if (!of_launcher || name.ends_with("_component_path") || name.ends_with("_PREFIX")) {
-      kept.push_back(*entry);
-    }
-  }
-  kept.push_back(nullptr);
-  return kept;
-}
-
-int Spawn(Words command, const fs::path& log) {
-  std::vector<char*> arguments;
-  for (std::string& word : command) arguments.push_back(word.data());
-  arguments.push_back(nullptr);
-  posix_spawn_file_actions_t files;
-  posix_spawn_file_actions_init(&files);
-  posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT | O_TRUNC,
-                                   0666);
-  posix_spawn_file_actions_adddup2(&files, STDOUT_FILENO, STDERR_FILENO);
-  pid_t child = 0;
-  const int error = posix_spawnp(&child, arguments[0], &files, nullptr, arguments.data(),
-                                 EnvironmentOfChild().data());
-  posix_spawn_file_actions_destroy(&files);
-  if (error != 0) throw std::system_error(error, std::generic_category(), command[0]);
-  int status = 0;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) continue;
-  return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+bool IsInherited(std::string_view variable) {
+  const std::string_view name = variable.substr(0, variable.find('='));
+  const bool of_launcher =
+      name.starts_with("OMPI_") || name.starts_with("PMI") || name.starts_with("SLURM_");
+  return !of_launcher || name.ends_with("_component_path") || name.ends_with("_PREFIX");
 }
 
 // Our own error message if there is one, and otherwise the last line.
@@ -86,7 +55,7 @@ Words Join(Words first, const Words& second) {
 
 void Ending::Require() const {
   if (status == 0) return;
-  const bool late = status == kExitTimedOut || status == kExitKilled;
+  const bool late = status == kTimedOut || status == kKilled;
   throw std::runtime_error(fmt::format(
       "{}; see {}",
       late ? "out of time, or killed" : fmt::format("status {}: {}", status, TellingLine(output)),
@@ -135,18 +104,20 @@ double Jobs::SecondsLeft() const {
 }
 
 std::vector<Ending> Jobs::RunAtOnce(const std::map<std::string, Words>& commands) const {
-  const Words timeout = {"timeout", "--kill-after=2", fmt::format("{:.1f}", SecondsLeft())};
-  std::vector<Ending> endings;
-  std::vector<std::future<int>> statuses;
+  std::vector<std::future<Ending>> running;
   for (const auto& [name, command] : commands) {
-    endings.push_back({.log = options_.out / (name + ".log")});
-    statuses.push_back(
-        std::async(std::launch::async, Spawn, Join(timeout, command), endings.back().log));
+    const Process process = {.command = command,
+                             .log = options_.out / (name + ".log"),
+                             .inherits = IsInherited,
+                             .timeout_seconds = SecondsLeft()};
+    running.push_back(std::async(std::launch::async, [process] {
+      return Ending{RunProcess(process), process.log};
+    }));
   }
+  std::vector<Ending> endings;
   world_.AwaitUser([&] {
-    for (size_t i = 0; i < endings.size(); ++i) endings[i].status = statuses[i].get();
+    for (std::future<Ending>& ending : running) endings.push_back(ending.get());
   });
-  for (Ending& ending : endings) ending.output = ReadFile(ending.log, int64_t{1} << 30);
   return endings;
 }
 
@@ -165,8 +136,8 @@ Words Jobs::KeysOf(const Job& job) {
 fs::path Jobs::TrainAsChild(Words launcher, const Job& job) {
   const fs::path run = options_.out / job.name;
   if (!endings_.contains(job.name)) {
-    Words command = Join(std::move(launcher), {fs::read_symlink("/proc/self/exe"), "train",
-                                               "--data=synthetic", "--out=" + run.string()});
+    Words command = Join(std::move(launcher),
+                         {ThisProgram(), "train", "--data=synthetic", "--out=" + run.string()});
     if (job.gradients) command.push_back("--gradients=" + GradientsOf(run).string());
     endings_[job.name] = Run(job.name, Join(std::move(command), KeysOf(job)));
   }

@@ -1,4 +1,5 @@
-// Runs the programs and the training jobs that the verdict is made of, each within its time.
+// Runs the programs and the training jobs with which `deeppipe verdict` tests a machine, each under
+// a time limit.
 #pragma once
 
 #include <chrono>
@@ -8,8 +9,9 @@
 #include <string>
 #include <vector>
 
-#include "parallel/world.h"
+#include "parallel/comm/world.h"
 #include "runtime/cuda/cuda.h"
+#include "runtime/io/process.h"
 
 namespace deeppipe::verdict {
 
@@ -34,12 +36,8 @@ struct Refused : std::runtime_error {
   using runtime_error::runtime_error;
 };
 
-struct Ending {
-  static constexpr int kNoSuchProgram = 127;
-
-  int status = 0;
+struct Ending : ProcessResult {
   std::filesystem::path log;
-  std::string output;
 
   // Throws an error that quotes the log, unless the status is 0.
   void Require() const;

@@ -1,4 +1,4 @@
-// The parts of the verdict.
+// Lists the checks that `deeppipe verdict` makes of a machine's GPUs.
 #pragma once
 
 #include <span>

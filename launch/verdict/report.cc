@@ -6,7 +6,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
-#include "runtime/files.h"
+#include "runtime/io/files.h"
 
 namespace deeppipe::verdict {
 namespace {

@@ -1,4 +1,4 @@
-// The verdict's findings, as a table and as JSON.
+// Writes what `deeppipe verdict` found, as a table and as JSON.
 #pragma once
 
 #include <cstdint>

@@ -10,8 +10,8 @@
 #include <utility>
 
 #include "launch/verdict/jobs.h"
-#include "runtime/files.h"
-#include "train/safetensors.h"
+#include "runtime/io/files.h"
+#include "store/safetensors.h"
 
 namespace deeppipe::verdict {
 namespace {
@@ -31,7 +31,7 @@ void CompareGradients(SafetensorsReader actual, SafetensorsReader expected, Diff
   double all_errors = 0;
   double all_values = 0;
   for (const std::string& name : expected.Names()) {
-    const NamedTensor tensor = {.name = name, .shape = expected.ShapeOf(name)};
+    const NamedShape tensor = {.name = name, .shape = expected.ShapeOf(name)};
     const std::vector<float> ours = actual.Read(tensor);
     const std::vector<float> theirs = expected.Read(tensor);
     auto& [errors, values] = squares.emplace_back();

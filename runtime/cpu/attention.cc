@@ -20,9 +20,9 @@
 
 #include "runtime/cpu/blocks-inl.h"
 #include "runtime/cpu/dropout-inl.h"
+#include "runtime/cpu/gemm/tile-inl.h"
+#include "runtime/cpu/gemm/words-inl.h"
 #include "runtime/cpu/simd-inl.h"
-#include "runtime/cpu/tile-inl.h"
-#include "runtime/cpu/words-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace deeppipe::cpu::HWY_NAMESPACE {

@@ -1,4 +1,4 @@
-// Copies of a block of a matrix that may change its precision.
+// Copies a block of a matrix, and converts its precision on the way if need be.
 #if defined(DEEPPIPE_CPU_BLOCKS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef DEEPPIPE_CPU_BLOCKS_INL_H
 #undef DEEPPIPE_CPU_BLOCKS_INL_H

@@ -10,10 +10,10 @@
 #include <vector>
 
 #include "runtime/arena.h"
-#include "runtime/cpu/gemm.h"
+#include "runtime/cpu/gemm/gemm.h"
+#include "runtime/cpu/gemm/onednn.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/memory.h"
-#include "runtime/cpu/onednn.h"
 #include "runtime/cpu/thread_pool.h"
 
 namespace deeppipe {

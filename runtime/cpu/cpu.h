@@ -1,4 +1,4 @@
-// The entry to the CPU back end.
+// Creates the CPU back end.
 #pragma once
 
 #include <cstdint>

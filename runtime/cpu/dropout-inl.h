@@ -1,4 +1,4 @@
-// The masks that runtime/dropout.h defines, drawn a vector of counters at a time.
+// Computes the dropout masks that runtime/dropout.h defines, with vector instructions.
 #if defined(DEEPPIPE_CPU_DROPOUT_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef DEEPPIPE_CPU_DROPOUT_INL_H
 #undef DEEPPIPE_CPU_DROPOUT_INL_H

@@ -1,4 +1,5 @@
-// Memory that is needed soon, which the products fetch into cache while they compute.
+// Keeps track of memory that will be needed soon, so that matrix products can fetch it into the
+// cache while they compute.
 #pragma once
 
 #include <algorithm>

@@ -11,7 +11,7 @@
 #include <string>
 
 #include "runtime/error.h"
-#include "runtime/files.h"
+#include "runtime/io/files.h"
 
 namespace deeppipe::cpu {
 namespace {

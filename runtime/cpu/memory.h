@@ -1,4 +1,4 @@
-// Host memory: how to get it, and how much is left.
+// Allocates host memory, and says how much of it is left.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// What the kernels take at most. It needs no CUDA header.
+// The largest sizes that the CUDA kernels accept. This file needs no CUDA header.
 #pragma once
 
 namespace deeppipe::cuda {

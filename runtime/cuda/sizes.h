@@ -28,7 +28,7 @@ inline int LogitRows(const Extents& extents) {
 }
 
 inline int64_t ScratchFloats(const Extents& extents) {
-  const int64_t widest = std::max({3 * extents.hidden, extents.ffn, extents.vocabulary});
+  const int64_t widest = std::max(extents.widest, extents.vocabulary);
   return std::max(kMaxRowSlabs * widest, int64_t{kMaxNormBlocks} * 2 * extents.hidden);
 }
 

@@ -1,4 +1,5 @@
-// What a transport may know of the CUDA back end.
+// The part of the CUDA back end's interface that the NCCL transport needs, to order its transfers
+// with the compute.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -19,7 +19,8 @@ shift
 DEEPPIPE=$(realpath "${DEEPPIPE:-build/deeppipe}")
 TMPDIR=$(mktemp -d)
 trap 'rm -rf "$TMPDIR"' EXIT
-export DEEPPIPE TMPDIR PYTHONPATH=$PWD/tools:$PWD/tests/cluster PYTHONDONTWRITEBYTECODE=1
+export DEEPPIPE TMPDIR PYTHONDONTWRITEBYTECODE=1
+export PYTHONPATH=$PWD/tools/checks:$PWD/tests/support:$PWD/tests/cluster
 # Killed ranks leave their shared memory behind.
 mount -t tmpfs tmpfs /dev/shm
 printf '127.0.0.1 localhost\n192.0.2.1 node1\n192.0.2.2 node2\n' >"$TMPDIR/hosts"

@@ -9,7 +9,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from runs import ON_HOST, wait_until
+from cluster_case import ON_HOST
+from harness import wait_until
 
 NODES = ("node1", "node2")
 # A requeued job waits for its old credential to expire, which takes two minutes by default.

@@ -5,7 +5,8 @@ import subprocess
 import time
 from pathlib import Path
 
-from runs import DEEPPIPE, ON_HOST, PATIENCE_SECONDS, RunTest, ranks_of, wait_until
+from cluster_case import ON_HOST, RunTest, ranks_of
+from harness import DEEPPIPE, PATIENCE_SECONDS, wait_until
 
 EXAMPLE = Path(__file__).parents[2] / "launch/hostfile.example"
 TIMEOUT_SECONDS = 5
@@ -25,14 +26,14 @@ class TwoHostsTest(RunTest):
 
     def test_four_ranks_give_the_bytes_of_one(self) -> None:
         self.set_steps(20)
-        self.expect_exit(self.start(self.mpirun, "pipeline.schedule=interleaved"), 0)
+        self.expect_exit(self.launch(self.mpirun, "pipeline.schedule=interleaved"), 0)
         hosts = re.findall(r"^rank \d +(\w+)", self.log.read_text(), re.MULTILINE)
         self.assertEqual(hosts, ["node1", "node1", "node2", "node2"])
         self.expect_same_as_unbroken()
 
     def test_ranks_dealt_out_in_turn_translate_as_one_does(self) -> None:
         self.set_steps(20)
-        self.expect_exit(self.start([]), 0)
+        self.expect_exit(self.launch([]), 0)
         translate = [DEEPPIPE, "translate", f"--model={self.out}", "--input=valid.de"]
         in_turn = [*(word.replace("slot", "node") for word in self.mpirun), "-n", "3"]
         outputs = [
@@ -45,7 +46,7 @@ class TwoHostsTest(RunTest):
 
     def test_a_cut_link_ends_every_rank_in_time_and_loses_nothing(self) -> None:
         keys = [f"runtime.timeout_seconds={TIMEOUT_SECONDS}", "train.checkpoint_every=3"]
-        job = self.start(self.mpirun, *keys)
+        job = self.launch(self.mpirun, *keys)
         self.wait_for_steps(8, lambda: job.poll() is None)
         self.addCleanup(set_wire, "up")
         set_wire("down")
@@ -57,6 +58,6 @@ class TwoHostsTest(RunTest):
 
         set_wire("up")
         self.set_steps(self.steps_done() + 3)
-        self.expect_exit(self.start(self.mpirun), 0)
+        self.expect_exit(self.launch(self.mpirun), 0)
         self.assertIn("resuming after step", self.log.read_text())
         self.expect_same_as_unbroken()

@@ -8,7 +8,8 @@ import subprocess
 import unittest
 from pathlib import Path
 
-from runs import RunTest, wait_until
+from cluster_case import RunTest
+from harness import wait_until
 from slurm import output, running_slurm
 
 LAUNCH = Path(__file__).parents[2] / "launch"
@@ -109,11 +110,11 @@ class SlurmTest(RunTest):
 
     def test_ranks_use_only_the_cores_that_slurm_gave(self) -> None:
         self.set_steps(1)
-        self.expect_exit(self.start(["srun", "--mpi=pmix", "--ntasks=1", "--cpus-per-task=1"]), 0)
+        self.expect_exit(self.launch(["srun", "--mpi=pmix", "--ntasks=1", "--cpus-per-task=1"]), 0)
         self.assertRegex(self.log.read_text(), r"\b1 thread")
 
     def test_plain_srun_is_refused_once_with_the_flag_to_add(self) -> None:
         for flags in ([], ["--mpi=pmi2"]):
-            self.expect_exit(self.start(["srun", "--nodes=2", "--ntasks=4", *flags]), 2)
+            self.expect_exit(self.launch(["srun", "--nodes=2", "--ntasks=4", *flags]), 2)
             self.assertEqual(self.log.read_text().count("--mpi=pmix"), 1, self.log.read_text())
             self.assertFalse(self.out.exists())

@@ -7,7 +7,8 @@ import subprocess
 import sys
 import time
 
-from runs import LAYERS, PATIENCE_SECONDS, STOPPED, RunTest, ranks_of, send, wait_until
+from cluster_case import LAYERS, STOPPED, RunTest, ranks_of, send
+from harness import PATIENCE_SECONDS, wait_until
 
 FAULTS = {
     "kill a rank": signal.SIGKILL,
@@ -58,7 +59,7 @@ class SoakTest(RunTest):
         story = f"{fault} ({victim} of {ranks}) during {moment}, {' '.join(keys)}"
         print(story, file=sys.stderr)
 
-        job = self.start(["mpirun", "-n", str(ranks), "--bind-to", "none"], *keys)
+        job = self.launch(["mpirun", "-n", str(ranks), "--bind-to", "none"], *keys)
         wait_until(lambda: len(ranks_of(self.out)) == ranks, "the ranks", poll_seconds=0.005)
         pids = ranks_of(self.out)
         self.wait_for(moment, job, draw)
@@ -89,6 +90,6 @@ class SoakTest(RunTest):
         for number in range(int(os.environ.get("SOAK_FAULTS", 10))):
             self.suffer(faults[number % len(faults)], moments[number % len(moments)], draw)
         self.set_steps(self.steps_done() + 3)
-        self.expect_exit(self.start(["mpirun", "-n", "2"]), 0)
+        self.expect_exit(self.launch(["mpirun", "-n", "2"]), 0)
         self.assertIn("resuming after step", self.log.read_text())
         self.expect_same_as_unbroken()

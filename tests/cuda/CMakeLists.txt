@@ -30,10 +30,8 @@ target_link_libraries(deeppipe_on_doubles PRIVATE fake_gpu deeppipe_launch)
 
 foreach(group Answers Commands Steps Devices Faults Verdict)
   string(TOLOWER doubles_${group} name)
-  add_test(NAME ${name} COMMAND bash -c "source launch/mpi_env.sh && exec \"$@\"" -
-    python3 tests/cuda/training_test.py $<TARGET_FILE:deeppipe_on_doubles> ${group}
-    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(${name} PROPERTIES LABELS simt TIMEOUT 600)
+  deeppipe_python_test(${name} deeppipe_on_doubles tests.cuda.test_training.${group})
+  set_tests_properties(${name} PROPERTIES LABELS simt)
 endforeach()
 
 add_executable(gpu_test gpu_test.cc)

@@ -3,7 +3,7 @@
 
 #include <cstdlib>
 
-#include "parallel/nccl/nccl_api.h"
+#include "parallel/comm/nccl/nccl_api.h"
 #include "runtime/cuda/cublaslt_api.h"
 #include "runtime/cuda/cuda.h"
 #include "runtime/error.h"

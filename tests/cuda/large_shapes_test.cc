@@ -10,7 +10,7 @@ class LargeShapeTest : public OperationTest {
     OperationTest::SetUp();
     if (IsSkipped()) return;
     device()->Prepare(
-        {.precision = GetParam(), .rows = 9000, .hidden = 8192, .ffn = 8, .heads = 4});
+        {.precision = GetParam(), .rows = 9000, .hidden = 8192, .widest = 3 * 8192, .heads = 4});
   }
 
   void CheckLayerNorm(int rows, int hidden) {

@@ -1,5 +1,5 @@
 // The order of the data, and how it is packed into steps.
-#include "data/batcher.h"
+#include "data/batching/batcher.h"
 
 #include <gmock/gmock.h>
 #include <malloc.h>
@@ -9,8 +9,8 @@
 #include <set>
 #include <vector>
 
+#include "data/batching/shuffle.h"
 #include "data/corpus.h"
-#include "data/shuffle.h"
 #include "data/stored_examples.h"
 #include "runtime/error.h"
 

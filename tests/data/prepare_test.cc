@@ -1,5 +1,5 @@
 // Raw text in all its forms, through `prepare`, to the examples that training and scoring read.
-#include "data/prepare.h"
+#include "data/prepare/prepare.h"
 
 #include <gmock/gmock.h>
 #include <sched.h>
@@ -11,15 +11,15 @@
 #include <string>
 #include <vector>
 
+#include "data/batching/shuffle.h"
 #include "data/corpus.h"
+#include "data/corpus_file.h"
 #include "data/corpus_folder.h"
 #include "data/scoring_input.h"
-#include "data/shard.h"
-#include "data/shuffle.h"
 #include "data/text.h"
 #include "data/vocabulary.h"
 #include "runtime/error.h"
-#include "runtime/files.h"
+#include "runtime/io/files.h"
 #include "tests/support/temp_folder.h"
 
 namespace deeppipe {
@@ -239,14 +239,14 @@ TEST_F(PrepareTest, BadTextIsRefusedByNameAndHarmsNothing) {
   EXPECT_THAT(Refused({{"t.de", std::string("4\4\n\0"
                                             "4\4\n\0",
                                             8)}}),
-              HasSubstr("UTF-16LE"));
+              HasSubstr("t.de:2: the text is not UTF-8"));
   EXPECT_THAT(Refused({{"t.de", std::string("\4"
                                             "4\0\n",
                                             4)}}),
-              HasSubstr("UTF-16BE"));
+              HasSubstr("t.de:1: the text is not UTF-8"));
   EXPECT_THAT(Refused({{"t.de", "a\nB\xE4r\nc\n"}}),
-              AllOf(HasSubstr("t.de:2:"), HasSubstr("iconv -f WINDOWS-1252")));
-  EXPECT_THAT(Refused({{"t.de", std::string("a\0\n\0b\0\n\0c\0", 10)}}), HasSubstr("UTF-16LE"));
+              AllOf(HasSubstr("t.de:2:"), HasSubstr("iconv -f")));
+  EXPECT_THAT(Refused({{"t.de", std::string("a\0\n\0b\0\n\0c\0", 10)}}), HasSubstr("NUL"));
   EXPECT_THAT(Refused({{"t.de", "a\n" + std::string(kMaxLineBytes + 1, 'b')}}),
               HasSubstr("t.de:2: the line is over the limit"));
   EXPECT_THAT(Refused({{"t.de", "\n\n\n"}}), AllOf(HasSubstr("no usable pair"), HasSubstr("t.en")));
@@ -369,7 +369,7 @@ TEST_F(PrepareTest, DecodedBytesNeverBreakALineOrItsEncoding) {
   EXPECT_EQ(vocabulary.Decode(ids), "a \uFFFDb");
 }
 
-TEST_F(PrepareTest, DamageToAnyByteOfAShardIsFoundOnOpening) {
+TEST_F(PrepareTest, DamageToAnyByteOfAFileIsFoundOnOpening) {
   Prepare(clean_);
   const std::string name = ReadCorpusManifest(options_.out).train(0).file();
   const std::string whole = Contents(options_.out)[name];
@@ -406,14 +406,14 @@ TEST_F(PrepareTest, ACorpusOfFormatOneOpens) {
   EXPECT_THAT(Decoded(), ElementsAre("ja bitte|yes please", "nein danke|no thanks"));
 }
 
-TEST(Shard, HoldsWideIdsAcrossFilesAndRefusesThoseOutsideTheVocabulary) {
+TEST(CorpusFile, HoldsWideIdsAcrossFilesAndRefusesThoseOutsideTheVocabulary) {
   const TempFolder folder;
-  TokenShardWriter writer({.folder = folder.path(), .vocab_size = 70000, .shard_tokens = 4});
+  CorpusFileWriter writer({.folder = folder.path(), .vocab_size = 70000, .file_tokens = 4});
   for (const int id : {5, 69999, 70000}) writer.Add({.source = {id}, .target = {1, 2}});
-  const auto shards = std::move(writer).Finish();
-  ASSERT_EQ(shards.size(), 2U);
-  EXPECT_THAT(At(MappedShard(folder.path(), shards[0], 70000), 1).source, ElementsAre(69999));
-  EXPECT_THAT(Refusal([&] { At(MappedShard(folder.path(), shards[1], 70000), 0); }),
+  const auto files = std::move(writer).Finish();
+  ASSERT_EQ(files.size(), 2U);
+  EXPECT_THAT(At(MappedCorpusFile(folder.path(), files[0], 70000), 1).source, ElementsAre(69999));
+  EXPECT_THAT(Refusal([&] { At(MappedCorpusFile(folder.path(), files[1], 70000), 0); }),
               HasSubstr("not in the vocabulary"));
 }
 

@@ -5,7 +5,7 @@
 #include <cstdlib>
 
 #include "runtime/error.h"
-#include "runtime/files.h"
+#include "runtime/io/files.h"
 #include "tests/fuzz/readers.h"
 #include "tests/support/temp_folder.h"
 

@@ -6,18 +6,18 @@
 #include <fstream>
 #include <sstream>
 
-#include "data/pair_reader.h"
-#include "data/shard.h"
-#include "parallel/plan_file.h"
-#include "parallel/validator.h"
-#include "runtime/checksum.h"
+#include "data/corpus_file.h"
+#include "data/prepare/pair_reader.h"
+#include "engine/input.h"
+#include "parallel/plan/validator.h"
+#include "parallel/schedule/plan_file.h"
 #include "runtime/error.h"
-#include "runtime/files.h"
-#include "runtime/text_proto.h"
-#include "train/checkpoint.h"
-#include "train/config.h"
-#include "train/export_format.h"
-#include "train/safetensors.h"
+#include "runtime/io/checksum.h"
+#include "runtime/io/files.h"
+#include "runtime/io/text_proto.h"
+#include "store/checkpoint.h"
+#include "store/export_format.h"
+#include "store/safetensors.h"
 
 namespace deeppipe {
 namespace {
@@ -57,37 +57,37 @@ void ReadCorpus(const std::string& bytes, const fs::path& folder) {
 
 constexpr int kVocabSize = 100;
 
-Seeds ShardSeeds(const fs::path& folder) {
-  TokenShardWriter writer({.folder = folder, .vocab_size = kVocabSize});
+Seeds CorpusFileSeeds(const fs::path& folder) {
+  CorpusFileWriter writer({.folder = folder, .vocab_size = kVocabSize});
   writer.Add({.source = {5, 6, 2}, .target = {7, 2}});
   writer.Add({.target = {2}});
   return {ReadFile(folder / std::move(writer).Finish()[0].file(), 1 << 10)};
 }
 
-// The manifest is made to agree with the shard, so that its checksum does not end every input.
-void ReadShard(const std::string& bytes, const fs::path& folder) {
+// The manifest is made to agree with the file, so that its checksum does not end every input.
+void ReadCorpusFile(const std::string& bytes, const fs::path& folder) {
   constexpr size_t kPairsAt = 16;
   constexpr size_t kIndexAt = 28;
   uint32_t pairs = 0;
   if (bytes.size() >= kIndexAt) std::memcpy(&pairs, &bytes[kPairsAt], sizeof(pairs));
-  const std::string index = bytes.substr(0, kIndexAt + pairs * sizeof(ShardEntry));
-  proto::CorpusManifest::Shard listed;
+  const std::string index = bytes.substr(0, kIndexAt + pairs * sizeof(IndexEntry));
+  proto::CorpusManifest::File listed;
   listed.set_file(Put(folder / "fuzzed.shard", bytes).filename());
   listed.set_pairs(pairs);
   listed.set_checksum(Crc32(std::as_bytes(std::span(index))));
-  MappedShard(folder, listed, kVocabSize).CheckPairs();
+  MappedCorpusFile(folder, listed, kVocabSize).CheckPairs();
 }
 
 constexpr int kTensorSize = 4;
 
-// Input is a manifest's message, and its header is added. The shard holds zeros.
+// Input is a manifest's message, and its header is added. The rank file holds zeros.
 Seeds CheckpointSeeds(const fs::path& /*folder*/) {
   const std::vector<float> zeros(kTensorSize / 2);
   proto::Manifest manifest;
-  proto::Shard& shard = *manifest.add_shards();
-  shard.set_bytes(sizeof(float) * kTensorSize * std::size(kFields));
+  proto::RankFile& rank_file = *manifest.add_rank_files();
+  rank_file.set_bytes(sizeof(float) * kTensorSize * std::size(kFields));
   for (const int first : {0, kTensorSize / 2}) {
-    proto::Piece& piece = *shard.add_pieces();
+    proto::Piece& piece = *rank_file.add_pieces();
     piece.set_name("w");
     piece.set_first(first);
     piece.set_count(std::ssize(zeros));
@@ -103,7 +103,7 @@ void ReadCheckpoint(const std::string& bytes, const fs::path& folder) {
   Put(folder / "manifest.bin",
       "dpipeckp" + std::string(reinterpret_cast<const char*>(&checksum), sizeof(checksum)) +
           checked);
-  Put(ShardPath(folder, 0), std::string(sizeof(float) * kTensorSize * std::size(kFields), '\0'));
+  Put(RankFilePath(folder, 0), std::string(sizeof(float) * kTensorSize * std::size(kFields), '\0'));
   std::vector<float> values(kTensorSize);
   try {
     CheckpointReader reader(folder);
@@ -113,7 +113,7 @@ void ReadCheckpoint(const std::string& bytes, const fs::path& folder) {
   }
 }
 
-const NamedTensor kTensor = {.name = "w", .shape = {2, kTensorSize / 2}};
+const NamedShape kTensor = {.name = "w", .shape = {2, kTensorSize / 2}};
 
 Seeds SafetensorsSeeds(const fs::path& folder) {
   SafetensorsWriter writer(folder / "seed", {&kTensor, 1});
@@ -151,7 +151,7 @@ void ReadOverrides(const std::string& bytes, const fs::path& folder) {
   std::vector<std::string> overrides;
   for (std::string part; std::getline(parts, part, '|');) overrides.push_back(part);
   const proto::Config config = ReadConfig(Put(folder / "config", file), overrides);
-  CheckConfig(config);
+  CheckModel(config.model());
   proto::Config again;
   try {
     MergeText(ToText(config), "the printed config", again);
@@ -194,7 +194,7 @@ void ReadPlan(const std::string& bytes, const fs::path& folder) {
 
 std::vector<FuzzedReader> FuzzedReaders() {
   return {{"corpus", CorpusSeeds, ReadCorpus},
-          {"shard", ShardSeeds, ReadShard},
+          {"corpus_file", CorpusFileSeeds, ReadCorpusFile},
           {"checkpoint", CheckpointSeeds, ReadCheckpoint},
           {"safetensors", SafetensorsSeeds, ReadSafetensors},
           {"json", ExportedConfigSeeds, ReadExportedConfig},

@@ -4,7 +4,7 @@
 #include <gmock/gmock.h>
 
 #include "runtime/error.h"
-#include "runtime/files.h"
+#include "runtime/io/files.h"
 #include "tests/support/temp_folder.h"
 
 namespace deeppipe {

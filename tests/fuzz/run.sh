@@ -6,14 +6,14 @@ cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 
 seconds=${1:?give the seconds for each reader}
 readers=("${@:2}")
-((${#readers[@]} > 0)) || readers=(corpus shard checkpoint safetensors json overrides plan)
+((${#readers[@]} > 0)) || readers=(corpus corpus_file checkpoint safetensors json overrides plan)
 tools/setup.sh fuzz
 tools/build.sh
 
 # These are instrumented, and take the place of their plain objects in the build's libraries.
-sources=(tests/fuzz/{fuzzer,readers}.cc data/{text,pair_reader,shard}.cc
-  runtime/{text_proto,nearest}.cc train/{checkpoint,config,export_format,safetensors}.cc
-  parallel/{plan_file,validate_order,pipeline,lowering}.cc)
+sources=(tests/fuzz/{fuzzer,readers}.cc data/{text,prepare/pair_reader,corpus_file}.cc
+  runtime/io/{text_proto,nearest}.cc engine/input.cc store/{checkpoint,export_format,safetensors}.cc
+  parallel/schedule/plan_file.cc parallel/plan/{validate_order,pipeline,lowering}.cc)
 sanitizers=(-fsanitize=address -fsanitize=undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
 mkdir -p build/fuzz
 {
@@ -28,7 +28,7 @@ ninja -C build/fuzz -j "${DEEPPIPE_JOBS:-$(nproc)}"
 objects=("${sources[@]/#/build/fuzz/}")
 read -ra libraries <<<"$(pkg-config --libs protobuf libglog fmt libutf8proc zlib)"
 clang++ "${sanitizers[@]}" -fsanitize=fuzzer -o build/fuzz/fuzzer "${objects[@]/%/.o}" \
-  build/{train,data,model,parallel,runtime,proto}/libdeeppipe_*.a "${libraries[@]}"
+  build/{engine,store,data,model,parallel,runtime,proto}/libdeeppipe_*.a "${libraries[@]}"
 
 for reader in "${readers[@]}"; do
   inputs=build/fuzz/inputs/$reader

@@ -1,2 +1,2 @@
-# The model's batches come from train/'s Feed.
-deeppipe_test(model deeppipe_train)
+# The model's batches come from engine/'s Feed.
+deeppipe_test(model deeppipe_engine)

@@ -6,19 +6,26 @@
 #include <map>
 #include <numeric>
 #include <random>
+#include <set>
 
+#include "engine/feed.h"
+#include "model/choices.h"
+#include "model/dropout_sites.h"
 #include "model/embedding.h"
 #include "model/observer.h"
 #include "model/section.h"
 #include "runtime/cpu/cpu.h"
-#include "train/feed.h"
+#include "runtime/io/choice.h"
 
 namespace deeppipe {
 namespace {
 
-ModelSpec SpecOf(std::string_view norm, Depth depth) {
+using proto::ModelConfig;
+
+ModelSpec SpecOf(ModelConfig::Norm norm, Depth depth,
+                 ModelConfig::Activation activation = ModelConfig::GELU) {
   const auto of = [&](Stack stack) {
-    return depth.of(stack) > 0 ? NormNamed(norm, stack, depth) : Norm{};
+    return depth.of(stack) > 0 ? SchemeOf(norm, stack, depth) : ResidualScheme{};
   };
   return {.depth = depth,
           .hidden = 8,
@@ -26,9 +33,9 @@ ModelSpec SpecOf(std::string_view norm, Depth depth) {
           .heads = 2,
           .vocabulary = 11,
           .share_embeddings = false,
-          .activation = Activation::kGelu,
-          .encoder_norm = of(Stack::kEncoder),
-          .decoder_norm = of(Stack::kDecoder),
+          .activation = activation,
+          .encoder_scheme = of(Stack::kEncoder),
+          .decoder_scheme = of(Stack::kDecoder),
           .capacity = 16};
 }
 
@@ -47,10 +54,11 @@ class WholeModel : private Observer {
  public:
   explicit WholeModel(const ModelSpec& spec)
       : spec_(spec),
-        section_(spec_, {0, spec.units()}, layout_),
-        parameters_(layout_, {.precision = spec.precision}, *backend_),
+        table_(spec),
+        section_(spec_, {0, spec.units()}, table_),
+        parameters_(table_, {.precision = spec.precision}, *backend_),
         feed_(spec_, {.microbatches = 1, .eos = 2, .mask = 3}, *backend_) {
-    backend_->Prepare(spec.extents());
+    backend_->Prepare(ExtentsOf(spec));
     const auto bind = [&](Arena arena) {
       scratch_ = Scratch::Bind(arena, spec_, {.logit_rows = 5});
       memory_ = arena.Take(spec.precision, spec.capacity, spec.hidden);
@@ -65,17 +73,17 @@ class WholeModel : private Observer {
         .tokens = {{4, 5, 6, 2, 2, 9, 9, 10, 4, 2}, {7, 8, 2, 5, 5, 10, 6, 2, 2}},
         .lengths = {{4, 3}, {1, 5}, {5, 1}}};
     feed_.Pack({&pairs, 1}, 1);
-    for (const NamedTensor& tensor : tensors()) InitialValues(tensor, 1, Weights(tensor));
+    for (const TensorInfo& tensor : tensors()) InitialValues(tensor, 1, Weights(tensor));
   }
 
-  const std::vector<NamedTensor>& tensors() const { return layout_.tensors(); }
-  std::span<float> Weights(const NamedTensor& tensor) const {
+  const std::vector<TensorInfo>& tensors() const { return table_.tensors(); }
+  std::span<float> Weights(const TensorInfo& tensor) {
     return {parameters_.weights() + tensor.first, static_cast<size_t>(tensor.size())};
   }
 
   // Trains on the batch from zero gradients, and returns the loss.
   double Train(Mode mode, bool split) {
-    std::fill_n(parameters_.gradients(), layout_.size(), 0.0F);
+    std::fill_n(parameters_.gradients(), table_.size(), 0.0F);
     const Pass pass = PassIn(mode);
     section_.Forward(pass, slots_);
     if (split) {
@@ -89,7 +97,7 @@ class WholeModel : private Observer {
            static_cast<double>(feed_.target_tokens());
   }
   std::vector<float> Gradients() const {
-    return {parameters_.gradients(), parameters_.gradients() + layout_.size()};
+    return {parameters_.gradients(), parameters_.gradients() + table_.size()};
   }
 
   std::vector<float> Output() {
@@ -100,21 +108,20 @@ class WholeModel : private Observer {
   }
 
  private:
-  Pass PassIn(Mode mode) const {
+  Pass PassIn(Mode mode) {
     static constexpr auto kNoPoll = [] {};
-    parameters_.Refresh(0, layout_.size());
+    parameters_.Refresh(0, table_.size());
     const Batch& batch = feed_.batch(0);
     return {*backend_, parameters_, scratch_, mode, batch, memory_.Rows(0, batch.encoder.rows),
             kNoPoll};
   }
-  void AfterSublayer(const SublayerView& /*view*/) override {}
   void AtHead(const Tensor& output) override {
     output_.assign(output.Row<float>(), output.Row<float>(feed_.target_tokens()));
   }
 
   std::unique_ptr<Backend> backend_ = MakeCpuBackend(1);
   ModelSpec spec_;
-  ParameterLayout layout_;
+  TensorTable table_;
   Section section_;
   Parameters parameters_;
   Feed feed_;
@@ -127,8 +134,8 @@ class WholeModel : private Observer {
 
 TEST(DeepNorm, HasThePapersConstants) {
   const auto expect = [](Stack stack, Depth depth, double alpha, double beta) {
-    EXPECT_NEAR(NormNamed("deepnorm", stack, depth).alpha, alpha, 5e-5);
-    EXPECT_NEAR(NormNamed("deepnorm", stack, depth).beta, beta, 5e-6);
+    EXPECT_NEAR(SchemeOf(ModelConfig::DEEPNORM, stack, depth).alpha, alpha, 5e-5);
+    EXPECT_NEAR(SchemeOf(ModelConfig::DEEPNORM, stack, depth).beta, beta, 5e-6);
   };
   expect(Stack::kEncoder, {1000, 0}, 6.6874, 0.10574);
   expect(Stack::kDecoder, {0, 1000}, 6.6874, 0.10574);
@@ -137,12 +144,12 @@ TEST(DeepNorm, HasThePapersConstants) {
 }
 
 TEST(Initialisation, ScalesOnlyValuesOutputsAndFeedForwardByBeta) {
-  ModelSpec spec = SpecOf("deepnorm", {2, 3});
+  ModelSpec spec = SpecOf(ModelConfig::DEEPNORM, {2, 3});
   spec.hidden = 64;
   spec.ffn = 192;
   spec.vocabulary = 100;
-  const ParameterLayout layout = WholeLayout(spec);
-  for (const NamedTensor& tensor : layout.tensors()) {
+  const TensorTable table = WholeTable(spec);
+  for (const TensorInfo& tensor : table.tensors()) {
     SCOPED_TRACE(tensor.name);
     const auto has = [&](const char* part) { return tensor.name.find(part) != std::string::npos; };
     std::vector<float> values(tensor.size());
@@ -152,7 +159,7 @@ TEST(Initialisation, ScalesOnlyValuesOutputsAndFeedForwardByBeta) {
       continue;
     }
     const double beta =
-        tensor.name.starts_with("encoder") ? spec.encoder_norm.beta : spec.decoder_norm.beta;
+        tensor.name.starts_with("encoder") ? spec.encoder_scheme.beta : spec.decoder_scheme.beta;
     const double gain = has("q_proj") || has("k_proj") ? 1 : beta;
     const double expected =
         has("layers") ? gain * std::sqrt(2.0 / (has("ffn") ? 256 : 128)) : 0.125;
@@ -161,23 +168,32 @@ TEST(Initialisation, ScalesOnlyValuesOutputsAndFeedForwardByBeta) {
 }
 
 TEST(Initialisation, OfPostLnInitShrinksLowLayers) {
-  const ParameterLayout layout = WholeLayout(SpecOf("post_ln_init", {0, 4}));
+  const TensorTable table = WholeTable(SpecOf(ModelConfig::POST_LN_INIT, {0, 4}));
   std::map<std::string, float> deviations;
-  for (const NamedTensor& tensor : layout.tensors()) deviations[tensor.name] = tensor.deviation;
+  for (const TensorInfo& tensor : table.tensors()) deviations[tensor.name] = tensor.deviation;
   EXPECT_FLOAT_EQ(deviations["decoder.layers.3.ffn.fc1.weight"], std::sqrt(0.1F));
   EXPECT_FLOAT_EQ(deviations["decoder.layers.0.ffn.fc1.weight"], std::sqrt(0.1F) / 4);
 }
 
-class EachModel : public testing::TestWithParam<std::tuple<const char*, Depth>> {
+// ReLU's kink would spoil finite differences. The comparison with torchscale checks its gradient.
+std::vector<ModelConfig::Activation> SmoothActivations() {
+  std::vector<ModelConfig::Activation> activations = AllChoices<ModelConfig::Activation>();
+  std::erase(activations, ModelConfig::RELU);
+  return activations;
+}
+
+// Every norm and every activation of the schema is tested, so a new one needs no line here.
+class EachModel
+    : public testing::TestWithParam<std::tuple<ModelConfig::Norm, Depth, ModelConfig::Activation>> {
  protected:
   // No weight stays at 0 or 1, where a wrong gradient could hide.
   EachModel() {
-    for (const NamedTensor& tensor : model_.tensors()) {
+    for (const TensorInfo& tensor : model_.tensors()) {
       for (float& weight : model_.Weights(tensor)) weight += 0.25F * Normal();
     }
   }
   static ModelSpec Spec() {
-    ModelSpec spec = SpecOf(std::get<0>(GetParam()), std::get<1>(GetParam()));
+    ModelSpec spec = std::apply(SpecOf, GetParam());
     spec.dropout = spec.attention_dropout = 0.2;
     spec.label_smoothing = 0.1F;
     return spec;
@@ -194,7 +210,7 @@ TEST_P(EachModel, BackwardAgreesWithFiniteDifferences) {
   constexpr double kLossRounding = 5e-7;
   model_.Train(Mode::kTrain, true);
   const std::vector<float> gradients = model_.Gradients();
-  for (const NamedTensor& tensor : model_.tensors()) {
+  for (const TensorInfo& tensor : model_.tensors()) {
     const std::span<float> weights = model_.Weights(tensor);
     const std::vector<float> before(weights.begin(), weights.end());
     const auto gradient = std::span(gradients).subspan(tensor.first, tensor.size());
@@ -227,19 +243,46 @@ TEST_P(EachModel, SplittingAndRecomputingChangeNoBit) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, EachModel,
-                         testing::Combine(testing::Values("deepnorm", "post_ln", "pre_ln",
-                                                          "post_ln_init", "rezero"),
-                                          testing::Values(Depth{2, 2}, Depth{0, 2}, Depth{2, 0})));
+                         testing::Combine(testing::ValuesIn(AllChoices<ModelConfig::Norm>()),
+                                          testing::Values(Depth{2, 2}, Depth{0, 2}, Depth{2, 0}),
+                                          testing::ValuesIn(SmoothActivations())));
+
+TEST(DropoutSites, AreDistinctForAnyKindOfSublayerAtAnyDepth) {
+  std::set<uint32_t> sites = {EmbeddingSite(Stack::kEncoder), EmbeddingSite(Stack::kDecoder)};
+  for (const Stack stack : kStacks) {
+    for (const int layer : {0, 1, 2, 99'998, 99'999}) {
+      for (int kind = 0; kind < 7; ++kind) {
+        const uint32_t site = SublayerSite({stack, layer}, kind);
+        EXPECT_TRUE(sites.insert(site).second && sites.insert(site + 1).second) << site;
+      }
+    }
+  }
+}
+
+TEST(Description, GivesThePapersCountsOfParametersAndTheArithmeticOfAPair) {
+  ModelSpec spec = SpecOf(ModelConfig::DEEPNORM, {500, 500});
+  spec.hidden = 512;
+  spec.ffn = 2048;
+  spec.share_embeddings = true;
+  EXPECT_EQ(CountParameters(spec), int64_t{500} * (3'152'384 + 4'204'032) + 11 * 512);
+
+  // With a source of 3 tokens and a target of 2, at a width of 8 and an inner width of 12.
+  const ModelDescription small(SpecOf(ModelConfig::DEEPNORM, {1, 1}));
+  const int encoder = 3 * (4 * 64 + 2 * 96) + 2 * 8 * 3 * 3;
+  const int decoder = 2 * (6 * 64 + 2 * 96) + 3 * 2 * 64 + 8 * 2 * 2 + 2 * 8 * 2 * 3;
+  EXPECT_EQ(small.TrainingFlops(3, 2), 6 * (encoder + decoder + 2 * 8 * 11));
+  EXPECT_EQ(small.extents().widest, 3 * 8);
+}
 
 // There a branch is below bf16's rounding of the stream, so a bf16 stream would lose most of it.
 TEST(Bf16, KeepsTheBranchesOfAThousandLayers) {
-  ModelSpec spec = SpecOf("deepnorm", {500, 500});
+  ModelSpec spec = SpecOf(ModelConfig::DEEPNORM, {500, 500});
   spec.hidden = 16;
   WholeModel exact(spec);
   spec.precision = DType::kBf16;
   const std::vector<float> rounded = WholeModel(spec).Output();
   const std::vector<float> output = exact.Output();
-  for (const NamedTensor& tensor : exact.tensors()) {
+  for (const TensorInfo& tensor : exact.tensors()) {
     if (tensor.name.ends_with("out_proj.weight") || tensor.name.ends_with("fc2.weight")) {
       std::ranges::fill(exact.Weights(tensor), 0);
     }

@@ -3,30 +3,30 @@
 
 #include <string>
 
-#include "parallel/chain.h"
-#include "parallel/search/recipe.h"
+#include "parallel/plan/chain.h"
+#include "parallel/schedule/search/priority_rule.h"
 #include "proto/config.pb.h"
-#include "runtime/text_proto.h"
+#include "runtime/io/text_proto.h"
 
 namespace deeppipe {
 
 // Uneven in every cost and size. The first, a middle and the last unit use the tied parameter.
-inline Chain RandomChain(int units, Dice& dice) {
+inline Chain RandomChain(int units, SearchRandom& random) {
   Chain chain = {.slot_overhead_bytes = 16,
                  .rank_overhead_bytes = 100,
                  .tied_state_bytes = 256,
                  .tied_gradient_bytes = 64};
   for (int i = 0; i < units; ++i) {
-    const double weight = i + 1 == units ? dice.Real(1, 6) : dice.Real(0.5, 2);
+    const double weight = i + 1 == units ? random.Real(1, 6) : random.Real(0.5, 2);
     chain.units.push_back({.forward_seconds = weight,
-                           .input_gradient_seconds = weight * dice.Real(0.8, 1.4),
-                           .weight_gradient_seconds = weight * dice.Real(0, 1),
-                           .split_seconds = dice.Real(0, 0.1),
+                           .input_gradient_seconds = weight * random.Real(0.8, 1.4),
+                           .weight_gradient_seconds = weight * random.Real(0, 1),
+                           .split_seconds = random.Real(0, 0.1),
                            .optimizer_seconds = 0.1,
-                           .state_bytes = 100 + dice.Below(100),
-                           .activation_bytes = 400 + 8 * dice.Below(50),
-                           .gradient_bytes = 200 + 8 * dice.Below(20),
-                           .boundary_bytes = 8 * (1 + dice.Below(3)),
+                           .state_bytes = 100 + random.Below(100),
+                           .activation_bytes = 400 + 8 * random.Below(50),
+                           .gradient_bytes = 200 + 8 * random.Below(20),
+                           .boundary_bytes = 8 * (1 + random.Below(3)),
                            .recompute_seconds = weight,
                            .recompute_activation_bytes = 32,
                            .tied = i == 0 || i == units / 2 || i + 1 == units});
@@ -34,10 +34,10 @@ inline Chain RandomChain(int units, Dice& dice) {
   return chain;
 }
 
-inline Machines RandomMachines(int ranks, Dice& dice) {
+inline Machines RandomMachines(int ranks, SearchRandom& random) {
   Machines machines = {.ranks = ranks,
-                       .within_host = {dice.Real(0, 0.1), 0.001},
-                       .between_hosts = {dice.Real(0.1, 1), 0.01}};
+                       .within_host = {random.Real(0, 0.1), 0.001},
+                       .between_hosts = {random.Real(0.1, 1), 0.01}};
   for (int rank = 0; rank < ranks; ++rank) machines.hosts.push_back(rank / 3);
   return machines;
 }

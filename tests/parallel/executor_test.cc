@@ -12,7 +12,7 @@
 #include <set>
 
 #include "parallel/planner.h"
-#include "parallel/schedules.h"
+#include "parallel/schedule/schedules.h"
 #include "runtime/cpu/cpu.h"
 #include "tests/parallel/chains.h"
 
@@ -186,13 +186,13 @@ Result Execute(const Chain& chain, const proto::Plan& plan, int last_microbatche
 }
 
 TEST(Executor, EveryScheduleGivesOneRanksGradientsOverUnbufferedLinks) {
-  Dice dice;
+  SearchRandom random;
   for (const int ranks : {2, 2, 2, 3, 4, 4, 5}) {
-    const int units = 3 * ranks + dice.Below(20);
-    const int microbatches = 1 + dice.Below(3 * ranks);
-    const int last = 1 + dice.Below(microbatches);
-    const Chain chain = RandomChain(units, dice);
-    const Machines machines = RandomMachines(ranks, dice);
+    const int units = 3 * ranks + random.Below(20);
+    const int microbatches = 1 + random.Below(3 * ranks);
+    const int last = 1 + random.Below(microbatches);
+    const Chain chain = RandomChain(units, random);
+    const Machines machines = RandomMachines(ranks, random);
     const Result expected = Execute(chain, PlanTraining(chain, {}, {}, microbatches), last, false);
     ASSERT_EQ(std::ssize(expected.gradients), units);
     for (const char* keys :
@@ -209,8 +209,8 @@ TEST(Executor, EveryScheduleGivesOneRanksGradientsOverUnbufferedLinks) {
 }
 
 TEST(Executor, ASlotThatIsFreedTooSoonSpoilsTheResult) {
-  Dice dice;
-  const Chain chain = RandomChain(6, dice);
+  SearchRandom random;
+  const Chain chain = RandomChain(6, random);
   proto::Plan plan = PlanTraining(chain, {.ranks = 2}, Keys("schedule: 'gpipe'"), 3);
   const Result expected = Execute(chain, plan, 3, true);
   for (Action& action : *plan.mutable_ranks(0)->mutable_actions()) {

@@ -5,20 +5,21 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "parallel/breakdown.h"
-#include "parallel/drawing.h"
-#include "parallel/ideal.h"
-#include "parallel/memory.h"
-#include "parallel/order_timing.h"
-#include "parallel/partition.h"
-#include "parallel/plan_file.h"
+#include "parallel/plan/validator.h"
 #include "parallel/planner.h"
-#include "parallel/schedules.h"
-#include "parallel/simulator.h"
-#include "parallel/step_cost.h"
-#include "parallel/trace.h"
-#include "parallel/validator.h"
-#include "runtime/files.h"
+#include "parallel/schedule/ideal.h"
+#include "parallel/schedule/memory.h"
+#include "parallel/schedule/partition.h"
+#include "parallel/schedule/plan_file.h"
+#include "parallel/schedule/schedules.h"
+#include "parallel/simulate/breakdown.h"
+#include "parallel/simulate/drawing.h"
+#include "parallel/simulate/order_timing.h"
+#include "parallel/simulate/simulator.h"
+#include "parallel/simulate/step_cost.h"
+#include "parallel/simulate/trace.h"
+#include "runtime/io/choice.h"
+#include "runtime/io/files.h"
 #include "tests/parallel/chains.h"
 #include "tests/support/temp_folder.h"
 
@@ -41,7 +42,7 @@ TEST(NamedSchedules, MeetTheirClosedForms) {
     for (const int m : {2 * p, 4 * p}) {
       const auto expect = [&](const char* name, int v, IdealCosts costs, double idle, double peak) {
         SCOPED_TRACE(fmt::format("{} p={} m={} v={}", name, p, m, v));
-        const IdealSchedule result = ScheduleIdeal({name, p, m, v, costs});
+        const IdealSchedule result = ScheduleIdeal({ChoiceOf<Schedule>(name), p, m, v, costs});
         EXPECT_NEAR(result.makespan, 3 * m + idle, 1e-9);
         EXPECT_NEAR(result.bubble, idle / (3 * m + idle), 1e-9);
         EXPECT_NEAR(result.peak_in_flight, peak, 1e-9);
@@ -60,14 +61,14 @@ TEST(NamedSchedules, MeetTheirClosedForms) {
 }
 
 TEST(NamedSchedules, AreValidForAnyCountOfMicrobatches) {
-  for (const std::string_view name : kNamedSchedules) {
+  for (const Schedule name : NamedSchedules()) {
     for (int p = 1; p <= 6; ++p) {
       for (int m = 1; m <= 3 * p + 1; ++m) {
         for (int v = 1; v <= 4; ++v) {
           if (!AllowsChunks(name, v)) continue;
-          const IdealSchedule result = ScheduleIdeal({std::string(name), p, m, v});
+          const IdealSchedule result = ScheduleIdeal({name, p, m, v});
           ASSERT_EQ(FindOrderFault(result.pipeline, result.order), std::nullopt)
-              << name << " p=" << p << " m=" << m << " v=" << v;
+              << WordOf(name) << " p=" << p << " m=" << m << " v=" << v;
         }
       }
     }
@@ -75,11 +76,11 @@ TEST(NamedSchedules, AreValidForAnyCountOfMicrobatches) {
 }
 
 TEST(IdealAuto, KeepsItsCapAndLiesBetweenTheBoundAndTheNamedSchedules) {
-  Dice dice;
+  SearchRandom random;
   for (int trial = 0; trial < 25; ++trial) {
-    IdealJob job = {"auto", 1 + dice.Below(5), 1 + dice.Below(9), 1 + dice.Below(3)};
-    job.costs = {1, dice.Real(0.5, 2), dice.Real(0, 1.5), dice.Real(0, 0.3)};
-    job.max_in_flight = dice.Real(1, 1.5 * job.ranks);
+    IdealJob job = {kAutoSchedule, 1 + random.Below(5), 1 + random.Below(9), 1 + random.Below(3)};
+    job.costs = {1, random.Real(0.5, 2), random.Real(0, 1.5), random.Real(0, 0.3)};
+    job.max_in_flight = random.Real(1, 1.5 * job.ranks);
     SCOPED_TRACE(trial);
     const IdealSchedule found = ScheduleIdeal(job);
     ASSERT_EQ(FindOrderFault(found.pipeline, found.order), std::nullopt);
@@ -87,36 +88,36 @@ TEST(IdealAuto, KeepsItsCapAndLiesBetweenTheBoundAndTheNamedSchedules) {
     const auto [f, b, w, c] = job.costs;
     EXPECT_GE(found.makespan + 1e-9,
               job.microbatches * (f + b + w) + (job.ranks - 1) * (f / *job.chunks + c));
-    for (const std::string_view name : kNamedSchedules) {
+    for (const Schedule name : NamedSchedules()) {
       if (!AllowsChunks(name, *job.chunks)) continue;
       const IdealSchedule named =
-          ScheduleIdeal({std::string(name), job.ranks, job.microbatches, job.chunks, job.costs});
+          ScheduleIdeal({name, job.ranks, job.microbatches, job.chunks, job.costs});
       if (named.peak_in_flight > *job.max_in_flight) continue;
-      EXPECT_LE(found.makespan, named.makespan + 1e-9) << name;
+      EXPECT_LE(found.makespan, named.makespan + 1e-9) << WordOf(name);
     }
   }
 }
 
 TEST(IdealAuto, MatchesVHalfAndVMinInTheirMemory) {
   const auto idle = [](double cap) {
-    return ScheduleIdeal({"auto", 8, 16, 2, {}, cap}).makespan - 3 * 16;
+    return ScheduleIdeal({kAutoSchedule, 8, 16, 2, {}, cap}).makespan - 3 * 16;
   };
   EXPECT_LE(idle((8 + 2) / 2.0), (3 * 8 - 7) / 2.0);
   EXPECT_LE(idle((8 + 4) / 3.0), 2 * 8 - 2.5);
 }
 
 TEST(Planner, GivesValidPlansWithinMemoryAndAboveTheBound) {
-  Dice dice;
+  SearchRandom random;
   for (int trial = 0; trial < 30; ++trial) {
     SCOPED_TRACE(trial);
-    const int ranks = 1 + dice.Below(5);
-    const int chunks = 1 + dice.Below(3);
-    const int microbatches = 1 + dice.Below(10);
-    const int units = ranks * std::max(2, chunks) + dice.Below(20);
-    const Chain chain = RandomChain(units, dice);
-    Machines machines = RandomMachines(ranks, dice);
+    const int ranks = 1 + random.Below(5);
+    const int chunks = 1 + random.Below(3);
+    const int microbatches = 1 + random.Below(10);
+    const int units = ranks * std::max(2, chunks) + random.Below(20);
+    const Chain chain = RandomChain(units, random);
+    Machines machines = RandomMachines(ranks, random);
     const int64_t least = PeakBytes(chain, FrugalPlan(chain, machines, {.chunks = chunks}, 4));
-    const auto cap = static_cast<int64_t>(static_cast<double>(least) * dice.Real(1, 6));
+    const auto cap = static_cast<int64_t>(static_cast<double>(least) * random.Real(1, 6));
     machines.memory_bytes.assign(ranks, cap);
     const auto seconds = [&](std::string_view name, const std::string& more) {
       const proto::Plan plan = PlanTraining(
@@ -133,11 +134,11 @@ TEST(Planner, GivesValidPlansWithinMemoryAndAboveTheBound) {
       return parts.step_seconds();
     };
     const double searched = seconds("auto", "");
-    for (const std::string_view name : kNamedSchedules) {
+    for (const Schedule name : NamedSchedules()) {
       for (const char* more : {"recompute: false", "recompute: true"}) {
         try {
           if (AllowsChunks(name, chunks)) {
-            EXPECT_LE(searched, seconds(name, more) + 1e-6) << name;
+            EXPECT_LE(searched, seconds(WordOf(name), more) + 1e-6) << WordOf(name);
           }
         } catch (const OutOfMemory& error) {
           EXPECT_THAT(error.what(), ::testing::HasSubstr("does not fit"));
@@ -148,9 +149,9 @@ TEST(Planner, GivesValidPlansWithinMemoryAndAboveTheBound) {
 }
 
 TEST(Planner, RepeatsItselfAndObeysTheKeysThatAreSet) {
-  Dice dice;
-  const Chain chain = RandomChain(13, dice);
-  const Machines machines = RandomMachines(2, dice);
+  SearchRandom random;
+  const Chain chain = RandomChain(13, random);
+  const Machines machines = RandomMachines(2, random);
   const auto plan = [&](const char* keys) { return PlanTraining(chain, machines, Keys(keys), 5); };
   EXPECT_EQ(plan("").SerializeAsString(), plan("").SerializeAsString());
   EXPECT_TRUE(plan("recompute: true").recompute());
@@ -164,9 +165,9 @@ TEST(Planner, RepeatsItselfAndObeysTheKeysThatAreSet) {
 }
 
 TEST(Planner, NamesAMemoryThatThenFits) {
-  Dice dice;
-  const Chain chain = RandomChain(24, dice);
-  Machines machines = RandomMachines(3, dice);
+  SearchRandom random;
+  const Chain chain = RandomChain(24, random);
+  Machines machines = RandomMachines(3, random);
   const int64_t least = PeakBytes(chain, FrugalPlan(chain, machines, {}, 8));
   machines.memory_bytes.assign(3, least - 1);
   EXPECT_THAT([&] { PlanTraining(chain, machines, Keys("schedule: '1f1b'"), 8); },
@@ -176,9 +177,9 @@ TEST(Planner, NamesAMemoryThatThenFits) {
 }
 
 TEST(Partition, OwnsEveryUnitOnceForAnyCounts) {
-  Dice dice;
+  SearchRandom random;
   for (int units = 1; units <= 40; ++units) {
-    const std::vector<double> costs = UnitSeconds(RandomChain(units, dice), false);
+    const std::vector<double> costs = UnitSeconds(RandomChain(units, random), false);
     for (int ranks = 1; ranks <= units; ++ranks) {
       for (int chunks = 1; chunks * ranks <= units; ++chunks) {
         const std::vector<int> stages = Partition(costs, Place(Placement::kV, ranks, chunks));
@@ -220,9 +221,9 @@ class TwoRanks : public testing::Test {
     return PlanTraining(chain_, machines_, keys, microbatches);
   }
 
-  Dice dice_;
-  const Chain chain_ = RandomChain(9, dice_);
-  const Machines machines_ = RandomMachines(2, dice_);
+  SearchRandom random_;
+  const Chain chain_ = RandomChain(9, random_);
+  const Machines machines_ = RandomMachines(2, random_);
   TempFolder folder_;
 };
 
@@ -299,7 +300,7 @@ TEST_F(TwoRanks, ATraceHasASliceForEachTaskAndArrowsThatEndInSlices) {
 }
 
 TEST(Drawing, ShowsEachTaskAtItsTime) {
-  const IdealSchedule result = ScheduleIdeal({"1f1b", 2, 2});
+  const IdealSchedule result = ScheduleIdeal({proto::PipelineConfig::ONE_F_ONE_B, 2, 2});
   EXPECT_THAT(DrawOrder(result.pipeline, result.order, {}),
               testing::StartsWith("rank 0 F0-F1-......D0----...D1----\n"
                                   "rank 1 ...F0-D0----F1-D1----......\n"));

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
-from experiment_figures import FIGURES
-from experiment_points import read_experiment
-from experiment_runs import Run
+from experiments.figures import FIGURES
+from experiments.points import read_experiment
+from experiments.runs import Run
 from harness import DEEPPIPE, PATIENCE_SECONDS, Case
 
 SCRIPT = Path("tools/experiment.py").resolve()

@@ -14,9 +14,9 @@
 #include <utility>
 #include <vector>
 
+#include "runtime/cpu/gemm/onednn.h"
 #include "runtime/cpu/lookahead.h"
 #include "runtime/cpu/memory.h"
-#include "runtime/cpu/onednn.h"
 #include "runtime/error.h"
 #include "runtime/timed_backend.h"
 #include "tests/runtime/operation_suite.h"

@@ -1,17 +1,15 @@
-"""Runs simulate, plan, profile and study as a user would. DEEPPIPE names the binary."""
+"""Runs simulate, plan, profile and study as a user would."""
 
 import csv
 import json
-import os
 import shutil
-import subprocess
-import tempfile
-import unittest
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-HERE = Path(__file__).parent
+from harness import FolderCase
+
+HERE = Path(__file__).resolve().parent
 CLUSTER = HERE / "cluster_v1.txtpb"
 H100 = HERE.parents[1] / "examples/clusters/h100.txtpb"
 TINY = (
@@ -24,21 +22,17 @@ PAPER = (
 )
 
 
-class CommandTest(unittest.TestCase):
-    def setUp(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="deeppipe-test-"))
-        self.addCleanup(shutil.rmtree, self.folder)
-        shutil.copy(CLUSTER, self.folder / "cluster")
-        shutil.copy(H100, self.folder / "h100")
+class CommandTest(FolderCase):
+    folder_for_each_test = True
+
+    @classmethod
+    def fill_folder(cls) -> None:
+        shutil.copy(CLUSTER, cls.folder / "cluster")
+        shutil.copy(H100, cls.folder / "h100")
 
     def command(self, line: str, ranks: int = 1, status: int = 0) -> str:
         """Returns standard output, or standard error if the command is to fail."""
-        launcher = ["mpirun", "-n", str(ranks)] if ranks > 1 else []
-        words = [*launcher, os.environ["DEEPPIPE"], *line.split()]
-        done = subprocess.run(
-            words, cwd=self.folder, capture_output=True, text=True, timeout=120, check=False
-        )
-        self.assertEqual(done.returncode, status, done.stderr)
+        done = self.deeppipe(*line.split(), ranks=ranks, status=status)
         return done.stderr if status else done.stdout
 
     def json(self, line: str) -> Any:
@@ -87,7 +81,8 @@ class Plan(CommandTest):
         four = self.json(f"{line} --ranks=32 train.microbatches=8 pipeline.data_parallel=4")
         self.assertEqual(len(four["peak_bytes"]), 32)
         ratio = four["memory_parts"][1]["state"] / one["memory_parts"][1]["state"]
-        self.assertAlmostEqual(ratio, (10 + 8 / 4) / (10 + 8), places=2)
+        # A replica has the moments of a quarter, and the other three's gradients of that quarter.
+        self.assertAlmostEqual(ratio, (10 + (8 + 3 * 4) / 4) / (10 + 8), places=2)
         self.assertEqual(one["step_parts"]["replicas"], 0)
         self.assertGreater(four["step_parts"]["replicas"], 0)
 
@@ -186,7 +181,3 @@ class Study(CommandTest):
         rows = self.study(text, ranks=2)
         self.assertEqual([row["source"] for row in rows], ["simulated", "measured", "simulated"])
         self.assertGreater(float(rows[1]["tokens_per_second"]), 0)
-
-
-if __name__ == "__main__":
-    unittest.main()

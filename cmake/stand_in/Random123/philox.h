@@ -1,5 +1,5 @@
-// Stands for Random123 where it is not packaged: Philox4x32 (Salmon et al., SC 2011) under that
-// library's names, with the same bits.
+// Takes the place of the Random123 library on systems that do not package it. It implements
+// Philox4x32 (Salmon et al., SC 2011) under that library's names, and gives the same bits.
 #pragma once
 
 #include <cstdint>

@@ -58,7 +58,7 @@ class OperationTest : public testing::TestWithParam<DType> {
     device_ = std::make_unique<Device>(std::move(backend), Extents{.precision = GetParam(),
                                                                    .rows = 320,
                                                                    .hidden = 1100,
-                                                                   .ffn = 1100,
+                                                                   .widest = 3300,
                                                                    .heads = 4,
                                                                    .vocabulary = 5003});
   }

@@ -263,7 +263,7 @@ TEST_P(OperationTest, CrossEntropyLetsANanThrough) {
 
 TEST_P(OperationTest, SumOfSquaresDependsOnItsSegmentAlone) {
   const std::vector<Segment> segments = {
-      {0, 1, 1}, {64, 101, 1}, {192, kMaxSegmentSize, 1}, {256 + kMaxSegmentSize, 101, 1}};
+      {0, 1, 1}, {61, 101, 1}, {192, kMaxSegmentSize, 1}, {256 + kMaxSegmentSize, 101, 1}};
   const Tensor tensor = Floats(1, 400 + kMaxSegmentSize);
   auto* flat = tensor.Row<float>();
   device()->Copy(flat + segments[3].first, flat + segments[1].first, 101 * sizeof(float));

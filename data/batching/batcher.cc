@@ -1,0 +1,141 @@
+#include "data/batching/batcher.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "data/prepare/ordered_map.h"
+#include "runtime/error.h"
+
+namespace deeppipe {
+namespace {
+
+int64_t CountTooLong(const Examples& examples, int capacity) {
+  if (examples.LengthBound() <= capacity) return 0;
+  int64_t count = 0;
+  for (int64_t i = 0, size = examples.size(); i < size; ++i) {
+    if (!Fits(examples.Lengths(i), capacity)) ++count;
+  }
+  return count;
+}
+
+Shuffle EpochOrder(const Examples& examples, uint64_t seed, int64_t epoch) {
+  return {examples.size(), MixWords(MixWords(0, seed), epoch)};
+}
+
+// Micro-batches with room for any bin, so that no step allocates.
+std::vector<Microbatch> ReserveStep(const Examples& examples, BatchShape shape) {
+  std::vector<Microbatch> step(std::min<int64_t>(shape.microbatches, examples.size()));
+  const int64_t most_pairs = std::min<int64_t>(shape.tokens, examples.size());
+  for (Microbatch& microbatch : step) {
+    microbatch.tokens.source.reserve(shape.tokens);
+    microbatch.tokens.target.reserve(shape.tokens);
+    microbatch.lengths.reserve(most_pairs);
+  }
+  return step;
+}
+
+void Gather(const Examples& examples, const Bin& bin, Microbatch& microbatch) {
+  microbatch.tokens.source.clear();
+  microbatch.tokens.target.clear();
+  microbatch.lengths.clear();
+  for (const SizedPair& pair : bin.pairs) {
+    examples.AppendTo(pair.index, microbatch.tokens);
+    microbatch.lengths.push_back(pair.lengths);
+  }
+}
+
+}  // namespace
+
+Batcher::Batcher(const Examples& examples, BatchShape shape, uint64_t seed, DataCursor cursor)
+    : examples_(&examples),
+      shape_(shape),
+      seed_(seed),
+      skipped_(CountTooLong(examples, shape.tokens)),
+      epoch_(cursor.epoch),
+      packer_(examples, shape.tokens),
+      whole_(PackWhole(examples, shape.tokens, shape.microbatches)),
+      step_(ReserveStep(examples, shape)) {
+  if (skipped_ == examples.size()) {
+    throw UserError(
+        "none of the {} training pairs fits in a micro-batch of {} tokens; raise "
+        "train.microbatch_tokens",
+        examples.size(), shape.tokens);
+  }
+  packer_.Seek(EpochOrder(examples, seed, epoch_), cursor.position);
+  at_start_ = cursor.position == 0;
+  if (packer_.done()) StartNextEpoch();
+}
+
+std::span<const Microbatch> Batcher::Next() {
+  size_t count = 0;
+  const bool whole = at_start_ && !whole_.empty();
+  if (whole) {
+    for (const Bin& bin : whole_) Gather(*examples_, bin, step_[count++]);
+  } else {
+    for (; count < step_.size() && !packer_.done(); ++count) {
+      Gather(*examples_, packer_.Next(/*look_ahead=*/count + 1 < step_.size()), step_[count]);
+    }
+  }
+  at_start_ = false;
+  if (whole || packer_.done()) StartNextEpoch();
+  return std::span(step_).first(count);
+}
+
+void Batcher::StartNextEpoch() {
+  packer_.Seek(EpochOrder(*examples_, seed_, ++epoch_), 0);
+  at_start_ = true;
+}
+
+DataCursor Batcher::cursor() const {
+  return {.epoch = epoch_, .position = at_start_ ? 0 : packer_.position()};
+}
+
+double Batcher::epochs_done() const {
+  return static_cast<double>(epoch_) +
+         static_cast<double>(cursor().position) / static_cast<double>(examples_->size());
+}
+
+int64_t Batcher::skipped() const { return skipped_; }
+
+int64_t Batcher::StepsInEpoch(DataCursor start) const {
+  Packer packer(*examples_, shape_.tokens);
+  packer.Seek(EpochOrder(*examples_, seed_, start.epoch), start.position);
+  int64_t steps = 0;
+  for (; !packer.done(); ++steps) {
+    for (size_t i = 0; i < step_.size(); ++i) packer.Next(/*look_ahead=*/i + 1 < step_.size());
+  }
+  return steps;
+}
+
+int64_t Batcher::StepsUntil(int64_t epochs) const {
+  if (epochs <= epoch_) return 0;
+  if (!whole_.empty()) return (at_start_ ? 1 : StepsInEpoch(cursor())) + epochs - epoch_ - 1;
+  int64_t steps = 0;
+  DataCursor next = cursor();
+  OrderedMap(
+      [&]() -> std::optional<DataCursor> {
+        if (next.epoch == epochs) return std::nullopt;
+        return std::exchange(next, {.epoch = next.epoch + 1});
+      },
+      [this](DataCursor start) { return StepsInEpoch(start); },
+      [&](int64_t in_epoch) { steps += in_epoch; });
+  return steps;
+}
+
+OrderedBatcher::OrderedBatcher(const Examples& examples, BatchShape shape)
+    : examples_(&examples),
+      skipped_(CountTooLong(examples, shape.tokens)),
+      packer_(examples, shape.tokens),
+      step_(ReserveStep(examples, shape)) {}
+
+std::span<const Microbatch> OrderedBatcher::Next() {
+  size_t count = 0;
+  for (; count < step_.size() && !packer_.done(); ++count) {
+    Gather(*examples_, packer_.Next(/*look_ahead=*/false), step_[count]);
+  }
+  return std::span(step_).first(count);
+}
+
+int64_t OrderedBatcher::skipped() const { return skipped_; }
+
+}  // namespace deeppipe

@@ -1,0 +1,278 @@
+#include "data/prepare/prepare.h"
+
+#include <algorithm>
+#include <chrono>
+#include <optional>
+#include <utility>
+
+#include "data/batching/shuffle.h"
+#include "data/corpus_file.h"
+#include "data/corpus_folder.h"
+#include "data/prepare/ordered_map.h"
+#include "data/prepare/vocabulary_trainer.h"
+#include "data/vocabulary.h"
+#include "runtime/error.h"
+#include "runtime/io/files.h"
+
+namespace deeppipe {
+namespace {
+
+constexpr size_t kBlockBytes = 1 << 20;
+// SentencePiece's longest piece is 16 characters, so longer text need not be encoded to be dropped.
+constexpr int64_t kMaxPieceBytes = 64;
+constexpr int kMaxSampleMib = 1024;
+constexpr std::chrono::seconds kProgressInterval{5};
+
+using Tell = FunctionRef<void(const std::string&)>;
+using FileList = google::protobuf::RepeatedPtrField<proto::CorpusManifest::File>;
+
+enum class Verdict { kKept, kBlank, kEmptySide, kOverlong };
+
+struct Row {
+  TextPair text;
+  Example pieces;
+  Verdict verdict = Verdict::kKept;
+};
+using Block = std::vector<Row>;
+
+struct Pass {
+  const PairFiles& files;
+  bool parallel = true;
+  int max_pieces = 0;
+  const Vocabulary* vocabulary = nullptr;  // Null in the pass that only cleans.
+};
+
+std::optional<Block> ReadBlock(PairReader& reader) {
+  Block block;
+  size_t bytes = 0;
+  for (TextPair pair; bytes < kBlockBytes && reader.Next(pair);) {
+    bytes += sizeof(Row) + pair.source.size() + pair.target.size();
+    block.push_back({.text = std::exchange(pair, {})});
+  }
+  return block.empty() ? std::nullopt : std::optional(std::move(block));
+}
+
+Verdict CleanAndEncode(const Pass& pass, Row& row) {
+  const std::string& source = row.text.source = CleanText(row.text.source);
+  const std::string& target = row.text.target = CleanText(row.text.target);
+  if (source.empty() && target.empty()) return Verdict::kBlank;
+  if (target.empty() || (pass.parallel && source.empty())) return Verdict::kEmptySide;
+  const auto plainly_long = [&pass](const std::string& text) {
+    return std::ssize(text) > pass.max_pieces * kMaxPieceBytes ||
+           std::ranges::count(text, ' ') >= pass.max_pieces;
+  };
+  if (plainly_long(source) || plainly_long(target)) return Verdict::kOverlong;
+  if (pass.vocabulary == nullptr) return Verdict::kKept;
+  Example& pieces = row.pieces;
+  pieces = {.source = pass.vocabulary->Encode(source), .target = pass.vocabulary->Encode(target)};
+  if (pieces.target.empty() || (pass.parallel && pieces.source.empty())) return Verdict::kEmptySide;
+  const bool fits =
+      std::max(std::ssize(pieces.source), std::ssize(pieces.target)) <= pass.max_pieces;
+  return fits ? Verdict::kKept : Verdict::kOverlong;
+}
+
+// Hands each usable pair to `keep`, in order, and counts all pairs in `report`.
+void RunPass(const Pass& pass, Tell tell, PairReport& report, FunctionRef<void(const Row&)> keep) {
+  PairReader reader(pass.files);
+  int64_t blanks = 0;  // Since the last other line. Those at the end of the text are not pairs.
+  auto last_told = std::chrono::steady_clock::now();
+  const auto work = [&pass](Block block) {
+    for (Row& row : block) row.verdict = CleanAndEncode(pass, row);
+    return block;
+  };
+  const auto consume = [&](const Block& block) {
+    for (const Row& row : block) {
+      if (row.verdict != Verdict::kBlank) report.empty += std::exchange(blanks, 0);
+      if (row.verdict == Verdict::kBlank) ++blanks;
+      if (row.verdict == Verdict::kEmptySide) ++report.empty;
+      if (row.verdict == Verdict::kOverlong) ++report.overlong;
+      if (row.verdict != Verdict::kKept) continue;
+      ++report.kept;
+      keep(row);
+    }
+    if (const auto now = std::chrono::steady_clock::now(); now - last_told > kProgressInterval) {
+      tell(fmt::format("  {} lines", block.back().text.line));
+      last_told = now;
+    }
+  };
+  tell((pass.vocabulary != nullptr ? "encoding " : "reading ") + pass.files.Name());
+  OrderedMap([&reader] { return ReadBlock(reader); }, work, consume);
+  if (report.kept == 0) {
+    throw UserError(
+        "there is no usable {} in {}: {} empty, and {} longer than --max_pieces={}; give text with "
+        "one sentence on each line, and LF or CRLF line ends",
+        pass.parallel ? "pair" : "line", pass.files.Name(), report.empty + blanks, report.overlong,
+        pass.max_pieces);
+  }
+}
+
+// The place of `name` in `names`, to which it is added if it is new.
+int Intern(const std::string& name, std::vector<std::string>& names) {
+  const auto place = std::ranges::find(names, name) - names.begin();
+  if (place == std::ssize(names)) names.push_back(name);
+  return static_cast<int>(place);
+}
+
+void CountPieces(const Vocabulary& vocabulary, std::span<const int32_t> pieces, SideCounts& side) {
+  side.pieces += std::ssize(pieces);
+  side.longest = std::max(side.longest, static_cast<int>(pieces.size()));
+  for (const int32_t id : pieces) {
+    if (vocabulary.IsUnknown(id)) ++side.unknown;
+    if (vocabulary.IsByte(id)) ++side.bytes;
+  }
+}
+
+bool InQuotes(const std::string& text) { return text.starts_with('"') && text.ends_with('"'); }
+bool HasNoBreakSpace(const std::string& text) { return text.find("\u00A0") != std::string::npos; }
+
+bool LooksLikeHeader(const TextPair& row) {
+  const auto is_label = [](const std::string& cell) { return std::ranges::count(cell, ' ') < 2; };
+  return row.line == 1 && is_label(row.source) && is_label(row.target);
+}
+
+void CheckRange(std::string_view flag, int value, int least, int most) {
+  if (value >= least && value <= most) return;
+  throw UserError("--{} cannot be {}; give a number from {} to {}", flag, value, least, most);
+}
+
+class Preparer {
+ public:
+  Preparer(const PrepareOptions& options, Tell tell)
+      : options_(options),
+        tell_(tell),
+        sources_(FindSources(options.sources)),
+        spm_model_(options.spm.empty() ? "" : ReadFile(options.spm, kMaxSpmBytes)),
+        draft_(options.out, spm_model_) {
+    for (const PairSource& source : sources_) {
+      Intern(source.direction.target, targets_);
+      if (options.sources.both_directions) Intern(source.direction.source, targets_);
+    }
+  }
+
+  PreparedCorpus Run() {
+    if (options_.spm.empty()) LearnVocabulary();
+    const Vocabulary vocabulary(spm_model_, options_.spm);
+    proto::CorpusInfo& info = *manifest_.mutable_info();
+    info = vocabulary.Describe(targets_, parallel());
+    NoteVocabularySize();
+    std::vector<PairReport> reports;
+    for (const PairSource& source : sources_) {
+      reports.push_back({.direction = source.direction, .subset = "train"});
+      Encode(source.train, vocabulary, reports.back(), *manifest_.mutable_train());
+      if (source.valid) {
+        reports.push_back({.direction = source.direction, .subset = "valid"});
+        Encode(*source.valid, vocabulary, reports.back(), *manifest_.mutable_valid());
+      } else if (!options_.sources.valid.empty()) {
+        tell_(fmt::format("note: {} has no validation set", source.direction.Name()));
+      }
+    }
+    for (const auto& listed : manifest_.train()) {
+      info.set_train_fingerprint(MixWords(info.train_fingerprint(), listed.checksum()));
+    }
+    draft_.Commit(manifest_, spm_model_);
+    return {.info = info, .reports = std::move(reports)};
+  }
+
+ private:
+  bool parallel() const { return sources_.front().direction.parallel(); }
+
+  void Read(const PairFiles& files, FunctionRef<void(const Row&)> keep) const {
+    PairReport unused;
+    RunPass({.files = files, .parallel = parallel(), .max_pieces = options_.max_pieces}, tell_,
+            unused, keep);
+  }
+
+  void LearnVocabulary() {
+    std::vector<std::string> languages = targets_;
+    for (const PairSource& source : sources_) {
+      if (parallel()) Intern(source.direction.source, languages);
+      // Not sampled, but a fault in it should show before the long work.
+      if (source.valid) Read(*source.valid, [](const Row&) {});
+    }
+    VocabularyTrainer trainer(static_cast<int>(languages.size()),
+                              int64_t{options_.sample_mib} << 20);
+    for (const PairSource& source : sources_) {
+      const int target = Intern(source.direction.target, languages);
+      const int other = parallel() ? Intern(source.direction.source, languages) : target;
+      Read(source.train, [&](const Row& row) {
+        if (parallel()) trainer.Add(other, row.text.source);
+        trainer.Add(target, row.text.target);
+      });
+    }
+    tell_(fmt::format("learning a vocabulary of {} pieces", options_.vocab_size));
+    spm_model_ = std::move(trainer).Train(options_.vocab_size, TagPieces(targets_));
+  }
+
+  void NoteVocabularySize() const {
+    const int size = manifest_.info().vocab_size();
+    if (size > kMaxVocabSize) {
+      throw UserError("{} gives {} pieces, over the limit of {}; use a smaller model",
+                      options_.spm.string(), size, kMaxVocabSize);
+    }
+    if (options_.spm.empty() && size < options_.vocab_size) {
+      tell_(fmt::format("note: the text fills only {} of the {} pieces of --vocab_size", size,
+                        options_.vocab_size));
+    }
+  }
+
+  void Encode(const PairFiles& files, const Vocabulary& vocabulary, PairReport& report,
+              FileList& written) const {
+    const proto::CorpusInfo& info = manifest_.info();
+    std::vector<CorpusFileWriter> writers;
+    std::vector<std::optional<int32_t>> tags;
+    for (const Direction& direction : {report.direction, report.direction.Reversed()}) {
+      writers.emplace_back(CorpusFileWriter::Options{.folder = draft_.folder(),
+                                                     .subset = report.subset,
+                                                     .direction = direction.Name(),
+                                                     .vocab_size = info.vocab_size()});
+      tags.push_back(TargetTag(info, direction.target));
+      if (!options_.sources.both_directions) break;
+    }
+    const auto write = [&](int way, std::span<const int32_t> from, std::span<const int32_t> to) {
+      writers[way].Add({.source = parallel() ? FrameSide(tags[way], from, info.eos_id())
+                                             : std::vector<int32_t>(),
+                        .target = FrameSide(std::nullopt, to, info.eos_id())});
+    };
+    report.files = files.Name();
+    const Pass pass{.files = files,
+                    .parallel = parallel(),
+                    .max_pieces = options_.max_pieces,
+                    .vocabulary = &vocabulary};
+    RunPass(pass, tell_, report, [&](const Row& row) {
+      const auto& [source, target] = row.pieces;
+      write(0, source, target);
+      if (writers.size() > 1) write(1, target, source);
+      CountPieces(vocabulary, source, report.source);
+      CountPieces(vocabulary, target, report.target);
+      if (files.table && (InQuotes(row.text.source) || InQuotes(row.text.target))) ++report.quoted;
+      if (HasNoBreakSpace(row.text.source) || HasNoBreakSpace(row.text.target)) ++report.no_break;
+      if (files.table && LooksLikeHeader(row.text)) report.heading = row.text;
+      report.last = row.text;
+      report.alignment.Add(row.text.line, {.source = static_cast<int>(source.size()),
+                                           .target = static_cast<int>(target.size())});
+    });
+    for (CorpusFileWriter& writer : writers) {
+      for (const auto& listed : std::move(writer).Finish()) *written.Add() = listed;
+    }
+  }
+
+  const PrepareOptions& options_;
+  Tell tell_;
+  std::vector<PairSource> sources_;
+  std::string spm_model_;
+  CorpusDraft draft_;
+  std::vector<std::string> targets_;
+  proto::CorpusManifest manifest_;
+};
+
+}  // namespace
+
+PreparedCorpus PrepareCorpus(const PrepareOptions& options, Tell tell) {
+  CheckRange("vocab_size", options.vocab_size, 5, kMaxVocabSize);
+  // A side also holds a tag and the end of sentence.
+  CheckRange("max_pieces", options.max_pieces, 1, kMaxSideTokens - 2);
+  CheckRange("sample_mib", options.sample_mib, 1, kMaxSampleMib);
+  return Preparer(options, tell).Run();
+}
+
+}  // namespace deeppipe

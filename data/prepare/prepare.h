@@ -1,0 +1,34 @@
+// Turns raw text into a prepared corpus. It reads the text twice, first to take a sample for the
+// vocabulary, and then to encode every pair.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "data/prepare/pair_report.h"
+#include "data/prepare/sources.h"
+#include "proto/corpus.pb.h"
+#include "runtime/function_ref.h"
+
+namespace deeppipe {
+
+struct PrepareOptions {
+  SourceOptions sources;
+  std::filesystem::path out;
+  std::filesystem::path spm;  // The user's own model. Without it, one is learnt.
+  int vocab_size = 8000;
+  int max_pieces = 1024;  // A pair with a longer side is dropped.
+  int sample_mib = 32;    // Of text, to learn the vocabulary from.
+};
+
+struct PreparedCorpus {
+  proto::CorpusInfo info;
+  std::vector<PairReport> reports;
+};
+
+// `tell` is given progress and notes, a line at a time. Throws UserError.
+PreparedCorpus PrepareCorpus(const PrepareOptions& options,
+                             FunctionRef<void(const std::string&)> tell);
+
+}  // namespace deeppipe

@@ -1,0 +1,62 @@
+// Lays a model out over a job's ranks. On each rank it owns the device, the plan and the stages.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include "engine/device.h"
+#include "engine/planning/job_plan.h"
+#include "engine/rank_context.h"
+#include "engine/stages.h"
+#include "proto/corpus.pb.h"
+
+namespace deeppipe {
+
+struct EngineOptions {
+  Purpose purpose = Purpose::kTraining;
+  bool time_operations = false;        // Makes the back end a TimedBackend.
+  std::filesystem::path cluster_file;  // Without one, the plan goes by typical costs.
+};
+
+// Code that runs the model takes from the engine the few things that it needs, as it is built.
+class Engine {
+ public:
+  // A collective. The coordinator plans, and every rank allocates its stages, with zero weights.
+  // Bad input throws SharedError. The config and the corpus must outlive the engine.
+  Engine(World& world, const proto::Config& config, const proto::CorpusInfo& corpus,
+         const EngineOptions& options);
+
+  const ModelSpec& spec() const { return spec_; }
+  const Device& device() const { return device_; }
+  const JobPlan& job() const { return job_; }
+  // A forward-only plan on the same stages as the job's.
+  const proto::Plan& forward_plan() const { return forward_plan_; }
+  // The operations that this rank's device can do in a second. It is known only for training.
+  double peak_flops() const { return peak_flops_; }
+  // What this rank may still allocate beside the plan's memory.
+  int64_t SpareBytes() const;
+
+  RankContext rank() { return {world_, place_, *device_.backend, *device_.transport}; }
+  Stages& stages() { return *stages_; }
+
+  // A collective, which allocates the plan's slots.
+  std::unique_ptr<Executor> MakeExecutor(const proto::Plan& plan);
+  std::unique_ptr<Feed> MakeFeed();
+
+ private:
+  Resources ResourcesOfRanks() const;
+  void MakePlans(const EngineOptions& options);
+
+  World& world_;
+  const proto::Config& config_;
+  const proto::CorpusInfo& corpus_;
+  RankPlace place_;
+  Device device_;
+  ModelSpec spec_;
+  double peak_flops_ = 0;
+  JobPlan job_;
+  proto::Plan forward_plan_;
+  std::unique_ptr<Stages> stages_;
+};
+
+}  // namespace deeppipe

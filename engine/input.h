@@ -1,0 +1,34 @@
+// Turns the keys that a user wrote into the one config that a job then runs by, and opens its data.
+#pragma once
+
+#include <filesystem>
+#include <span>
+#include <string>
+
+#include "data/corpus.h"
+#include "proto/config.pb.h"
+#include "store/stored_run.h"
+
+namespace deeppipe {
+
+// The keys that the user set: those of `file`, if one is named, and then the overrides. Throws
+// UserError.
+proto::Config ReadConfig(const std::string& file, std::span<const std::string> overrides);
+
+struct Input {
+  proto::Config config;
+  Corpus corpus;
+};
+
+// The checkpoint whose weights a job starts with, if there is one.
+struct StartingPoint {
+  const StoredRun* stored = nullptr;
+  bool resumes = false;  // If not, the job is a new run that takes only the weights.
+};
+
+// Lays the keys over the checkpoint's, takes the vocabulary's size from the data, and checks that
+// all three agree. `data` is a prepared corpus, or "synthetic". Throws UserError.
+Input ResolveInput(const proto::Config& keys, const std::string& data,
+                   const StartingPoint& start = {});
+
+}  // namespace deeppipe

@@ -1,0 +1,34 @@
+// Says which replica of the pipeline a rank belongs to, and which place it has in that pipeline.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+namespace deeppipe {
+
+// Replica r of R runs the step's micro-batches r, r + R, r + 2R and so on.
+struct Replica {
+  int index = 0;
+  int count = 1;
+
+  int Global(int local) const { return index + local * count; }
+  int ShareOf(int microbatches) const { return (microbatches - index + count - 1) / count; }
+};
+
+struct RankPlace {
+  Replica replica;
+  int rank = 0;  // In the pipeline.
+  int ranks = 1;
+  std::vector<int> world_ranks;  // By replica, and then by rank in the pipeline.
+
+  int WorldRank(int of_replica, int of_rank) const {
+    return world_ranks[of_replica * ranks + of_rank];
+  }
+};
+
+// Fills one host after another, so that neighbouring stages share a host where they can, however
+// the launcher dealt out the ranks. `hosts` is by world rank, and rank 0 stays first.
+RankPlace PlaceAmong(std::span<const std::string> hosts, int world_rank, int replicas);
+
+}  // namespace deeppipe

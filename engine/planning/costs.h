@@ -1,0 +1,30 @@
+// Reads cluster files, and estimates how long a layer, the embeddings and the vocabulary head each
+// take on a cluster.
+#pragma once
+
+#include <filesystem>
+
+#include "model/spec.h"
+#include "parallel/plan/chain.h"
+#include "proto/cluster.pb.h"
+
+namespace deeppipe {
+
+// With typical rates and links, no samples and no limit on memory.
+proto::Cluster TypicalCluster(bool on_gpu);
+
+// Fills in what the file leaves out. Throws UserError.
+proto::Cluster ReadCluster(const std::filesystem::path& path);
+
+// From counts of operations and bytes, corrected by the cluster's nearest sample.
+proto::Costs CostsOn(const proto::Cluster& cluster, const ModelSpec& spec, int threads);
+
+// That sample's, or 0.
+double JitterOn(const proto::Cluster& cluster, const ModelSpec& spec, int threads);
+
+// `on_one_host` says whether all ranks of all replicas are.
+void SetLinks(const proto::Cluster& cluster, bool on_one_host, Machines& machines);
+
+bool OnGpu(const proto::Cluster& cluster);
+
+}  // namespace deeppipe

@@ -1,0 +1,59 @@
+// Describes a job to the planner. `train` does so for the devices that it has opened, and `plan`
+// for those of a cluster file, so the two cannot disagree.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "engine/planning/model_chain.h"
+#include "proto/cluster.pb.h"
+#include "proto/plan.pb.h"
+
+namespace deeppipe {
+
+enum class Purpose : uint8_t { kTraining, kInference };
+
+// The most ranks that a job may have, over all replicas.
+inline constexpr int kMaxWorldSize = 1 << 16;
+
+// Refuses, at once, a job that is too large to plan or whose keys do not suit that many ranks.
+// Throws UserError.
+void CheckLayout(const proto::Config& config, int world_size);
+
+// What the ranks of a job are given.
+struct Resources {
+  int world_size = 1;
+  bool on_gpu = false;
+  bool on_one_host = true;
+  // These two are by rank in one pipeline. Without `memory_bytes`, there is no limit.
+  std::vector<int> hosts;
+  std::vector<int64_t> memory_bytes;
+  int threads = 1;
+  // What the back end asks for, as Backend defines them.
+  int logit_rows = 0;
+  int64_t workspace_bytes = 0;
+};
+
+struct Job {
+  const proto::Config& config;
+  const ModelSpec& spec;
+  Resources resources;
+  Purpose purpose = Purpose::kTraining;
+
+  // The most that one replica runs in a step.
+  int microbatches() const;
+};
+
+struct JobPlan {
+  Chain chain;
+  Machines machines;
+  proto::Plan plan;  // Of a training step, or of a forward pass if the purpose is inference.
+};
+
+// Gives the chain and the machines their costs on the cluster, and leaves the plan empty.
+JobPlan DescribeJob(const Job& job, const proto::Cluster& cluster);
+
+// Also chooses the plan. Throws OutOfMemory if nothing fits, and UserError for other bad input.
+JobPlan PlanJob(const Job& job, const proto::Cluster& cluster);
+
+}  // namespace deeppipe

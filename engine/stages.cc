@@ -1,0 +1,182 @@
+#include "engine/stages.h"
+
+#include <algorithm>
+#include <deque>
+#include <future>
+
+#include "model/description.h"
+#include "model/embedding.h"
+
+namespace deeppipe {
+namespace {
+
+// What every activation slot starts with.
+struct SlotFront {
+  Batch batch;
+  Tensor memory;
+
+  static SlotFront Bind(Arena& arena, const ModelSpec& spec) {
+    return {
+        Batch::Bind(arena, spec.capacity),
+        spec.depth.has_both() ? arena.Take(spec.precision, spec.capacity, spec.hidden) : Tensor{}};
+  }
+};
+
+}  // namespace
+
+std::vector<Range> UnitsOfStages(const proto::Plan& plan) {
+  std::vector<Range> units;
+  for (const proto::Stage& stage : plan.stages()) {
+    units.push_back({units.empty() ? 0 : units.back().end(), stage.units()});
+  }
+  return units;
+}
+
+int64_t Stages::SlotOverheadBytes(const ModelSpec& spec) {
+  Arena counter;
+  SlotFront::Bind(counter, spec);
+  return counter.used();
+}
+
+Stages::Stages(const ModelSpec& spec, const proto::Plan& plan, const Options& options,
+               Backend& backend, Transport& transport)
+    : spec_(spec), backend_(backend), transport_(transport) {
+  Build(plan, options);
+  const ScratchOptions scratch = {.backward = options.training,
+                                  .logit_rows = has_head_ ? backend.LogitRows(ExtentsOf(spec)) : 0};
+  Arena counter;
+  Scratch::Bind(counter, spec, scratch);
+  scratch_memory_ = backend.Allocate(counter.used(), "scratch");
+  Arena arena(scratch_memory_.span());
+  scratch_ = Scratch::Bind(arena, spec, scratch);
+  evaluation_slot_ = backend.Allocate(SlotOverheadBytes(spec), "the evaluation slot");
+
+  const std::vector<float> positions = PositionTable(spec);
+  backend.Upload(scratch_.position_table.data, positions.data(), scratch_.position_table.bytes());
+  backend.Synchronize();
+}
+
+void Stages::Build(const proto::Plan& plan, const Options& options) {
+  const std::vector<Range> units = UnitsOfStages(plan);
+  for (int number = 0; number < plan.stages_size(); ++number) {
+    if (plan.stages(number).rank() == options.rank) stages_[number].units = units[number];
+  }
+  has_head_ = stages_.contains(plan.stages_size() - 1);
+
+  TensorTable table(spec_);
+  std::vector<ParameterGroup> groups;
+  const auto close_group = [&](int stage) {
+    const int first = groups.empty() ? 0 : groups.back().segments.end();
+    groups.push_back({stage, {first, static_cast<int>(table.segments().size()) - first}});
+  };
+  // The shared embeddings go first, so that they lie among no stage's parameters.
+  for (const auto& [number, stage] : stages_) {
+    if (spec_.share_embeddings && UsesEmbeddings(spec_, stage.units) && groups.empty()) {
+      table.PlaceSharedEmbeddings();
+      close_group(ParameterGroup::kSharedEmbeddings);
+    }
+  }
+  for (auto& [number, stage] : stages_) {
+    stage.section = std::make_unique<Section>(spec_, stage.units, table);
+    close_group(number);
+  }
+  const Parameters::Options buffers = {
+      .precision = spec_.precision,
+      .gradients = options.training,
+      .shared_uses = static_cast<int>(EmbeddingUses(spec_).size())};
+  weights_.emplace(std::move(table), std::move(groups), buffers, backend_);
+}
+
+bool Stages::Holds(LayerId layer) const {
+  return std::ranges::any_of(stages_, [&](const auto& numbered) {
+    return numbered.second.units.Contains(layer.Number(spec_.depth));
+  });
+}
+
+void Stages::Compute(const Stage& stage, const Work& work, const StageInput& input) {
+  const std::span<std::byte> slot =
+      input.mode == Mode::kEvaluate ? evaluation_slot_.span() : work.activations;
+  Arena arena(slot);
+  SlotFront front = SlotFront::Bind(arena, spec_);
+  const Batch& host = input.feed.batch(work.microbatch);
+  front.batch.encoder.rows = host.encoder.rows;
+  front.batch.decoder.rows = host.decoder.rows;
+  if (work.kind == proto::Action::F) {
+    backend_.Upload(front.batch.header, host.header, Batch::Bytes(spec_.capacity));
+  }
+
+  const auto poll = [&] { transport_.Poll(); };
+  const Pass pass = {.backend = backend_,
+                     .parameters = weights_->parameters(),
+                     .scratch = scratch_,
+                     .mode = input.mode,
+                     .batch = front.batch,
+                     .memory = front.memory.Rows(0, host.encoder.rows),
+                     .poll = poll,
+                     .observer = input.observer};
+  const PartSlots slots = {slot.subspan(arena.used()), work.gradients};
+  const Section& section = *stage.section;
+  if (input.observer != nullptr) {
+    section.Forward(pass, slots);
+    return;
+  }
+  backend_.Replay({&section, work.kind, slot.data(), work.gradients.data()}, [&] {
+    if (work.kind == proto::Action::F) section.Forward(pass, slots);
+    if (work.kind == proto::Action::B) section.BackwardInput(pass, slots);
+    if (work.kind == proto::Action::W) section.BackwardWeight(pass, slots);
+    if (work.kind == proto::Action::BW) section.Backward(pass, slots);
+  });
+}
+
+// Messages are copied outside the graph, so that it does not depend on their slots.
+void Stages::PassFlow(const Work& work, FunctionRef<void()> compute) {
+  const Range units = stages_.at(work.stage).units;
+  const bool forward = work.kind == proto::Action::F;
+  std::byte* flow = (forward ? scratch_.flow : scratch_.d_flow).stream.data;
+  const int64_t bytes_before = FlowBytesInto(spec_, units.first);
+  const int64_t bytes_after = FlowBytesInto(spec_, units.end());
+  const int64_t input_bytes = forward ? bytes_before : bytes_after;
+  const int64_t output_bytes = forward ? bytes_after : bytes_before;
+
+  if (input_bytes > 0) backend_.Copy(flow, work.input.data(), input_bytes);
+  compute();
+  if (output_bytes > 0) backend_.Copy(work.output.data(), flow, output_bytes);
+}
+
+void Stages::Run(const Work& work, const StageInput& input) {
+  const Stage& stage = stages_.at(work.stage);
+  if (work.kind == proto::Action::W) {
+    Compute(stage, work, input);
+    return;
+  }
+  PassFlow(work, [&] { Compute(stage, work, input); });
+  const bool has_losses = work.kind != proto::Action::F || input.mode == Mode::kEvaluate;
+  if (stage.units.end() == spec_.units() && has_losses) {
+    backend_.Download(input.feed.row_losses(work.microbatch), scratch_.losses.data,
+                      scratch_.losses.bytes());
+  }
+}
+
+// Shapes change from pass to pass, so there is no graph.
+void Stages::Decode(const Work& work, const Batch& batch, const Decoding& decoding) {
+  Arena arena(evaluation_slot_.span());
+  const auto poll = [&] { transport_.Poll(); };
+  const Pass pass = {.backend = backend_,
+                     .parameters = weights_->parameters(),
+                     .scratch = scratch_,
+                     .mode = Mode::kEvaluate,
+                     .batch = batch,
+                     .memory = SlotFront::Bind(arena, spec_).memory.Rows(0, batch.encoder.rows),
+                     .poll = poll,
+                     .decoding = &decoding};
+  PassFlow(work, [&] { stages_.at(work.stage).section->Forward(pass, {}); });
+}
+
+std::span<std::byte> Stages::SharedGradient(int use) {
+  Parameter shared = weights_->table().shared_embeddings().value();
+  shared.use = use;
+  const Tensor gradient = weights_->parameters().Gradient(shared);
+  return {gradient.data, static_cast<size_t>(gradient.bytes())};
+}
+
+}  // namespace deeppipe

@@ -1,0 +1,84 @@
+// The sections of the model that one rank holds, which the executor runs as pipeline stages.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "engine/feed.h"
+#include "engine/weights.h"
+#include "model/section.h"
+#include "parallel/executor.h"
+
+namespace deeppipe {
+
+// What one run of a plan computes on. The head's losses go back into the feed.
+struct StageInput {
+  const Feed& feed;
+  Mode mode = Mode::kEvaluate;
+  Observer* observer = nullptr;
+};
+
+class Stages {
+ public:
+  struct Options {
+    int rank = 0;  // In the pipeline.
+    bool training = true;
+  };
+  // Allocates the weights and the scratch memory.
+  Stages(const ModelSpec& spec, const proto::Plan& plan, const Options& options, Backend& backend,
+         Transport& transport);
+
+  // What an activation slot holds beside its units' bytes.
+  static int64_t SlotOverheadBytes(const ModelSpec& spec);
+
+  Weights& weights() { return *weights_; }
+  bool has_head() const { return has_head_; }
+  // Whether one of this rank's stages has the layer.
+  bool Holds(LayerId layer) const;
+
+  void Run(const Work& work, const StageInput& input);
+  // Runs an F of a forward-only plan on a batch that is already on the back end.
+  void Decode(const Work& work, const Batch& batch, const Decoding& decoding);
+  // The gradient that one use of the shared embeddings writes.
+  std::span<std::byte> SharedGradient(int use);
+
+ private:
+  struct Stage {
+    Range units;
+    std::unique_ptr<Section> section;
+  };
+
+  void Build(const proto::Plan& plan, const Options& options);
+  void Compute(const Stage& stage, const Work& work, const StageInput& input);
+  void PassFlow(const Work& work, FunctionRef<void()> compute);
+
+  const ModelSpec& spec_;
+  Backend& backend_;
+  Transport& transport_;
+  std::map<int, Stage> stages_;  // By number in the plan.
+  bool has_head_ = false;
+  std::optional<Weights> weights_;
+  Buffer scratch_memory_;
+  Scratch scratch_;
+  Buffer evaluation_slot_;  // A forward-only plan has no activation slots.
+};
+
+// Lets an executor run the stages on one input.
+class FeedRunner : public StageRunner {
+ public:
+  FeedRunner(Stages& stages, const StageInput& input) : stages_(stages), input_(input) {}
+
+  void Run(const Work& work) override { stages_.Run(work, input_); }
+  std::span<std::byte> TiedGradient(int use) override { return stages_.SharedGradient(use); }
+
+ private:
+  Stages& stages_;
+  StageInput input_;
+};
+
+// The units of each stage of a plan.
+std::vector<Range> UnitsOfStages(const proto::Plan& plan);
+
+}  // namespace deeppipe

@@ -1,0 +1,92 @@
+#include "infer/decoder.h"
+
+#include <algorithm>
+#include <numeric>
+#include <string>
+
+#include "runtime/error.h"
+#include "runtime/io/files.h"
+
+namespace deeppipe {
+namespace {
+
+constexpr int kMaxCacheRows = 1 << 30;
+
+void CheckRoom(Engine& engine, const SearchBatch::Model& model, const DecodingOptions& options) {
+  if (options.search.beam > model.spec.capacity) {
+    throw UserError(
+        "--beam={} is over train.microbatch_tokens={}; lower the one or raise the other",
+        options.search.beam, model.spec.capacity);
+  }
+  if (int64_t{options.search.beam} * options.most_history_rows > kMaxCacheRows) {
+    throw UserError(
+        "--beam={} hypotheses of {} tokens are over the limit of {} in all; lower it or "
+        "--max_tokens",
+        options.search.beam, options.most_history_rows, kMaxCacheRows);
+  }
+  const int64_t cache = engine.job().plan.microbatches() * SearchBatch::CacheBytes(model, options);
+  const int64_t allowed = engine.device().memory_bytes[engine.rank().world.rank()];
+  const int64_t needed = allowed - engine.SpareBytes() + cache;
+  if (needed > allowed) {
+    throw UserError(
+        "the model and its key-value cache need {}, and a rank may use {}; lower --beam, "
+        "train.microbatch_tokens or train.microbatches",
+        FormatBytes(needed), FormatBytes(allowed));
+  }
+}
+
+}  // namespace
+
+Decoder::Decoder(Engine& engine, int32_t eos, const DecodingOptions& options)
+    : rank_(engine.rank()), stages_(engine.stages()), plan_(engine.forward_plan()) {
+  const SearchBatch::Model model = {engine.spec(), stages_, eos};
+  rank_.world.Together(
+      [&] {
+        CheckRoom(engine, model, options);
+        for (int i = 0; i < plan_.microbatches(); ++i) {
+          batches_.push_back(std::make_unique<SearchBatch>(model, options, rank_.backend));
+        }
+      },
+      "the key-value cache to be allocated");
+  executor_ = engine.MakeExecutor(plan_);
+}
+
+void Decoder::Run(const Work& work) {
+  SearchBatch& batch = *busy_[work.microbatch];
+  stages_.Decode(work, batch.batch(), batch.decoding());
+  if (work.stage == plan_.stages_size() - 1) batch.Download();
+}
+
+void Decoder::Pass() {
+  for (SearchBatch* batch : busy_) batch->Upload();
+  executor_->Run(*this, static_cast<int>(busy_.size()));
+  rank_.transport.Finish();
+  const int head = plan_.stages().rbegin()->rank();
+  for (SearchBatch* batch : busy_) {
+    const std::string own(stages_.has_head() ? batch->choices() : "");
+    batch->Advance(rank_.Gather(own, "the next tokens")[head]);
+  }
+}
+
+// Sentences of one length end at about the same time, so they share a batch.
+std::vector<std::vector<int32_t>> Decoder::Complete(std::span<const Prompt> prompts) {
+  std::vector<size_t> order(prompts.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(),
+                           [&](size_t i) { return prompts[i].source.size(); });
+  std::vector<std::vector<int32_t>> results(prompts.size());
+  auto next = order.begin();
+  while (true) {
+    busy_.clear();
+    for (const auto& batch : batches_) {
+      if (batch->idle()) {
+        while (next != order.end() && batch->TryAdd(prompts[*next], results[*next])) ++next;
+      }
+      if (!batch->idle()) busy_.push_back(batch.get());
+    }
+    if (busy_.empty()) return results;
+    Pass();
+  }
+}
+
+}  // namespace deeppipe

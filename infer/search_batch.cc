@@ -1,0 +1,186 @@
+#include "infer/search_batch.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "model/description.h"
+
+namespace deeppipe {
+namespace {
+
+// Enough for the longest search, and for a batch full of usual ones if the whole model's cache
+// stays small. It does not depend on the layout, so neither do the batches.
+int HistoryCapacity(const ModelSpec& spec, const DecodingOptions& options) {
+  constexpr int64_t kSmallBytes = int64_t{1} << 30;
+  const int64_t row_bytes = ModelDescription(spec).DecoderCacheWidths().history *
+                            SizeOf(spec.precision) * spec.depth.decoder;
+  const int64_t beam = options.search.beam;
+  return static_cast<int>(std::max(beam * options.most_history_rows,
+                                   std::min(kSmallBytes / row_bytes, 3 * beam * spec.capacity)));
+}
+
+// Only this rank's layers get memory.
+std::vector<LayerCache> BindCaches(Arena& arena, const SearchBatch::Model& model,
+                                   const DecodingOptions& options) {
+  const ModelSpec& spec = model.spec;
+  std::vector<LayerCache> caches(spec.depth.decoder);
+  const CacheWidths widths = ModelDescription(spec).DecoderCacheWidths();
+  const int history_rows = HistoryCapacity(spec, options);
+  for (int layer = 0; layer < spec.depth.decoder; ++layer) {
+    if (!model.stages.Holds({Stack::kDecoder, layer})) continue;
+    caches[layer] = {arena.Take(spec.precision, history_rows, widths.history),
+                     arena.Take(spec.precision, spec.capacity, widths.source)};
+  }
+  return caches;
+}
+
+// Writes tokens at `row`, and returns the row after them.
+int Put(const BatchSide& side, int row, std::span<const int32_t> tokens, int first_position) {
+  std::ranges::copy(tokens, side.tokens + row);
+  std::iota(side.positions + row, side.positions + row + tokens.size(), first_position);
+  return row + static_cast<int>(tokens.size());
+}
+
+}  // namespace
+
+SearchBatch::Input SearchBatch::Input::Bind(Arena& arena, int capacity) {
+  return {Batch::Bind(arena, capacity), arena.Take<RowSpan>(capacity),
+          arena.Take<RowMove>(capacity), arena.Take<RowMove>(capacity)};
+}
+
+int64_t SearchBatch::CacheBytes(const Model& model, const DecodingOptions& options) {
+  Arena counter;
+  BindCaches(counter, model, options);
+  return counter.used();
+}
+
+SearchBatch::SearchBatch(const Model& model, const DecodingOptions& options, Backend& backend)
+    : backend_(backend),
+      options_(options.search),
+      capacity_(model.spec.capacity),
+      history_capacity_(HistoryCapacity(model.spec, options)),
+      width_(std::min(options.search.beam + 1, model.spec.vocabulary)),
+      cache_memory_(backend_.Allocate(CacheBytes(model, options), "the key-value cache")) {
+  Arena cache(cache_memory_.span());
+  caches_ = BindCaches(cache, model, options);
+
+  Arena counter;
+  Input::Bind(counter, capacity_);
+  host_memory_ = backend_.AllocateHost(counter.used(), "a search's tokens");
+  device_memory_ = backend_.Allocate(counter.used(), "a search's tokens");
+  Arena host(host_memory_.span());
+  Arena device(device_memory_.span());
+  host_ = Input::Bind(host, capacity_);
+  device_ = Input::Bind(device, capacity_);
+
+  // A row holds its tokens and then their log-probabilities.
+  const int64_t bytes = int64_t{capacity_} * 2 * width_ * SizeOf(DType::kI32);
+  host_choices_ = backend_.AllocateHost(bytes, "a search's choices");
+  device_choices_ = backend_.Allocate(bytes, "a search's choices");
+  const auto rows = [&](DType dtype) {
+    return Tensor::Dense(device_choices_.data(), dtype, capacity_, 2 * width_);
+  };
+  decoding_ = {.caches = caches_,
+               .histories = device_.histories,
+               .inherited = {device_.inherited},
+               .appended = {device_.appended},
+               .top = {.first_token = model.eos,
+                       .tokens = rows(DType::kI32).Cols(0, width_),
+                       .log_probs = rows(DType::kF32).Cols(width_, width_)}};
+}
+
+bool SearchBatch::TryAdd(const Prompt& prompt, std::vector<int32_t>& result) {
+  if (idle()) {
+    used_ = {};
+    started_ = false;
+  }
+  const Used used = {used_.source_rows + static_cast<int>(prompt.source.size()),
+                     used_.prefix_rows + static_cast<int>(prompt.prefix.size()),
+                     used_.history_rows + options_.beam * prompt.HistoryRows()};
+  if (used.source_rows > capacity_ || used.prefix_rows > capacity_ ||
+      (std::ssize(searches_) + 1) * options_.beam > capacity_ ||
+      used.history_rows > history_capacity_) {
+    return false;
+  }
+  searches_.push_back({&prompt, &result, BeamSearch(options_, prompt.max_tokens), used_.source_rows,
+                       used_.history_rows});
+  used_ = used;
+  return true;
+}
+
+void SearchBatch::PackSources() {
+  device_.batch.encoder.rows = 0;
+  if (started_ || used_.source_rows == 0) return;
+  std::fill_n(host_.batch.encoder.tokens, capacity_, kNoToken);
+  for (const Search& search : searches_) {
+    Put(host_.batch.encoder, search.source_row, search.prompt->source, 0);
+  }
+  device_.batch.encoder.rows = backend_.RowsToCompute(used_.source_rows, capacity_);
+}
+
+void SearchBatch::PackHypotheses() {
+  const Batch& batch = host_.batch;
+  std::fill_n(batch.decoder.tokens, capacity_, kNoToken);
+  int row = 0;
+  int count = 0;
+  decoding_.inherited.count = 0;
+  for (const Search& search : searches_) {
+    const Prompt& prompt = *search.prompt;
+    const auto history = [&](int slot) { return search.history_row + slot * prompt.HistoryRows(); };
+    for (const BeamSearch::Hypothesis& hypothesis : search.beam.live()) {
+      const std::span<const int32_t> fresh =
+          started_ ? std::span(hypothesis.tokens).last(1) : std::span(prompt.prefix);
+      const auto length = static_cast<int>(prompt.prefix.size() + hypothesis.tokens.size());
+      const int cached = length - static_cast<int>(fresh.size());
+      const int own = history(hypothesis.slot);
+      if (hypothesis.slot != hypothesis.parent_slot) {
+        host_.inherited[decoding_.inherited.count++] = {history(hypothesis.parent_slot), own,
+                                                        cached};
+      }
+      host_.appended[count] = {row, own + cached, length - cached};
+      host_.histories[count] = {own, length};
+      batch.encoder.sentences[count] = {search.source_row, static_cast<int>(prompt.source.size())};
+      batch.decoder.sentences[count++] = {row, length - cached};
+      row = Put(batch.decoder, row, fresh, cached);
+    }
+  }
+  batch.header->sequences = count;
+  decoding_.appended.count = count;
+  device_.batch.decoder.rows = backend_.RowsToCompute(row, capacity_);
+}
+
+void SearchBatch::Upload() {
+  PackSources();
+  PackHypotheses();
+  started_ = true;
+  backend_.Upload(device_memory_.data(), host_memory_.data(), host_memory_.size());
+}
+
+std::string_view SearchBatch::choices() const {
+  return {host_choices_.As<char>(), sizeof(int32_t) * 2 * width_ * device_.batch.decoder.rows};
+}
+
+void SearchBatch::Download() {
+  backend_.Download(host_choices_.data(), device_choices_.data(), std::ssize(choices()));
+}
+
+void SearchBatch::Advance(std::string_view heads_choices) {
+  std::memcpy(host_choices_.data(), heads_choices.data(), heads_choices.size());
+  const RowSpan* rows = host_.batch.decoder.sentences;
+  std::vector<BeamSearch::Choices> choices;
+  for (Search& search : searches_) {
+    choices.resize(search.beam.live().size());
+    for (BeamSearch::Choices& own : choices) {
+      const int64_t at = int64_t{2} * width_ * (rows->first + rows->length - 1);
+      own = {std::span(host_choices_.As<int32_t>() + at, width_),
+             std::span(host_choices_.As<float>() + at + width_, width_)};
+      ++rows;
+    }
+    search.beam.Advance(choices);
+    if (search.beam.live().empty()) *search.result = search.beam.best();
+  }
+  std::erase_if(searches_, [](const Search& search) { return search.beam.live().empty(); });
+}
+
+}  // namespace deeppipe

@@ -1,0 +1,101 @@
+// Packs several beam searches into one micro-batch, and holds their key-value cache.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "engine/stages.h"
+#include "infer/beam_search.h"
+#include "model/decoding.h"
+
+namespace deeppipe {
+
+struct Prompt {
+  std::vector<int32_t> source;  // Empty for a language model.
+  std::vector<int32_t> prefix;  // The decoder's first inputs: the end of sentence, and any more.
+  int max_tokens = 0;           // To add, with the end of sentence.
+
+  // The most tokens that the decoder will have read. Neither it nor the source exceeds the
+  // capacity.
+  int HistoryRows() const { return static_cast<int>(prefix.size()) + max_tokens - 1; }
+};
+
+struct DecodingOptions {
+  SearchOptions search;
+  int most_history_rows = 0;  // Of any prompt.
+};
+
+// Every rank runs the same searches on the same choices, so only those choices travel.
+class SearchBatch {
+ public:
+  // What a batch needs to know of the model and of this rank's part of it.
+  struct Model {
+    const ModelSpec& spec;
+    const Stages& stages;
+    int32_t eos = 0;
+  };
+  SearchBatch(const Model& model, const DecodingOptions& options, Backend& backend);
+
+  // What this rank's caches take.
+  static int64_t CacheBytes(const Model& model, const DecodingOptions& options);
+
+  // Starts a search that will write `result`, unless the batch is too full. It must be idle or not
+  // yet have run, and the arguments must outlive the search.
+  bool TryAdd(const Prompt& prompt, std::vector<int32_t>& result);
+  bool idle() const { return searches_.empty(); }
+
+  // One pass: upload it, run the stages on it, download on the head's rank, and advance.
+  void Upload();
+  const Batch& batch() const { return device_.batch; }
+  const Decoding& decoding() const { return decoding_; }
+  void Download();
+  std::string_view choices() const;
+  void Advance(std::string_view heads_choices);
+
+ private:
+  struct Search {
+    const Prompt* prompt;
+    std::vector<int32_t>* result;
+    BeamSearch beam;
+    int source_row;
+    int history_row;
+  };
+  // The same layout on the host and on the back end.
+  struct Input {
+    Batch batch;
+    RowSpan* histories = nullptr;
+    RowMove* inherited = nullptr;
+    RowMove* appended = nullptr;
+
+    static Input Bind(Arena& arena, int capacity);
+  };
+  struct Used {
+    int source_rows = 0;
+    int prefix_rows = 0;
+    int history_rows = 0;
+  };
+  void PackSources();
+  void PackHypotheses();
+
+  Backend& backend_;
+  SearchOptions options_;
+  int capacity_;
+  int history_capacity_;
+  int width_;  // Choices for each row.
+  Buffer cache_memory_;
+  std::vector<LayerCache> caches_;
+  Buffer host_memory_;
+  Buffer device_memory_;
+  Buffer host_choices_;
+  Buffer device_choices_;
+  Input host_;
+  Input device_;
+  Decoding decoding_;
+  std::vector<Search> searches_;
+  Used used_;
+  bool started_ = false;
+};
+
+}  // namespace deeppipe

@@ -1,0 +1,99 @@
+// `deeppipe plan`: will it fit, and how fast?
+#include <fmt/core.h>
+
+#include <limits>
+
+#include "engine/input.h"
+#include "engine/planning/costs.h"
+#include "launch/command.h"
+#include "launch/flags.h"
+#include "launch/output_file.h"
+#include "parallel/schedule/memory.h"
+#include "parallel/schedule/plan_file.h"
+#include "parallel/simulate/trace.h"
+#include "runtime/io/files.h"
+#include "study/forecast/forecast_report.h"
+#include "study/forecast/profiler.h"
+
+DECLARE_string(cluster);
+DECLARE_string(trace);
+
+namespace deeppipe {
+namespace {
+
+Forecast ForecastOrAdvise(const ForecastRequest& request) {
+  try {
+    return MakeForecast(request);
+  } catch (const OutOfMemory& error) {
+    const std::optional<ReplicaCount> other =
+        FindFasterReplicaCount(request, std::numeric_limits<double>::infinity());
+    if (!other) throw;
+    throw UserError("{}. It also fits these ranks with pipeline.data_parallel={}", error.what(),
+                    other->replicas);
+  }
+}
+
+void Report(const ForecastRequest& request) {
+  const Forecast forecast = ForecastOrAdvise(request);
+  const std::optional<ReplicaCount> faster =
+      FindFasterReplicaCount(request, forecast.time.step_seconds());
+  if (!FLAGS_out.empty()) WriteFile(FLAGS_out, PlanFileText(forecast.plan));
+  if (!FLAGS_trace.empty()) {
+    WriteTrace(FLAGS_trace, forecast.plan,
+               std::array{PredictedStep(forecast.chain, forecast.machines, forecast.plan)});
+  }
+  fmt::print("{}", (FLAGS_json ? ForecastJson : ForecastText)(request, forecast, faster));
+}
+
+int Plan(const Invocation& invocation) {
+  constexpr double kMeasuringSeconds = 2.5;
+  World& world = invocation.world;
+  Workload workload;
+  proto::Cluster cluster;
+  world.Together(
+      [&] {
+        Input input = ResolveInput(ReadConfig(FLAGS_config, invocation.overrides),
+                                   FLAGS_data.empty() ? "synthetic" : FLAGS_data);
+        CheckLayout(input.config, FLAGS_ranks);
+        workload = MeasureWorkload(std::move(input));
+        if (!world.is_coordinator()) return;
+        CheckOutputFile(FLAGS_out, "--out", {FLAGS_config, FLAGS_cluster});
+        CheckOutputFile(FLAGS_trace, "--trace",
+                        {FLAGS_config, FLAGS_cluster, workload.config.pipeline().plan()});
+        if (!FLAGS_cluster.empty()) cluster = ReadCluster(FLAGS_cluster);
+      },
+      "the config to be read");
+  if (FLAGS_cluster.empty()) {
+    Profiler profiler(world, workload.config.runtime());
+    profiler.AddSample(workload, FLAGS_ranks, kMeasuringSeconds);
+    cluster = profiler.cluster();
+  }
+  const Steering steering =
+      FLAGS_cluster.empty() ? Steering::kByTypicalCosts : Steering::kByCluster;
+  world.Together(
+      [&] {
+        if (world.is_coordinator()) Report({workload, cluster, FLAGS_ranks, steering});
+      },
+      "the plan");
+  return 0;
+}
+
+const CommandRegistration kPlan({
+    .name = "plan",
+    .summary = "Say whether a job will fit and how fast it will run, without building it.",
+    .example = "deeppipe plan --ranks=32 --cluster=examples/clusters/h100.txtpb \\\n"
+               "      model.encoder_layers=500 model.decoder_layers=500 train.microbatches=64",
+    .flags = {{"config", "FILE.txtpb", "Config keys; key=value arguments override them."},
+              {"data", "DATA", "The corpus, for its vocabulary and sentence lengths."},
+              {"ranks", "N", "The job's ranks, over all replicas.", true},
+              {"cluster", "FILE.txtpb", "The machines. Without it, this one is measured."},
+              {"json", "", "Print JSON."},
+              {"out", "PLAN.txtpb", "Write the plan, to edit or to use as pipeline.plan."},
+              {"trace", "FILE.json", "Write the predicted step's timeline, for Perfetto."}},
+    .takes_overrides = true,
+    .all_ranks = true,
+    .run = Plan,
+});
+
+}  // namespace
+}  // namespace deeppipe

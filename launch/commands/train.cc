@@ -1,0 +1,91 @@
+// `deeppipe train`
+#include <unistd.h>
+
+#include <csignal>
+#include <string_view>
+#include <tuple>
+
+#include "engine/input.h"
+#include "launch/command.h"
+#include "launch/flags.h"
+#include "launch/output_file.h"
+#include "train/training_run.h"
+
+DEFINE_string(cluster, "", "");
+DEFINE_string(gradients, "", "");
+DEFINE_string(trace, "", "");
+DEFINE_bool(time_operations, false, "");
+
+namespace deeppipe {
+namespace {
+
+constexpr int kExitStopped = 75;  // EX_TEMPFAIL: run the same command again.
+
+volatile std::sig_atomic_t stop_signalled = 0;
+volatile std::sig_atomic_t announces_stop = 0;
+
+// A step may outlast the user's patience, or the two seconds that mpirun grants after Ctrl-C.
+void RequestStop(int signal) {
+  stop_signalled = 1;
+  if (signal == SIGINT) std::signal(SIGINT, SIG_DFL);
+  if (announces_stop == 0 || signal == SIGUSR1) return;
+  const std::string_view note =
+      signal == SIGINT
+          ? "\ndeeppipe: stopping after this step. Ctrl-C again loses the unsaved steps\n"
+          : "\ndeeppipe: stopping after this step. If the launcher does not wait, the unsaved "
+            "steps are lost; SIGUSR1 has no such limit\n";
+  std::ignore = write(STDERR_FILENO, note.data(), note.size());
+}
+
+void CatchSignals() {
+  for (const int signal : {SIGINT, SIGUSR1, SIGTERM}) std::signal(signal, RequestStop);
+}
+
+int Train(const Invocation& invocation) {
+  TrainingRequest request = {.data = FLAGS_data,
+                             .out = FLAGS_out,
+                             .gradients = FLAGS_gradients,
+                             .cluster = FLAGS_cluster,
+                             .trace = FLAGS_trace,
+                             .time_operations = FLAGS_time_operations,
+                             .stop_requested = [] { return stop_signalled != 0; }};
+  World& world = invocation.world;
+  announces_stop = world.is_coordinator() ? 1 : 0;
+  world.Together(
+      [&] {
+        request.config = ReadConfig(FLAGS_config, invocation.overrides);
+        for (const auto& [file, flag] :
+             {std::pair{request.trace, "--trace"}, {request.gradients, "--gradients"}}) {
+          // The run's own folder may be yet to come.
+          if (!world.is_coordinator() || file.parent_path() / "" == request.out / "") continue;
+          CheckOutputFile(file, flag, {FLAGS_config, FLAGS_cluster});
+        }
+      },
+      "the config to be read");
+  world.set_timeout_seconds(request.config.runtime().timeout_seconds());
+  if (RunTraining(world, request) == TrainingOutcome::kFinished) return 0;
+  if (request.config.train().save()) return kExitStopped;
+  throw SharedError("the run was stopped, and train.save=false leaves nothing to resume", false);
+}
+
+const CommandRegistration kTrain({
+    .name = "train",
+    .summary = "Train a model, or resume the run in --out.",
+    .example = "mpirun -n 2 deeppipe train --data=data --out=run model.encoder_layers=500 \\\n"
+               "      model.decoder_layers=500 train.steps=200",
+    .flags = {{"config", "FILE.txtpb", "Config keys; key=value arguments override them."},
+              {"data", "DATA", "The --out of `deeppipe prepare`, or `synthetic` for timing.", true},
+              {"out", "RUN", "The run's folder: config, checkpoints and metrics.", true},
+              {"gradients", "FILE", "Write the last step's raw gradients, as safetensors."},
+              {"cluster", "FILE.txtpb", "Plan by the costs that `deeppipe profile` measured."},
+              {"trace", "FILE.json", "Write the last step's timeline, for Perfetto."},
+              {"time_operations", "", "Print each operation's time and rate, beside the ceiling."}},
+    .takes_overrides = true,
+    .lists_keys = true,
+    .all_ranks = true,
+    .before_start = CatchSignals,
+    .run = Train,
+});
+
+}  // namespace
+}  // namespace deeppipe

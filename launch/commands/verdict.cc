@@ -1,0 +1,114 @@
+// `deeppipe verdict`
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <chrono>
+#include <set>
+#include <sstream>
+
+#include "engine/messages.h"
+#include "launch/command.h"
+#include "launch/flags.h"
+#include "launch/verdict/parts.h"
+#include "launch/verdict/report.h"
+#include "runtime/error.h"
+#include "runtime/io/files.h"
+
+DEFINE_string(operations, "", "");
+DEFINE_string(parts, "", "");
+DEFINE_string(peer, "", "");
+DEFINE_bool(tiny, false, "");
+
+namespace deeppipe::verdict {
+namespace {
+
+// Those that `names` lists with commas, or all.
+std::vector<Part> ChosenParts(const std::string& names) {
+  std::vector<std::string_view> known;
+  for (const Part& part : Parts()) known.push_back(part.name);
+  std::set<std::string, std::less<>> wanted;
+  std::istringstream list(names);
+  for (std::string name; std::getline(list, name, ',');) {
+    if (std::ranges::find(known, name) == known.end()) {
+      throw UserError("--parts names \"{}\"; the parts are {}", name, fmt::join(known, ", "));
+    }
+    wanted.insert(name);
+  }
+  std::vector<Part> parts;
+  std::ranges::copy_if(Parts(), std::back_inserter(parts), [&](const Part& part) {
+    return names.empty() || wanted.contains(part.name);
+  });
+  return parts;
+}
+
+Finding Attempt(const Part& part, Jobs& jobs, Report& report) {
+  try {
+    return part.run(jobs);
+  } catch (const RanksOutOfStep& error) {
+    report.Set(part.name, {Status::kFailed, error.what()});
+    throw;
+  } catch (const std::exception& error) {
+    return {Status::kFailed, error.what()};
+  }
+}
+
+// The coordinator's, unless another rank failed.
+Finding Agree(World& world, Finding own) {
+  const std::vector<std::string> failures =
+      world.AllGather(own.status == Status::kFailed ? own.detail : "", "a part of the verdict");
+  for (int rank = 1; rank < world.size() && own.status != Status::kFailed; ++rank) {
+    if (!failures[rank].empty()) own = {Status::kFailed, world.Name(rank) + ": " + failures[rank]};
+  }
+  return own;
+}
+
+int Verdict(const Invocation& invocation) {
+  World& world = invocation.world;
+  const Options options = {.out = FLAGS_out.empty() ? "deeppipe-verdict" : FLAGS_out,
+                           .operations = FLAGS_operations,
+                           .peer = FLAGS_peer,
+                           .tiny = FLAGS_tiny};
+  std::vector<Part> parts;
+  world.Together([&] { parts = ChosenParts(FLAGS_parts); }, "the verdict's parts");
+  world.Together([&] { CreateOutputFolder(options.out); }, "the verdict's folder");
+  Jobs jobs(world, options);
+  Report report(world.is_coordinator() ? options.out : "");
+  for (const Part& part : parts) report.Set(part.name, {Status::kSkipped, "not reached"});
+
+  for (const Part& part : parts) {
+    if (part.needs_gpu && !jobs.no_gpu().empty()) {
+      report.Set(part.name, {Status::kSkipped, "no GPU"});
+      continue;
+    }
+    Say(world, "verdict: {}", part.name);
+    // What the files say if the launcher ends the job.
+    report.Set(part.name, {Status::kFailed, "the job ended during this part"});
+    jobs.Allow(part.seconds);
+    const auto start = std::chrono::steady_clock::now();
+    const Finding finding = Agree(world, Attempt(part, jobs, report));
+    report.Set(part.name, finding,
+               std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  }
+  if (world.is_coordinator()) fmt::print("{}", report.Table());
+  // A launcher ends every rank once one has failed.
+  std::fflush(stdout);
+  const bool clean = !world.Broadcast(report.clean() ? "clean" : "", "the verdict").empty();
+  if (!jobs.no_gpu().empty()) throw SharedError(jobs.no_gpu(), /*bad_input=*/true);
+  return clean ? 0 : 1;
+}
+
+const CommandRegistration kVerdict({
+    .name = "verdict",
+    .summary = "Test and time the GPUs of a machine or a cluster, in up to eight minutes.",
+    .example = "srun --mpi=pmix deeppipe verdict --out=checked",
+    .flags = {{"out", "DIR", "For verdict.txt, verdict.json and the logs (deeppipe-verdict)."},
+              {"parts", "A,B", "Run only these parts, named as in its table."},
+              {"operations", "FILE", "The operation tests: build/tests/cuda/gpu_test."},
+              {"peer", "FILE", "The script that times torchscale: tools/benchmarks/gpu_peer.py."},
+              {"tiny", "", "Use tiny models. It checks the set-up, and its speeds mean nothing."}},
+    .all_ranks = true,
+    .run = Verdict,
+});
+
+}  // namespace
+}  // namespace deeppipe::verdict

@@ -1,0 +1,251 @@
+#include "model/branch/attention.h"
+
+#include "model/decoding.h"
+#include "model/observer.h"
+#include "model/parameters/projection.h"
+
+namespace deeppipe {
+namespace {
+
+using enum Lifetime;
+
+// Queries and keys only choose among the values, so they start and learn as in a shallow model.
+ProjectionSlice Queries(const SublayerPlace& place) {
+  return {place.name + ".q_proj", place.spec.hidden, Reach::kIndirect};
+}
+ProjectionSlice Keys(const SublayerPlace& place) {
+  return {place.name + ".k_proj", place.spec.hidden, Reach::kIndirect};
+}
+ProjectionSlice Values(const SublayerPlace& place) {
+  return {place.name + ".v_proj", place.spec.hidden, Reach::kBranch};
+}
+
+// In `pair`, the keys are the left half and the values are the right half.
+struct QueriesAndPairs {
+  Tensor queries;
+  Tensor pair;
+
+  Tensor keys() const { return pair.Cols(0, pair.cols / 2); }
+  Tensor values() const { return pair.Cols(pair.cols / 2, pair.cols / 2); }
+};
+
+// What both branches do once they have queries, keys and values: attend, and project the result.
+class AttentionCore {
+ public:
+  struct Views {
+    Tensor log_sum;
+    Tensor context;
+    Tensor d_context;
+  };
+
+  AttentionCore(const SublayerPlace& place, Stack key_stack)
+      : spec_(place.spec),
+        layer_(place.layer),
+        key_stack_(key_stack),
+        dropout_site_(place.dropout_site),
+        out_(Projection::ToStream(place, place.spec.hidden, place.name + ".out_proj")) {}
+
+  int width() const { return spec_.hidden; }
+
+  // The layer's caches if the pass is decoding with them, and otherwise null.
+  const LayerCache* CacheIn(const Pass& pass) const {
+    const bool cached = pass.decoding != nullptr && layer_.stack == Stack::kDecoder;
+    return cached ? &pass.decoding->caches[layer_.index] : nullptr;
+  }
+
+  Arithmetic ArithmeticFor(double queries, double keys, double input_projections) const {
+    const double attention = 2 * queries * keys * width();
+    return {.projections = input_projections + queries * out_.weights(),
+            .attention = attention,
+            .masked = causal() ? attention / 2 : 0};
+  }
+
+  Views Bind(Binder& memory) const {
+    return {memory.Floats(kFromForward, spec_.heads), memory.Operand(kFromForward, width()),
+            memory.Operand(kDuringBackward, width())};
+  }
+
+  AttentionArgs Args(const Pass& pass, const Views& views, const QueriesAndPairs& inputs) const {
+    return {.batch = pass.batch.header,
+            .queries = pass.batch.side(layer_.stack).sentences,
+            .keys = pass.batch.side(key_stack_).sentences,
+            .heads = spec_.heads,
+            .causal = causal(),
+            .dropout = pass.DropoutAt(dropout_site_, spec_.attention_dropout),
+            .q = inputs.queries,
+            .k = inputs.keys(),
+            .v = inputs.values(),
+            .out = views.context,
+            .log_sum = views.log_sum};
+  }
+
+  void Forward(const Pass& pass, const AttentionArgs& args, const Tensor& output) const {
+    pass.backend.Attention(args);
+    if (pass.observer != nullptr) pass.observer->AtAttention(layer_, key_stack_, args);
+    out_.Forward(pass, {.x = args.out, .y = output});
+  }
+
+  struct Flows {
+    QueriesAndPairs inputs;
+    QueriesAndPairs d_inputs;
+    Tensor d_output;
+  };
+  void Backward(const Pass& pass, const Views& views, const Flows& flows, Halves& halves) const {
+    halves.Weight([&] { out_.BackwardWeight(pass, views.context, flows.d_output); });
+    halves.Input([&] {
+      out_.BackwardInput(pass, {.dy = flows.d_output, .dx = views.d_context});
+      pass.backend.AttentionBackward({.forward = Args(pass, views, flows.inputs),
+                                      .d_out = views.d_context,
+                                      .dq = flows.d_inputs.queries,
+                                      .dk = flows.d_inputs.keys(),
+                                      .dv = flows.d_inputs.values()});
+    });
+  }
+
+ private:
+  bool causal() const { return key_stack_ == Stack::kDecoder; }
+
+  const ModelSpec& spec_;
+  LayerId layer_;
+  Stack key_stack_;
+  uint32_t dropout_site_;
+  Projection out_;
+};
+
+class SelfAttention final : public Branch {
+ public:
+  explicit SelfAttention(const SublayerPlace& place)
+      : in_(place, place.spec.hidden, {Queries(place), Keys(place), Values(place)}),
+        core_(place, place.layer.stack) {}
+
+  Arithmetic ArithmeticFor(Lengths lengths) const override {
+    return core_.ArithmeticFor(lengths.own, lengths.own, lengths.own * in_.weights());
+  }
+  CacheWidths cache_widths() const override { return {.history = pair_width()}; }
+  void Reserve(Binder& memory) const override { Bind(memory); }
+
+  void Forward(const Pass& pass, Binder& memory, const Tensor& input,
+               const Tensor& output) const override {
+    const Views views = Bind(memory);
+    in_.Forward(pass, {.x = input, .y = views.projected});
+    const QueriesAndPairs fresh = Slices(views.projected);
+    const LayerCache* cache = core_.CacheIn(pass);
+    if (cache == nullptr) return core_.Forward(pass, core_.Args(pass, views.core, fresh), output);
+
+    const Decoding& decoding = *pass.decoding;
+    const Tensor& history = cache->history;
+    pass.backend.CopyRows({decoding.inherited.moves, decoding.inherited.count, history, history});
+    pass.backend.CopyRows({decoding.appended.moves, decoding.appended.count, fresh.pair, history});
+    AttentionArgs args = core_.Args(pass, views.core, {fresh.queries, history});
+    args.keys = decoding.histories;
+    core_.Forward(pass, args, output);
+  }
+
+  void Backward(const Pass& pass, Binder& memory, const BranchGradients& gradients,
+                Halves& halves) const override {
+    const Views views = Bind(memory);
+    core_.Backward(pass, views.core,
+                   {Slices(views.projected), Slices(views.d_projected), gradients.d_output},
+                   halves);
+    halves.Weight([&] { in_.BackwardWeight(pass, gradients.input, views.d_projected); });
+    halves.Input([&] {
+      in_.BackwardInput(
+          pass,
+          {.dy = views.d_projected, .dx = gradients.d_input, .accumulate = gradients.accumulate});
+    });
+  }
+
+ private:
+  struct Views {
+    Tensor projected;
+    Tensor d_projected;
+    AttentionCore::Views core;
+  };
+  Views Bind(Binder& memory) const {
+    return {memory.Operand(kFromForward, in_.width()), memory.Operand(kFromBackward, in_.width()),
+            core_.Bind(memory)};
+  }
+  int pair_width() const { return in_.width() - core_.width(); }
+  QueriesAndPairs Slices(const Tensor& fused) const {
+    return {fused.Cols(0, core_.width()), fused.Cols(core_.width(), pair_width())};
+  }
+
+  Projection in_;
+  AttentionCore core_;
+};
+
+class CrossAttention final : public Branch {
+ public:
+  explicit CrossAttention(const SublayerPlace& place)
+      : queries_(place, place.spec.hidden, {Queries(place)}),
+        pair_(place, place.spec.hidden, {Keys(place), Values(place)}),
+        core_(place, Stack::kEncoder) {}
+
+  Arithmetic ArithmeticFor(Lengths lengths) const override {
+    return core_.ArithmeticFor(lengths.own, lengths.source,
+                               lengths.own * queries_.weights() + lengths.source * pair_.weights());
+  }
+  CacheWidths cache_widths() const override { return {.source = pair_.width()}; }
+  void Reserve(Binder& memory) const override { Bind(memory); }
+
+  void Forward(const Pass& pass, Binder& memory, const Tensor& input,
+               const Tensor& output) const override {
+    Views views = Bind(memory);
+    queries_.Forward(pass, {.x = input, .y = views.inputs.queries});
+    if (const LayerCache* cache = core_.CacheIn(pass)) views.inputs.pair = cache->source;
+    // After a search's first pass the encoder has no rows, and the cache has their keys and values.
+    if (pass.memory.rows > 0) {
+      pair_.Forward(pass, {.x = pass.memory, .y = views.inputs.pair.Rows(0, pass.memory.rows)});
+    }
+    core_.Forward(pass, core_.Args(pass, views.core, views.inputs), output);
+  }
+
+  void Backward(const Pass& pass, Binder& memory, const BranchGradients& gradients,
+                Halves& halves) const override {
+    const Views views = Bind(memory);
+    core_.Backward(pass, views.core, {views.inputs, views.d_inputs, gradients.d_output}, halves);
+    halves.Weight([&] {
+      queries_.BackwardWeight(pass, gradients.input, views.d_inputs.queries);
+      pair_.BackwardWeight(pass, pass.memory, views.d_inputs.pair);
+    });
+    halves.Input([&] {
+      // Every layer adds into one running sum. A sum for each stage would depend on the partition.
+      pair_.BackwardInput(pass, {.dy = views.d_inputs.pair,
+                                 .dx = pass.RowsOf(pass.scratch.d_flow.memory, Stack::kEncoder),
+                                 .accumulate = true});
+      queries_.BackwardInput(pass, {.dy = views.d_inputs.queries,
+                                    .dx = gradients.d_input,
+                                    .accumulate = gradients.accumulate});
+    });
+  }
+
+ private:
+  struct Views {
+    QueriesAndPairs inputs;
+    QueriesAndPairs d_inputs;
+    AttentionCore::Views core;
+  };
+  Views Bind(Binder& memory) const {
+    const auto take = [&](Lifetime lifetime) {
+      return QueriesAndPairs{memory.Operand(lifetime, queries_.width()),
+                             memory.SourceOperand(lifetime, pair_.width())};
+    };
+    return {take(kFromForward), take(kFromBackward), core_.Bind(memory)};
+  }
+
+  Projection queries_;
+  Projection pair_;
+  AttentionCore core_;
+};
+
+}  // namespace
+
+std::unique_ptr<Branch> MakeSelfAttention(const SublayerPlace& place) {
+  return std::make_unique<SelfAttention>(place);
+}
+
+std::unique_ptr<Branch> MakeCrossAttention(const SublayerPlace& place) {
+  return std::make_unique<CrossAttention>(place);
+}
+
+}  // namespace deeppipe

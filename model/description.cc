@@ -1,0 +1,59 @@
+#include "model/description.h"
+
+#include "model/section.h"
+
+namespace deeppipe {
+
+ModelDescription::ModelDescription(const ModelSpec& spec) : spec_(spec) {
+  TensorTable table(spec);
+  for (const Stack stack : kStacks) {
+    if (spec.depth.of(stack) == 0) continue;
+    Sublayer::AddLayer(spec_, {stack, 0}, table, layers_[static_cast<int>(stack)]);
+  }
+  extents_ = {.precision = spec.precision,
+              .rows = spec.capacity,
+              .hidden = spec.hidden,
+              .widest = table.most_matrix_rows(),
+              .heads = spec.heads,
+              .vocabulary = spec.vocabulary};
+}
+
+CacheWidths ModelDescription::DecoderCacheWidths() const {
+  CacheWidths widths;
+  for (const Sublayer& sublayer : layer(Stack::kDecoder)) {
+    widths.history += sublayer.branch().cache_widths().history;
+    widths.source += sublayer.branch().cache_widths().source;
+  }
+  return widths;
+}
+
+double ModelDescription::TrainingFlops(int source_tokens, int target_tokens) const {
+  const double source = source_tokens;
+  const double target = target_tokens;
+  double multiply_adds = target * spec_.hidden * spec_.vocabulary;
+  for (const Stack stack : kStacks) {
+    const Lengths lengths = {.own = stack == spec_.last_stack() ? target : source,
+                             .source = source};
+    for (const Sublayer& sublayer : layer(stack)) {
+      const Arithmetic own = sublayer.branch().ArithmeticFor(lengths);
+      multiply_adds += spec_.depth.of(stack) * (own.projections + own.attention - own.masked);
+    }
+  }
+  return 3 * 2 * multiply_adds;  // F, B and W each multiply and add.
+}
+
+int64_t CountParameters(const ModelSpec& spec) {
+  int64_t total = spec.share_embeddings ? int64_t{spec.vocabulary} * spec.hidden : 0;
+  int64_t own = 0;
+  for (int unit = 0; unit < spec.units(); ++unit) {
+    if (!RepeatsTheUnitBefore(spec, unit)) {
+      TensorTable table(spec);
+      const Section section(spec, {unit, 1}, table);
+      own = table.parameter_count() - table.shared_embeddings().value_or(Parameter{}).size();
+    }
+    total += own;
+  }
+  return total;
+}
+
+}  // namespace deeppipe

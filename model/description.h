@@ -1,0 +1,40 @@
+// Answers questions about a model's sizes and arithmetic, without building all of its layers.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "model/sublayer.h"
+
+namespace deeppipe {
+
+// Builds one layer of each stack, with no memory, and asks it. The stack's other layers are alike.
+class ModelDescription {
+ public:
+  explicit ModelDescription(const ModelSpec& spec);
+  ModelDescription(const ModelDescription&) = delete;
+  ModelDescription& operator=(const ModelDescription&) = delete;
+
+  // The sublayers of one layer. There are none if the model lacks the stack.
+  std::span<const Sublayer> layer(Stack stack) const { return layers_[static_cast<int>(stack)]; }
+
+  const Extents& extents() const { return extents_; }
+  // The widths of one decoder layer's caches.
+  CacheWidths DecoderCacheWidths() const;
+  // The multiplications and additions of training on one example, with no padding or recomputation.
+  double TrainingFlops(int source_tokens, int target_tokens) const;
+
+ private:
+  ModelSpec spec_;
+  std::array<std::vector<Sublayer>, 2> layers_;
+  Extents extents_;
+};
+
+inline Extents ExtentsOf(const ModelSpec& spec) { return ModelDescription(spec).extents(); }
+
+// Counts the whole model's parameters, and a shared table only once.
+int64_t CountParameters(const ModelSpec& spec);
+
+}  // namespace deeppipe

@@ -1,0 +1,163 @@
+#include "model/parameters/tensor_table.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <utility>
+
+#include "runtime/arena.h"
+#include "runtime/random.h"
+
+namespace deeppipe {
+namespace {
+
+constexpr const char* kSharedEmbeddingsName = "embed_tokens.weight";
+// A stack of up to this many layers learns at the full rate.
+constexpr double kShallowLayers = 6;
+
+std::string NameOfUse(const ModelSpec& spec, EmbeddingUse use) {
+  if (use == EmbeddingUse::kEncoderInput) return "encoder.embed_tokens.weight";
+  if (use == EmbeddingUse::kDecoderInput) return "decoder.embed_tokens.weight";
+  return std::string(NameOf(spec.last_stack())) + ".output_projection.weight";
+}
+
+double MatrixGain(const ModelSpec& spec, LayerId layer, Reach reach) {
+  const ResidualScheme& scheme = spec.scheme(layer.stack);
+  const double gain =
+      scheme.shrinks_low_layers ? 1.0 / (spec.depth.of(layer.stack) - layer.index) : 1;
+  return reach == Reach::kIndirect ? gain : gain * scheme.beta;
+}
+
+double RateScale(const ModelSpec& spec, Stack stack, Reach reach) {
+  if (!spec.depth_scaled_lr || reach == Reach::kIndirect) return 1;
+  const RatePowers powers = spec.scheme(stack).rate_powers;
+  return std::pow(std::min(1.0, kShallowLayers / spec.depth.of(stack)),
+                  reach == Reach::kStream ? powers.stream : powers.branch);
+}
+
+}  // namespace
+
+std::vector<EmbeddingUse> EmbeddingUses(const ModelSpec& spec) {
+  std::vector<EmbeddingUse> uses;
+  if (spec.depth.encoder > 0) uses.push_back(EmbeddingUse::kEncoderInput);
+  if (spec.depth.decoder > 0) uses.push_back(EmbeddingUse::kDecoderInput);
+  uses.push_back(EmbeddingUse::kOutput);
+  return uses;
+}
+
+TensorInfo TensorTable::Describe(std::optional<LayerId> layer,
+                                 const TensorDeclaration& declared) const {
+  TensorInfo tensor = {.name = layer ? layer->Prefix() + declared.name : declared.name,
+                       .shape = declared.shape,
+                       .role = declared.role,
+                       .layer = layer,
+                       .first = size_};
+  if (layer) tensor.lr_scale = static_cast<float>(RateScale(spec_, layer->stack, declared.reach));
+  switch (declared.role) {
+    case Role::kEmbeddings:
+      tensor.deviation = static_cast<float>(1 / std::sqrt(declared.shape[1]));
+      break;
+    case Role::kMatrix: {
+      const double xavier =
+          std::sqrt(2.0 / static_cast<double>(declared.shape[0] + declared.shape[1]));
+      const double gain = layer ? MatrixGain(spec_, *layer, declared.reach) : 1;
+      tensor.deviation = static_cast<float>(gain * xavier);
+      break;
+    }
+    case Role::kGain:
+      tensor.mean = 1;
+      break;
+    case Role::kBias:
+    case Role::kGate:
+      break;
+  }
+  return tensor;
+}
+
+void TensorTable::AddSegments(int64_t first, float lr_scale) {
+  for (; first < size_; first += kMaxSegmentSize) {
+    const auto size = static_cast<int32_t>(std::min<int64_t>(kMaxSegmentSize, size_ - first));
+    segments_.push_back({first, size, lr_scale});
+  }
+}
+
+Parameter TensorTable::Add(std::optional<LayerId> layer,
+                           const std::vector<TensorDeclaration>& tensors) {
+  const int64_t first = size_;
+  // Neighbours with one role and one rate share their segments.
+  int64_t run_first = first;
+  for (const TensorDeclaration& declared : tensors) {
+    TensorInfo tensor = Describe(layer, declared);
+    if (size_ > first &&
+        (tensors_.back().role != tensor.role || tensors_.back().lr_scale != tensor.lr_scale)) {
+      AddSegments(std::exchange(run_first, size_), tensors_.back().lr_scale);
+    }
+    size_ += tensor.size();
+    tensors_.push_back(std::move(tensor));
+  }
+  AddSegments(run_first, tensors_.back().lr_scale);
+
+  const std::vector<int64_t>& shape = tensors.front().shape;
+  const int64_t elements = size_ - first;
+  const int64_t cols = shape.size() > 1 ? shape[1] : elements;
+  const Parameter parameter = {first, static_cast<int>(elements / cols), static_cast<int>(cols)};
+  if (tensors.front().role == Role::kMatrix) {
+    most_matrix_rows_ = std::max(most_matrix_rows_, parameter.rows);
+  }
+  parameter_count_ += elements;
+  // The bf16 copy has the same offsets, and must be aligned too.
+  size_ = RoundUp(size_, kAlignment / SizeOf(DType::kBf16));
+  return parameter;
+}
+
+Parameter TensorTable::AddEmbeddingsNamed(const std::string& name) {
+  return Add(std::nullopt, {{name, {spec_.vocabulary, spec_.hidden}, Role::kEmbeddings}});
+}
+
+void TensorTable::PlaceSharedEmbeddings() {
+  if (shared_embeddings_) return;
+  shared_tensor_ = static_cast<int>(tensors_.size());
+  shared_embeddings_ = AddEmbeddingsNamed(kSharedEmbeddingsName);
+}
+
+Parameter TensorTable::AddEmbeddings(EmbeddingUse use) {
+  if (!spec_.share_embeddings) return AddEmbeddingsNamed(NameOfUse(spec_, use));
+  shared_uses_.push_back({use, tensors_.size()});
+  PlaceSharedEmbeddings();
+  const std::vector<EmbeddingUse> uses = EmbeddingUses(spec_);
+  Parameter parameter = *shared_embeddings_;
+  parameter.use = static_cast<int>(std::ranges::find(uses, use) - uses.begin());
+  return parameter;
+}
+
+std::vector<ExportedName> TensorTable::ExportedNames() const {
+  std::vector<ExportedName> names;
+  auto shared = shared_uses_.begin();
+  for (size_t place = 0; place <= tensors_.size(); ++place) {
+    for (; shared != shared_uses_.end() && shared->tensors_before == place; ++shared) {
+      names.push_back({NameOfUse(spec_, shared->use), shared_tensor_});
+    }
+    if (place < tensors_.size() && std::cmp_not_equal(place, shared_tensor_)) {
+      names.push_back({tensors_[place].name, static_cast<int>(place)});
+    }
+  }
+  return names;
+}
+
+const TensorInfo& TensorTable::TensorOf(const Segment& segment) const {
+  return std::ranges::upper_bound(tensors_, segment.first, {}, &TensorInfo::first)[-1];
+}
+
+void InitialValues(const TensorInfo& tensor, uint64_t seed, std::span<float> values) {
+  std::ranges::fill(values, tensor.mean);
+  if (tensor.deviation == 0) return;
+  const uint64_t stream = StreamNamed(tensor.name);
+  for (size_t first = 0; first < values.size(); first += 4) {
+    const std::array<float, 4> normals = RandomNormals(seed, stream, first / 4);
+    for (size_t i = 0; i < normals.size() && first + i < values.size(); ++i) {
+      values[first + i] += tensor.deviation * normals[i];
+    }
+  }
+}
+
+}  // namespace deeppipe

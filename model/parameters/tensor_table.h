@@ -1,0 +1,126 @@
+// The one list of a model's tensors. For each it gives the name, the shape, the role, the initial
+// values, the learning rate, the names under which it is exported, and its place in flat buffers.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "model/spec.h"
+#include "runtime/function_ref.h"
+#include "runtime/operations.h"
+
+namespace deeppipe {
+
+enum class Role : uint8_t { kEmbeddings, kMatrix, kGain, kBias, kGate };
+
+// How a layer's tensor acts on the residual stream. The residual scheme starts and trains it by
+// this.
+enum class Reach : uint8_t {
+  kIndirect,  // It adds nothing itself, as with queries and keys. The depth does not change it.
+  kBranch,    // It scales or shifts values on their way through a branch.
+  kStream,    // It scales or shifts the stream, or the whole output of a branch.
+};
+
+// What a part of the model says about one of its tensors. The table works out the rest.
+struct TensorDeclaration {
+  std::string name;            // Within its layer, if it has one.
+  std::vector<int64_t> shape;  // A matrix is [out, in].
+  Role role = Role::kMatrix;
+  Reach reach = Reach::kIndirect;
+};
+
+struct TensorInfo {
+  std::string name;  // As checkpoints store it.
+  std::vector<int64_t> shape;
+  Role role = Role::kMatrix;
+  std::optional<LayerId> layer;
+  // Its elements start as independent normal draws.
+  float mean = 0;
+  float deviation = 0;
+  float lr_scale = 1;  // Multiplies the learning rate.
+  int64_t first = 0;   // Its first element in the flat buffers.
+
+  int64_t size() const { return shape[0] * (shape.size() > 1 ? shape[1] : 1); }
+  // The name of the same tensor in another layer. This one must have a layer.
+  std::string NameIn(LayerId other) const {
+    return other.Prefix() + name.substr(layer->Prefix().size());
+  }
+};
+
+// A name that torchscale has for a tensor. Shared embeddings have one for each of their uses.
+struct ExportedName {
+  std::string name;
+  int tensor = 0;  // Its place in the table.
+};
+
+// A matrix in the flat buffers. It may be several tensors end to end.
+struct Parameter {
+  int64_t first = 0;
+  int rows = 0;  // 0 for a parameter that the model lacks.
+  int cols = 0;
+  // Each use of the shared embeddings writes a gradient of its own. Gradient 0 is the usual one.
+  int use = 0;
+
+  int64_t size() const { return int64_t{rows} * cols; }
+};
+
+enum class EmbeddingUse : uint8_t { kEncoderInput, kDecoderInput, kOutput };
+// The uses that the model has, in model order.
+std::vector<EmbeddingUse> EmbeddingUses(const ModelSpec& spec);
+
+class TensorTable {
+ public:
+  explicit TensorTable(const ModelSpec& spec) : spec_(spec) {}
+
+  // Places the tensors end to end, as one matrix, or as one row if they are vectors.
+  Parameter Add(std::optional<LayerId> layer, const std::vector<TensorDeclaration>& tensors);
+  Parameter AddEmbeddings(EmbeddingUse use);
+  // Places the shared embeddings now, unless they have a place. Otherwise their first use does so.
+  void PlaceSharedEmbeddings();
+
+  const std::vector<TensorInfo>& tensors() const { return tensors_; }
+  // In model order.
+  std::vector<ExportedName> ExportedNames() const;
+  // Every parameter is cut in the same places, whatever else the table holds.
+  const std::vector<Segment>& segments() const { return segments_; }
+  // The tensor that a segment starts in. All of a segment has that tensor's layer, role and rate.
+  const TensorInfo& TensorOf(const Segment& segment) const;
+  const std::optional<Parameter>& shared_embeddings() const { return shared_embeddings_; }
+
+  // The elements of a flat buffer, with the gaps that align each parameter.
+  int64_t size() const { return size_; }
+  // The elements without those gaps.
+  int64_t parameter_count() const { return parameter_count_; }
+  int most_matrix_rows() const { return most_matrix_rows_; }
+
+ private:
+  struct SharedUse {
+    EmbeddingUse use;
+    size_t tensors_before;
+  };
+
+  TensorInfo Describe(std::optional<LayerId> layer, const TensorDeclaration& declared) const;
+  Parameter AddEmbeddingsNamed(const std::string& name);
+  void AddSegments(int64_t first, float lr_scale);
+
+  ModelSpec spec_;
+  std::vector<TensorInfo> tensors_;
+  std::vector<Segment> segments_;
+  std::optional<Parameter> shared_embeddings_;
+  int shared_tensor_ = -1;
+  std::vector<SharedUse> shared_uses_;
+  int64_t size_ = 0;
+  int64_t parameter_count_ = 0;
+  int most_matrix_rows_ = 0;
+};
+
+// Writes all of a tensor's values.
+using TensorSource = FunctionRef<void(const TensorInfo&, std::span<float>)>;
+
+// Writes a tensor's initial values, which depend on the seed, its name and nothing else.
+void InitialValues(const TensorInfo& tensor, uint64_t seed, std::span<float> values);
+
+}  // namespace deeppipe

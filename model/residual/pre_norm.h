@@ -1,0 +1,59 @@
+// Pre-LN, which computes x + f(LayerNorm(x)), and ends each stack with one more LayerNorm.
+#pragma once
+
+#include "model/parameters/layer_norm.h"
+#include "model/residual/residual.h"
+
+namespace deeppipe {
+
+class PreNorm final : public Residual {
+ public:
+  explicit PreNorm(const SublayerPlace& place) : hidden_(place.spec.hidden), norm_(place) {}
+
+  bool passes_stream_on() const override { return false; }
+  void Reserve(Binder& memory) const override { Bind(memory); }
+
+  void Forward(const Pass& pass, Binder& memory, const BranchForward& branch) const override {
+    const Tensor stream = pass.Stream(memory.stack());
+    norm_.Forward(pass, Bind(memory).norm, {.residual = stream, .operand = branch.input});
+    branch.run(branch.output);
+    pass.backend.AddNorm({.residual = stream,
+                          .branch = branch.output,
+                          .dropout = branch.dropout,
+                          .out = stream,
+                          .operand = branch.next_input});
+  }
+
+  void Backward(const Pass& pass, Binder& memory, const BranchBackward& branch) const override {
+    const Views views = Bind(memory);
+    const Tensor d_stream = pass.StreamGradient(memory.stack());
+    pass.backend.AddNormBackward({.d_out = d_stream,
+                                  .dropout = branch.dropout,
+                                  .d_residual = d_stream,
+                                  .d_branch = branch.d_output});
+    branch.run(views.d_normed, /*accumulate=*/false);
+    norm_.Backward(pass, views.norm,
+                   {.d_out = views.d_normed, .d_residual = d_stream, .accumulate = true});
+  }
+
+ private:
+  struct Views {
+    LayerNormKept norm;
+    Tensor d_normed;
+  };
+  Views Bind(Binder& memory) const {
+    return {norm_.Bind(memory), memory.Floats(Lifetime::kDuringBackward, hidden_)};
+  }
+
+  int hidden_;
+  LayerNorm norm_;
+};
+
+// With no norm on the stream, every tensor acts through a branch, which is one of L that add up.
+inline ResidualScheme PreLnScheme() {
+  return {.make = MakeResidual<PreNorm>,
+          .ends_with_norm = true,
+          .rate_powers = {.stream = 0.5, .branch = 0.5}};
+}
+
+}  // namespace deeppipe

@@ -1,0 +1,51 @@
+// The interface of a residual scheme, which is the way that a branch joins the residual stream.
+#pragma once
+
+#include <memory>
+
+#include "model/binder.h"
+#include "model/part.h"
+#include "model/sublayer_place.h"
+
+namespace deeppipe {
+
+// The branch as a scheme sees it in the forward pass. The three tensors are operands.
+struct BranchForward {
+  Tensor input;   // The branch reads this.
+  Tensor output;  // The scheme may have the branch write here, or into a tensor that it keeps.
+  // If this is set, the scheme also writes the new stream here, as the next branch's input.
+  Tensor next_input;
+  Dropout dropout;  // For the branch's output.
+  FunctionRef<void(const Tensor& output)> run;
+};
+
+// The branch as a scheme sees it in the backward pass.
+struct BranchBackward {
+  Tensor d_output;  // The scheme writes this operand before it runs the branch.
+  Dropout dropout;
+  // Writes the gradient of the branch's input into an fp32 tensor, or adds it there.
+  FunctionRef<void(const Tensor& d_input, bool accumulate)> run;
+};
+
+// Both passes change the pass's stream, or its gradient, in place. The gradients of the scheme's
+// own parameters are computed in B.
+class Residual {
+ public:
+  virtual ~Residual() = default;
+
+  // Whether the branch's input is the stream itself. It is then already written when Forward
+  // starts.
+  virtual bool passes_stream_on() const { return true; }
+  // Takes from `memory` exactly what the two passes take.
+  virtual void Reserve(Binder& memory) const = 0;
+
+  virtual void Forward(const Pass& pass, Binder& memory, const BranchForward& branch) const = 0;
+  virtual void Backward(const Pass& pass, Binder& memory, const BranchBackward& branch) const = 0;
+};
+
+template <typename Scheme>
+std::unique_ptr<Residual> MakeResidual(const SublayerPlace& place) {
+  return std::make_unique<Scheme>(place);
+}
+
+}  // namespace deeppipe

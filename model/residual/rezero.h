@@ -1,0 +1,56 @@
+// ReZero, which computes x + g f(x), where each sublayer learns its own gate g, starting from 0.
+#pragma once
+
+#include "model/residual/residual.h"
+
+namespace deeppipe {
+
+class ReZero final : public Residual {
+ public:
+  explicit ReZero(const SublayerPlace& place)
+      : hidden_(place.spec.hidden),
+        gate_(place.table.Add(place.layer,
+                              {{place.name + "_gate", {1}, Role::kGate, Reach::kStream}})) {}
+
+  void Reserve(Binder& memory) const override { KeptOutput(memory); }
+
+  void Forward(const Pass& pass, Binder& memory, const BranchForward& branch) const override {
+    const Tensor stream = pass.Stream(memory.stack());
+    const Tensor output = KeptOutput(memory);
+    branch.run(output);
+    pass.backend.AddNorm({.residual = stream,
+                          .branch = output,
+                          .dropout = branch.dropout,
+                          .gate = pass.parameters.Weight(gate_),
+                          .out = stream,
+                          .operand = branch.next_input});
+  }
+
+  void Backward(const Pass& pass, Binder& memory, const BranchBackward& branch) const override {
+    const Tensor d_stream = pass.StreamGradient(memory.stack());
+    pass.backend.AddNormBackward({.d_out = d_stream,
+                                  .dropout = branch.dropout,
+                                  .gate = pass.parameters.Weight(gate_),
+                                  .branch = KeptOutput(memory),
+                                  .d_residual = d_stream,
+                                  .d_branch = branch.d_output,
+                                  .d_gate = pass.parameters.Gradient(gate_)});
+    branch.run(d_stream, /*accumulate=*/true);
+  }
+
+ private:
+  // The gate's gradient needs f(x).
+  Tensor KeptOutput(Binder& memory) const {
+    return memory.Operand(Lifetime::kFromForward, hidden_);
+  }
+
+  int hidden_;
+  Parameter gate_;
+};
+
+// With no norm on the stream, every tensor acts through a branch, which is one of L that add up.
+inline ResidualScheme ReZeroScheme() {
+  return {.make = MakeResidual<ReZero>, .rate_powers = {.stream = 0.5, .branch = 0.5}};
+}
+
+}  // namespace deeppipe

@@ -1,0 +1,55 @@
+#include "parallel/comm/end_launcher.h"
+
+#include <fmt/core.h>
+#include <poll.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <string>
+#include <tuple>
+
+#include "runtime/io/process.h"
+
+namespace deeppipe {
+namespace {
+
+pid_t ParentOf(pid_t process) {
+  std::ifstream status(fmt::format("/proc/{}/status", process));
+  for (std::string word; status >> word && word != "PPid:";) continue;
+  pid_t parent = 0;
+  status >> parent;
+  return parent;
+}
+
+bool IsOpenMpiLauncher(pid_t process) {
+  std::error_code unreadable;
+  const std::filesystem::path name =
+      std::filesystem::read_symlink(fmt::format("/proc/{}/exe", process), unreadable).filename();
+  return name == "orterun" || name == "orted" || name == "prte" || name == "prted";
+}
+
+}  // namespace
+
+void EndLauncherIfStuck() {
+  const char* ranks = std::getenv("OMPI_COMM_WORLD_SIZE");
+  const char* ranks_here = std::getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
+  if (ranks == nullptr || ranks_here == nullptr || std::string_view(ranks) == ranks_here) return;
+  // A wrapper script may stand between the launcher and the rank.
+  pid_t launcher = getppid();
+  while (launcher > 1 && !IsOpenMpiLauncher(launcher)) launcher = ParentOf(launcher);
+  if (launcher <= 1) return;
+  // No milder signal serves: mpirun waits on after one SIGTERM, and crashes on two.
+  RunDetached([launcher] {
+    constexpr int kTenthsOfASecond = 35;
+    for (int tenth = 0; tenth < kTenthsOfASecond; ++tenth) {
+      if (kill(launcher, 0) != 0) return;
+      poll(nullptr, 0, /*timeout=*/100);
+    }
+    kill(launcher, SIGKILL);
+  });
+}
+
+}  // namespace deeppipe

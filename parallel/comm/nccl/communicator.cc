@@ -1,0 +1,138 @@
+#include "parallel/comm/nccl/communicator.h"
+
+#include <fmt/core.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <exception>
+#include <set>
+#include <utility>
+
+#include "parallel/comm/deadline.h"
+#include "parallel/comm/nccl/nccl_api.h"
+#include "runtime/cuda/stream_backend.h"
+
+namespace deeppipe {
+namespace {
+
+// NCCL refuses two ranks with the same host and bus id. So when ranks share a GPU, each poses as a
+// host of its own, and they talk through sockets. NCCL reads these variables when first called.
+void AllowSharedGpus(World& world, const std::string& bus_id) {
+  const std::vector<std::string> bus_ids = world.AllGather(bus_id, "the GPUs' bus ids");
+  std::set<std::pair<std::string, std::string>> gpus;
+  std::set<std::string> hosts;
+  for (int rank = 0; rank < world.size(); ++rank) {
+    gpus.emplace(world.host(rank), bus_ids[rank]);
+    hosts.insert(world.host(rank));
+  }
+  if (std::ssize(gpus) == world.size()) return;
+  setenv("NCCL_HOSTID", fmt::format("rank{}", world.rank()).c_str(), /*replace=*/1);
+  setenv("NCCL_NET", "Socket", /*replace=*/1);
+  setenv("NCCL_P2P_DISABLE", "1", /*replace=*/1);
+  setenv("NCCL_SHM_DISABLE", "1", /*replace=*/1);
+  if (hosts.size() == 1) setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/1);
+}
+
+class NcclCommunicator final : public Communicator {
+ public:
+  NcclCommunicator(World& world, NcclApi api) : world_(world), api_(std::move(api)) {}
+
+  // A send's kernel may end while its data is still leaving, and ncclCommDestroy waits for that.
+  // It blocks, even on this communicator.
+  ~NcclCommunicator() override {
+    if (comm_ == nullptr) return;
+    // An error that is not NCCL's ends the process anyway, and an abort could block its message.
+    const bool failing = std::uncaught_exceptions() > 0;
+    if (failing && last_error_.empty()) return;
+    if (!failing && Finalize()) {
+      const Deadline deadline(world_.timeout_seconds(), OnThisRank("NCCL did not close in time"));
+      api_.ncclCommDestroy(comm_);
+    } else {
+      Abort(last_error_.empty() ? "NCCL did not close" : last_error_);
+    }
+  }
+
+  void Connect() {
+    const ncclUniqueId id = ShareId();
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;  // A blocking call could be neither timed out nor aborted safely.
+    config.maxCTAs = cuda::kTransferMultiprocessors;
+    Check(api_.ncclCommInitRankConfig(&comm_, world_.size(), id, world_.rank(), &config));
+    world_.WaitUntil([&] { return Ready(); }, World::kAllRanks, "NCCL to connect the GPUs");
+  }
+
+  void Post(const Transfer& transfer, cudaStream_t stream) override {
+    const auto [data, bytes] = std::pair(transfer.data.data(), transfer.data.size());
+    Check(transfer.send ? api_.ncclSend(data, bytes, ncclUint8, transfer.peer, comm_, stream)
+                        : api_.ncclRecv(data, bytes, ncclUint8, transfer.peer, comm_, stream));
+  }
+
+  bool Ready() override {
+    ncclResult_t state = ncclSuccess;
+    Check(api_.ncclCommGetAsyncError(comm_, &state));
+    Check(state);
+    return state == ncclSuccess;
+  }
+
+  void Abort(const std::string& cause) override {
+    if (comm_ == nullptr) return;
+    const Deadline deadline(kGraceSeconds, OnThisRank(cause));
+    api_.ncclCommAbort(std::exchange(comm_, nullptr));
+  }
+
+ private:
+  std::string OnThisRank(const std::string& message) const {
+    return fmt::format("{}: {}", world_.Name(world_.rank()), message);
+  }
+
+  void Check(ncclResult_t result) {
+    if (result == ncclSuccess || result == ncclInProgress) return;
+    // Where a control group hides a peer's GPU, NCCL may still try to open it.
+    const bool maybe_hidden = result == ncclUnhandledCudaError && std::getenv("SLURM_JOB_ID");
+    last_error_ =
+        fmt::format("NCCL failed: {} ({}); {}NCCL_DEBUG=INFO shows more",
+                    api_.ncclGetErrorString(result), api_.ncclGetLastError(comm_),
+                    maybe_hidden ? "under SLURM, try --gpus-per-node with --gpu-bind=none; " : "");
+    throw std::runtime_error(last_error_);
+  }
+
+  ncclUniqueId ShareId() {
+    ncclUniqueId id = {};
+    world_.Together(
+        [&] {
+          if (world_.is_coordinator()) Check(api_.ncclGetUniqueId(&id));
+        },
+        "NCCL's address");
+    const std::string bytes = world_.Broadcast({id.internal, sizeof(id)}, "NCCL's address");
+    std::memcpy(id.internal, bytes.data(), sizeof(id));
+    return id;
+  }
+
+  bool Finalize() noexcept {
+    try {
+      Check(api_.ncclCommFinalize(comm_));
+      world_.WaitUntil([&] { return Ready(); }, World::kAllRanks, "NCCL to close");
+      return true;
+    } catch (const std::exception&) {
+      return false;
+    }
+  }
+
+  World& world_;
+  NcclApi api_;
+  ncclComm_t comm_ = nullptr;
+  std::string last_error_;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> MakeCommunicator(World& world, const std::string& bus_id) {
+  AllowSharedGpus(world, bus_id);
+  std::unique_ptr<NcclCommunicator> communicator;
+  world.Together([&] { communicator = std::make_unique<NcclCommunicator>(world, NcclApi()); },
+                 "NCCL to load");
+  communicator->Connect();
+  return communicator;
+}
+
+}  // namespace deeppipe

@@ -1,0 +1,44 @@
+// Moves a rank's messages, in the order in which they are started.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+
+#include "parallel/comm/world.h"
+#include "runtime/backend.h"
+
+namespace deeppipe {
+
+struct Transfer {
+  int id = 0;  // Below the reserved count, and unique until the next Finish.
+  bool send = false;
+  int peer = 0;               // A rank of the world, never this one.
+  std::span<std::byte> data;  // In the back end's memory.
+  // For errors: "the activations of stage 3, micro-batch 5". It lasts until Finish.
+  const char* description = "";
+};
+
+// No send is buffered, and messages between two ranks match in order, without tags. A wait that
+// outlasts the world's timeout throws an error that names the rank, the peer and the transfer.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  // Makes room for ids below `count`. It never shrinks.
+  virtual void Reserve(int count) = 0;
+  // Begins once the back end has done all work queued so far. It does not block.
+  virtual void Start(const Transfer& transfer) = 0;
+  // Work queued on the back end from now on runs after this transfer has ended.
+  virtual void Await(int id) = 0;
+  // Lets transfers advance. Compute calls it often, also while a graph is being recorded.
+  virtual void Poll() = 0;
+  // Blocks until every transfer and all queued work have ended. It counts as a Synchronize.
+  virtual void Finish() = 0;
+};
+
+// All ranks call these together.
+std::unique_ptr<Transport> MakeMpiTransport(World& world);
+std::unique_ptr<Transport> MakeNcclTransport(World& world, Backend& cuda_backend);
+
+}  // namespace deeppipe

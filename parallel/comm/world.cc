@@ -1,0 +1,216 @@
+#include "parallel/comm/world.h"
+
+#include <fmt/core.h>
+#include <glog/logging.h>
+#include <mpi.h>
+#include <unistd.h>
+
+#include <array>
+#include <chrono>
+#include <cstdlib>
+#include <numeric>
+#include <thread>
+
+#include "parallel/comm/deadline.h"
+#include "parallel/comm/end_launcher.h"
+#include "parallel/comm/heartbeat.h"
+#include "runtime/error.h"
+
+namespace deeppipe {
+namespace {
+
+// mpirun and `srun --mpi=pmix` set the first of these; `srun --mpi=pmi2` and other MPIs set the
+// second.
+const char* LauncherRank() {
+  const char* rank = std::getenv("PMIX_RANK");
+  // Open MPI crashes in its start under `srun --mpi=pmi2`, so those tasks are taken as lone copies.
+  if (rank != nullptr || std::getenv("SLURM_STEP_NUM_TASKS") != nullptr) return rank;
+  return std::getenv("PMI_RANK");
+}
+
+std::string HostName() {
+  std::array<char, 256> name = {};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+// Plain `srun` starts each task as a world of one, and all would write the same files.
+void CheckSlurmTasks(int world_size) {
+  const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
+  const bool under_mpirun = std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr;
+  if (tasks == nullptr || under_mpirun || std::atoi(tasks) == world_size) return;
+  throw UserError(
+      "srun started {} tasks, but MPI joins only {} of them; use `srun --mpi=pmix`, or mpirun "
+      "where SLURM has no PMIx",
+      tasks, world_size);
+}
+
+// Ends the process if MPI's start or end, which wait for every rank and cannot be polled, outlast
+// the timeout. No rank can tell which is missing, so each that waits names itself.
+Deadline MpiDeadline(double timeout_seconds, const char* what) {
+  constexpr double kUsualSeconds = 3;
+  return {timeout_seconds + kUsualSeconds,
+          fmt::format(
+              "rank {} ({}): no answer in {} s, waiting for {}. The rank that does not report "
+              "this is dead, frozen or cut off; if it is only slow, raise runtime.timeout_seconds",
+              LauncherRank(), HostName(), timeout_seconds, what)};
+}
+
+class StateScope {
+ public:
+  StateScope(Heartbeat* heartbeat, Heartbeat::State state, int peer, std::string_view what)
+      : heartbeat_(heartbeat) {
+    if (heartbeat_ != nullptr) heartbeat_->Enter(state, peer, what);
+  }
+  ~StateScope() {
+    if (heartbeat_ != nullptr) heartbeat_->Enter(Heartbeat::State::kWorking);
+  }
+  StateScope(const StateScope&) = delete;
+  StateScope& operator=(const StateScope&) = delete;
+
+ private:
+  Heartbeat* heartbeat_;
+};
+
+void Complete(const World& world, MPI_Request& request, std::string_view what) {
+  world.WaitUntil(
+      [&] {
+        int done = 0;
+        MPI_Test(&request, &done, MPI_STATUS_IGNORE);
+        return done != 0;
+      },
+      World::kAllRanks, what);
+}
+
+}  // namespace
+
+void ReportError(std::string_view message) {
+  fmt::print(stderr, "deeppipe: error: {}\n", message);
+  LOG(ERROR) << message;
+}
+
+World::World(double timeout_seconds)
+    : uses_mpi_(LauncherRank() != nullptr), hosts_{HostName()}, timeout_seconds_(timeout_seconds) {
+  if (!uses_mpi_) {
+    CheckSlurmTasks(1);
+    return;
+  }
+  const Deadline deadline = MpiDeadline(timeout_seconds, "the ranks to start");
+  int provided = 0;
+  int size = 0;
+  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  CheckSlurmTasks(size);
+  if (provided < MPI_THREAD_MULTIPLE) {
+    throw UserError("this MPI lacks MPI_THREAD_MULTIPLE; build against Open MPI 3 or later");
+  }
+  hosts_.resize(size);
+  hosts_ = AllGather(HostName(), "the ranks to start");
+  if (size > 1) heartbeat_ = std::make_unique<Heartbeat>(*this);
+}
+
+World::~World() {
+  heartbeat_.reset();
+  if (!uses_mpi_) return;
+  const Deadline deadline = MpiDeadline(timeout_seconds_, "the ranks to end");
+  MPI_Finalize();
+}
+
+std::string World::Name(int rank) const { return fmt::format("rank {} ({})", rank, hosts_[rank]); }
+
+void World::WaitUntil(FunctionRef<bool()> done, int peer, std::string_view what) const {
+  // A short wait is a pipeline bubble, where latency counts. A long one should not hold a core.
+  constexpr std::chrono::milliseconds kSpin(500);
+  const StateScope waiting(heartbeat_.get(), Heartbeat::State::kWaiting, peer, what);
+  const auto start = std::chrono::steady_clock::now();
+  while (!done()) {
+    if (heartbeat_) heartbeat_->ThrowAnyFault();
+    if (std::chrono::steady_clock::now() - start < kSpin) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
+    }
+  }
+}
+
+void World::AwaitUser(FunctionRef<void()> action) const {
+  const StateScope awaiting(heartbeat_.get(), Heartbeat::State::kAwaitingUser, kAllRanks, {});
+  action();
+}
+
+std::string World::Broadcast(std::string coordinators_value, std::string_view what) {
+  if (!is_coordinator()) coordinators_value.clear();
+  return std::move(AllGather(coordinators_value, what).front());
+}
+
+std::vector<std::string> World::AllGather(const std::string& value, std::string_view what) {
+  if (size() == 1) return {value};
+  const int length = static_cast<int>(value.size());
+  std::vector<int> lengths(size());
+  MPI_Request request = MPI_REQUEST_NULL;
+  MPI_Iallgather(&length, 1, MPI_INT, lengths.data(), 1, MPI_INT, MPI_COMM_WORLD, &request);
+  Complete(*this, request, what);
+
+  std::vector<int> offsets(size());
+  std::exclusive_scan(lengths.begin(), lengths.end(), offsets.begin(), 0);
+  std::string joined(offsets.back() + lengths.back(), '\0');
+  MPI_Iallgatherv(value.data(), length, MPI_CHAR, joined.data(), lengths.data(), offsets.data(),
+                  MPI_CHAR, MPI_COMM_WORLD, &request);
+  Complete(*this, request, what);
+
+  std::vector<std::string> values(size());
+  for (int rank = 0; rank < size(); ++rank) {
+    values[rank] = joined.substr(offsets[rank], lengths[rank]);
+  }
+  return values;
+}
+
+void World::Merge(std::span<double> entries, std::string_view what) {
+  if (size() == 1) return;
+  MPI_Request request = MPI_REQUEST_NULL;
+  MPI_Iallreduce(MPI_IN_PLACE, entries.data(), static_cast<int>(entries.size()), MPI_DOUBLE,
+                 MPI_SUM, MPI_COMM_WORLD, &request);
+  Complete(*this, request, what);
+}
+
+void World::Together(FunctionRef<void()> action, std::string_view what) {
+  constexpr char kBadInput = 'u';
+  constexpr char kFailure = 'f';
+  std::string outcome;
+  try {
+    action();
+  } catch (const UserError& error) {
+    outcome = kBadInput + std::string(error.what());
+  } catch (const std::exception& error) {
+    outcome = kFailure + std::string(error.what());
+  }
+  const std::vector<std::string> outcomes = AllGather(outcome, what);
+  for (int rank = 0; rank < size(); ++rank) {
+    if (outcomes[rank].empty()) continue;
+    const std::string origin = rank == 0 ? "" : Name(rank) + ": ";
+    throw SharedError(origin + outcomes[rank].substr(1), outcomes[rank][0] == kBadInput);
+  }
+}
+
+void World::RequireSame(const std::string& value, std::string_view what, std::string_view fix) {
+  const std::vector<std::string> values = AllGather(value, fmt::format("each rank's {}", what));
+  for (int rank = 1; rank < size(); ++rank) {
+    if (values[rank] == values[0]) continue;
+    throw SharedError(fmt::format("{} has another {} than {}; {}", Name(rank), what, Name(0), fix),
+                      true);
+  }
+}
+
+void World::Abort(int status, std::string_view message) const {
+  // MPI_Abort talks to the launcher, which a host that is cut off cannot reach.
+  constexpr unsigned kLastSeconds = 2;
+  while (aborting_.test_and_set()) pause();
+  EndLauncherIfStuck();
+  alarm(kLastSeconds);
+  ReportError(size() == 1 ? std::string(message) : fmt::format("{}: {}", Name(rank_), message));
+  if (uses_mpi_) MPI_Abort(MPI_COMM_WORLD, status);
+  std::_Exit(status);
+}
+
+}  // namespace deeppipe

@@ -1,0 +1,237 @@
+#include "parallel/plan/lowering.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+#include <string>
+
+#include "parallel/plan/slots.h"
+#include "parallel/simulate/order_timing.h"
+
+namespace deeppipe {
+namespace {
+
+using proto::Action;
+
+struct Event {
+  double end = 0;
+  int rank = 0;
+  Task task;
+};
+
+// Every task, by its simulated end. Ties keep a task after those that it needs.
+std::vector<Event> GlobalSequence(const Pipeline& pipeline, const Order& order) {
+  const OrderTiming timing = TimeOrder(pipeline, order);
+  std::vector<Event> events;
+  events.reserve(timing.sequence.size());
+  std::vector<int> next(pipeline.ranks);
+  for (const int rank : timing.sequence) {
+    const int position = next[rank]++;
+    events.push_back({timing.spans[rank][position].end, rank, order[rank][position]});
+  }
+  std::ranges::stable_sort(events, {}, &Event::end);
+  return events;
+}
+
+// The stage that takes the task's result, or -1.
+int Consumer(const Pipeline& pipeline, const Task& task) {
+  if (task.kind == Action::W) return -1;
+  const int stage = task.stage + (task.is_forward() ? 1 : -1);
+  return stage < pipeline.stage_count() ? stage : -1;
+}
+
+Action& Append(proto::Plan& plan, int rank, const Task& task) {
+  Action& action = *plan.mutable_ranks(rank)->add_actions();
+  action.set_kind(task.kind);
+  action.set_stage(task.stage);
+  action.set_microbatch(task.microbatch);
+  return action;
+}
+
+// Returns the SEND and the RECV.
+std::array<Action*, 2> AppendTransfer(proto::Plan& plan, int to, const Task& source,
+                                      Action::Payload payload) {
+  const int from = plan.stages(source.stage).rank();
+  Action& send = Append(plan, from, {Action::SEND, source.stage, source.microbatch});
+  Action& receive = Append(plan, to, {Action::RECV, source.stage, source.microbatch});
+  send.set_peer(to);
+  receive.set_peer(from);
+  send.set_payload(payload);
+  receive.set_payload(payload);
+  return {&send, &receive};
+}
+
+// Moves the rank's last action, a receive, above the compute before it, to overlap with that.
+void Hoist(proto::RankPlan& rank) {
+  const int last = rank.actions_size() - 1;
+  if (last > 0 && !IsTransfer(rank.actions(last - 1))) {
+    rank.mutable_actions()->SwapElements(last - 1, last);
+  }
+}
+
+void AddActions(const Pipeline& pipeline, const Order& order, proto::Plan& plan) {
+  for (const auto& [end, rank, task] : GlobalSequence(pipeline, order)) {
+    Append(plan, rank, task);
+    const int consumer = Consumer(pipeline, task);
+    if (consumer < 0 || pipeline.stages[consumer].rank == rank) continue;
+    const int peer = pipeline.stages[consumer].rank;
+    AppendTransfer(plan, peer, task, task.is_forward() ? Action::ACTIVATION : Action::GRADIENT);
+    Hoist(*plan.mutable_ranks(peer));
+  }
+}
+
+// The last use goes first: its gradient is the first to be whole.
+void AddTiedTransfers(const Pipeline& pipeline, proto::Plan& plan) {
+  std::vector<int> stages;
+  std::set<int> holders;
+  for (int stage = 0; stage < pipeline.stage_count(); ++stage) {
+    stages.insert(stages.end(), pipeline.stages[stage].tied_uses, stage);
+    if (pipeline.stages[stage].tied_uses > 0) holders.insert(pipeline.stages[stage].rank);
+  }
+  for (int use = static_cast<int>(stages.size()) - 1; use >= 0; --use) {
+    for (const int holder : holders) {
+      if (holder == pipeline.stages[stages[use]].rank) continue;
+      for (Action* end :
+           AppendTransfer(plan, holder, {.stage = stages[use]}, Action::TIED_GRADIENT)) {
+        end->set_tied_use(use);
+      }
+    }
+  }
+}
+
+// Buffers of one kind on one rank, and the fields of the actions that name them.
+class Pool {
+ public:
+  using Setter = void (Action::*)(int32_t);
+
+  // `table` has room for every key, and is shared between ranks to save clearing it.
+  explicit Pool(std::vector<int>& table) : table_(table) {}
+
+  void Open(int key, const Lifetime& lifetime, Setter setter) {
+    table_[key] = static_cast<int>(lifetimes_.size());
+    lifetimes_.push_back(lifetime);
+    Use(key, lifetime.first, setter);
+  }
+
+  void Use(int key, int position, Setter setter) {
+    lifetimes_[table_[key]].last = position;
+    uses_.push_back({table_[key], position, setter});
+  }
+
+  void Assign(proto::RankPlan& rank) const {
+    const Packing packing = PackSlots(lifetimes_);
+    for (const auto& [lifetime, position, setter] : uses_) {
+      (rank.mutable_actions(position)->*setter)(rank.slot_bytes_size() + packing.slots[lifetime]);
+    }
+    rank.mutable_slot_bytes()->Add(packing.slot_bytes.begin(), packing.slot_bytes.end());
+  }
+
+ private:
+  struct Mention {
+    int lifetime;
+    int position;
+    Setter setter;
+  };
+  std::vector<int>& table_;
+  std::vector<Lifetime> lifetimes_;
+  std::vector<Mention> uses_;
+};
+
+// The slot that `setter` names, from a task of kind `opener` to the end of its weight gradient.
+void AddKeptSlots(const Pipeline& pipeline, Action::Kind opener, std::vector<int>& table,
+                  proto::RankPlan& rank) {
+  const bool activations = opener == Action::F;
+  const Pool::Setter setter =
+      activations ? &Action::set_activation_slot : &Action::set_gradient_slot;
+  Pool pool(table);
+  for (int position = 0; position < rank.actions_size(); ++position) {
+    const Action& action = rank.actions(position);
+    if (IsTransfer(action)) continue;
+    const StageCost& stage = pipeline.stages[action.stage()];
+    const int64_t bytes = activations ? stage.activation_bytes : stage.gradient_bytes;
+    const int key = pipeline.Cell(action.stage(), action.microbatch());
+    if (bytes == 0) continue;
+    if (action.kind() == opener) {
+      pool.Open(key, {.first = position, .owner = action.stage(), .bytes = bytes}, setter);
+    } else if (activations || action.kind() == Action::W) {
+      pool.Use(key, position, setter);
+    }
+  }
+  pool.Assign(rank);
+}
+
+// For messages that are received, or handed from one stage of the rank to another. A micro-batch
+// crosses a boundary forwards and then backwards, so one key serves both.
+void AddInputSlots(const Pipeline& pipeline, std::vector<int>& table, proto::RankPlan& rank) {
+  Pool pool(table);
+  for (int position = 0; position < rank.actions_size(); ++position) {
+    const Action& action = rank.actions(position);
+    const auto open = [&](int boundary, Pool::Setter setter) {
+      pool.Open(
+          pipeline.Cell(boundary, action.microbatch()),
+          {.first = position, .owner = boundary, .bytes = pipeline.stages[boundary].boundary_bytes},
+          setter);
+    };
+    if (action.kind() == Action::RECV) open(BoundaryOf(action), &Action::set_input_slot);
+    if (IsTransfer(action) || action.kind() == Action::W) continue;
+    const Task task = TaskOf(action);
+    const int inward = task.stage - (task.is_forward() ? 1 : 0);
+    if (inward >= 0 && inward + 1 < pipeline.stage_count()) {
+      pool.Use(pipeline.Cell(inward, task.microbatch), position, &Action::set_input_slot);
+    }
+    const int consumer = Consumer(pipeline, task);
+    if (consumer >= 0 && pipeline.stages[consumer].rank == pipeline.stages[task.stage].rank) {
+      open(std::min(task.stage, consumer), &Action::set_output_slot);
+    }
+  }
+  pool.Assign(rank);
+}
+
+// Each SEND comes straight after the compute that makes its payload.
+void AddSendSlots(const Pipeline& pipeline, proto::RankPlan& rank) {
+  const int first = rank.slot_bytes_size();
+  int sends = 0;
+  for (int position = 0; position < rank.actions_size(); ++position) {
+    Action& send = *rank.mutable_actions(position);
+    if (send.kind() != Action::SEND) continue;
+    const int slot = first + sends++ % kSendSlots;
+    if (slot == rank.slot_bytes_size()) rank.add_slot_bytes(0);
+    rank.set_slot_bytes(
+        slot, std::max(rank.slot_bytes(slot), pipeline.stages[BoundaryOf(send)].boundary_bytes));
+    send.set_output_slot(slot);
+    rank.mutable_actions(position - 1)->set_output_slot(slot);
+  }
+}
+
+}  // namespace
+
+proto::Plan Lower(const Pipeline& pipeline, const Order& order, std::string_view schedule) {
+  proto::Plan plan;
+  plan.set_format_version(plan.format_version());
+  plan.set_schedule(std::string(schedule));
+  plan.set_microbatches(pipeline.microbatches);
+  plan.set_recompute(pipeline.recompute);
+  plan.set_forward_only(pipeline.forward_only);
+  for (const StageCost& cost : pipeline.stages) {
+    proto::Stage& stage = *plan.add_stages();
+    stage.set_units(cost.units);
+    stage.set_rank(cost.rank);
+    stage.set_activation_bytes(cost.activation_bytes);
+    stage.set_gradient_bytes(cost.gradient_bytes);
+    stage.set_boundary_bytes(cost.boundary_bytes);
+    stage.set_tied_uses(cost.tied_uses);
+  }
+  for (int rank = 0; rank < pipeline.ranks; ++rank) plan.add_ranks();
+  AddActions(pipeline, order, plan);
+  std::vector<int> table(pipeline.cells());
+  for (proto::RankPlan& rank : *plan.mutable_ranks()) {
+    AddKeptSlots(pipeline, Action::F, table, rank);
+    AddKeptSlots(pipeline, Action::B, table, rank);
+    AddInputSlots(pipeline, table, rank);
+    AddSendSlots(pipeline, rank);
+  }
+  if (!pipeline.forward_only) AddTiedTransfers(pipeline, plan);
+  return plan;
+}
+
+}  // namespace deeppipe

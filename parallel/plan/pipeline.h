@@ -1,0 +1,109 @@
+// The planner's basic types. A pipeline is a chain that has been cut into stages and placed on
+// ranks. An order gives each rank its passes in sequence.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "parallel/plan/chain.h"
+#include "proto/plan.pb.h"
+
+namespace deeppipe {
+
+// Planning takes time and memory in proportion to stages times micro-batches.
+inline constexpr int64_t kMaxStageMicrobatches = int64_t{1} << 21;
+
+// Throws UserError past the limit above. `keys` names what the user can lower.
+void CheckPlanSize(int64_t stages, int64_t microbatches, const std::string& keys);
+
+// One F, B, W or BW.
+struct Task {
+  proto::Action::Kind kind = proto::Action::F;
+  int stage = 0;
+  int microbatch = 0;
+
+  bool is_forward() const { return kind == proto::Action::F; }
+  bool has_input_gradient() const { return kind == proto::Action::B || kind == proto::Action::BW; }
+  bool has_weight_gradient() const { return kind == proto::Action::W || kind == proto::Action::BW; }
+  bool operator==(const Task&) const = default;
+};
+
+// A schedule: for each rank, its tasks in order.
+using Order = std::vector<std::vector<Task>>;
+
+struct Span {
+  double start = 0;
+  double end = 0;
+
+  double seconds() const { return end - start; }
+};
+
+struct Layout {
+  std::vector<int> units;  // By stage.
+  std::vector<int> stage_ranks;
+  bool recompute = false;
+};
+
+// Sums over a stage's units. Times are in seconds, for one micro-batch.
+struct StageCost {
+  int rank = 0;
+  int units = 1;
+  int tied_uses = 0;
+  double forward = 0;
+  double input_gradient = 0;
+  double weight_gradient = 0;
+  double backward = 0;  // Unsplit.
+  double link = 0;      // To the next stage, or back from it. 0 within a rank.
+  int64_t activation_bytes = 0;
+  int64_t gradient_bytes = 0;
+  int64_t boundary_bytes = 0;
+
+  double Seconds(proto::Action::Kind kind) const {
+    if (kind == proto::Action::F) return forward;
+    if (kind == proto::Action::B) return input_gradient;
+    return kind == proto::Action::W ? weight_gradient : backward;
+  }
+};
+
+struct Pipeline {
+  int ranks = 1;
+  int microbatches = 1;
+  bool recompute = false;
+  bool forward_only = false;
+  std::vector<StageCost> stages;
+
+  int stage_count() const { return static_cast<int>(stages.size()); }
+  // Tables with an entry for each stage and micro-batch.
+  int cells() const { return stage_count() * microbatches; }
+  int Cell(int stage, int microbatch) const { return stage * microbatches + microbatch; }
+};
+
+// Each stage's rank. Looped is 0..p-1, 0..p-1; a V is 0..p-1, p-1..0, and so on.
+enum class Placement { kLooped, kV };
+std::vector<int> Place(Placement placement, int ranks, int chunks);
+
+Pipeline MakePipeline(const Chain& chain, const Machines& machines, const Layout& layout,
+                      int microbatches);
+// With the plan's stages and sizes, and no times.
+Pipeline ShapeOf(const proto::Plan& plan);
+Layout LayoutOf(const proto::Plan& plan);
+Order OrderOf(const proto::Plan& plan);
+
+inline bool IsTransfer(const proto::Action& action) {
+  return action.kind() == proto::Action::SEND || action.kind() == proto::Action::RECV;
+}
+inline Task TaskOf(const proto::Action& action) {
+  return {action.kind(), action.stage(), action.microbatch()};
+}
+// The stage whose `boundary_bytes` gives the size of an activation or gradient message.
+inline int BoundaryOf(const proto::Action& transfer) {
+  return transfer.stage() - (transfer.payload() == proto::Action::GRADIENT ? 1 : 0);
+}
+
+// "B of stage 3, micro-batch 5"
+std::string Describe(const Task& task);
+// "the activations of stage 3, micro-batch 5"
+std::string DescribePayload(const proto::Action& transfer);
+
+}  // namespace deeppipe

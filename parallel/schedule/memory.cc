@@ -1,0 +1,189 @@
+#include "parallel/schedule/memory.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <optional>
+#include <string>
+
+#include "parallel/plan/lowering.h"
+#include "parallel/planner.h"
+#include "parallel/schedule/partition.h"
+#include "parallel/schedule/schedules.h"
+#include "runtime/error.h"
+#include "runtime/io/files.h"
+
+namespace deeppipe {
+namespace {
+
+// One micro-batch at a time, so few already use every slot that more would.
+constexpr int kMicrobatchesToFillSlots = kSendSlots;
+
+int64_t TiedBytes(const Chain& chain) {
+  return chain.tied_state_bytes +
+         chain.tied_gradient_bytes * std::ranges::count(chain.units, true, &Unit::tied);
+}
+
+std::vector<double> Shares(std::vector<double> amounts) {
+  const double sum = std::accumulate(amounts.begin(), amounts.end(), 0.0);
+  for (double& amount : amounts) amount = sum > 0 ? amount / sum : 0;
+  return amounts;
+}
+
+std::vector<double> UnitBytes(const Chain& chain, bool recompute) {
+  const int64_t tied_bytes = TiedBytes(chain);
+  std::vector<double> bytes;
+  bytes.reserve(chain.units.size());
+  for (const Unit& unit : chain.units) {
+    const int64_t kept = recompute ? unit.recompute_activation_bytes : unit.activation_bytes;
+    bytes.push_back(static_cast<double>(unit.state_bytes + unit.overhead_bytes + kept +
+                                        (unit.tied ? tied_bytes : 0)));
+  }
+  return bytes;
+}
+
+proto::Plan SerialPlan(const Chain& chain, const Machines& machines, const Layout& layout,
+                       int microbatches) {
+  const Pipeline pipeline = MakePipeline(chain, machines, layout, microbatches);
+  return Lower(pipeline, SerialOrder(pipeline), "auto");
+}
+
+int64_t PeakBytes(const Chain& chain, const proto::Plan& plan) {
+  return std::ranges::max(PlannedMemory(chain, plan), {}, &RankMemory::total).total();
+}
+
+// The rank that is furthest over its limit, if any is.
+std::optional<int> OverfullRank(const Machines& machines, const std::vector<RankMemory>& memory) {
+  std::optional<int> worst;
+  int64_t excess = 0;
+  for (int rank = 0; rank < std::ssize(machines.memory_bytes); ++rank) {
+    if (memory[rank].total() - machines.memory_bytes[rank] <= excess) continue;
+    excess = memory[rank].total() - machines.memory_bytes[rank];
+    worst = rank;
+  }
+  return worst;
+}
+
+int64_t LeastBytes(const Chain& chain, int ranks) {
+  return PeakBytes(chain, FrugalPlan(chain, {.ranks = ranks}, {}, kMicrobatchesToFillSlots));
+}
+
+std::optional<int> LeastRanks(const Chain& chain, int too_few, int64_t limit) {
+  constexpr int kMaxRanks = 4096;
+  // Each try cuts the whole chain again, and a refusal should be quick.
+  constexpr size_t kMaxUnits = 20'001;
+  if (chain.units.size() > kMaxUnits) return std::nullopt;
+  int enough = std::min(static_cast<int>(chain.units.size()), kMaxRanks);
+  if (enough <= too_few || LeastBytes(chain, enough) > limit) return std::nullopt;
+  while (enough - too_few > 1) {
+    const int middle = (too_few + enough) / 2;
+    (LeastBytes(chain, middle) <= limit ? enough : too_few) = middle;
+  }
+  return enough;
+}
+
+std::string Remedy(const Chain& chain, const Machines& machines) {
+  const int64_t limit = std::ranges::min(machines.memory_bytes);
+  const int64_t least = LeastBytes(chain, machines.ranks);
+  if (least <= limit) {
+    return fmt::format(
+        "Leave the pipeline keys unset: pipeline.schedule=auto then fits, since with recomputation "
+        "and one micro-batch in flight the least that would fit is {} a rank",
+        FormatBytes(least));
+  }
+  const std::optional<int> ranks = LeastRanks(chain, machines.ranks, limit);
+  return fmt::format(
+      "With the pipeline keys unset, the least that would fit is {} a rank "
+      "(runtime.memory_gib={:g}){}. Otherwise lower train.microbatch_tokens, or the model's size",
+      FormatBytes(least), std::ceil(static_cast<double>(least) / 0x1p30 * 1000) / 1000,
+      ranks ? fmt::format(", or {} ranks with this much each", *ranks) : "");
+}
+
+}  // namespace
+
+std::vector<RankMemory> FixedMemory(const Chain& chain, const Layout& layout) {
+  std::vector<RankMemory> memory(std::ranges::max(layout.stage_ranks) + 1,
+                                 {.overhead = chain.rank_overhead_bytes});
+  std::vector<bool> holds_tied(memory.size());
+  auto unit = chain.units.begin();
+  for (size_t stage = 0; stage < layout.units.size(); ++stage) {
+    const int rank = layout.stage_ranks[stage];
+    for (int i = 0; i < layout.units[stage]; ++i, ++unit) {
+      memory[rank].state += unit->state_bytes;
+      memory[rank].overhead += unit->overhead_bytes;
+      if (unit->tied && !holds_tied[rank]) memory[rank].state += TiedBytes(chain);
+      if (unit->tied) holds_tied[rank] = true;
+    }
+  }
+  return memory;
+}
+
+std::vector<RankMemory> PlannedMemory(const Chain& chain, const proto::Plan& plan) {
+  std::vector<RankMemory> ranks = FixedMemory(chain, LayoutOf(plan));
+  for (int rank = 0; rank < plan.ranks_size(); ++rank) {
+    const proto::RankPlan& own = plan.ranks(rank);
+    std::vector<bool> is_message(own.slot_bytes_size());
+    for (const proto::Action& action : own.actions()) {
+      if (action.input_slot() >= 0) is_message[action.input_slot()] = true;
+      if (action.output_slot() >= 0) is_message[action.output_slot()] = true;
+    }
+    for (int slot = 0; slot < own.slot_bytes_size(); ++slot) {
+      (is_message[slot] ? ranks[rank].messages : ranks[rank].activations) += own.slot_bytes(slot);
+    }
+  }
+  return ranks;
+}
+
+bool Fits(const Chain& chain, const Machines& machines, const proto::Plan& plan) {
+  return !OverfullRank(machines, PlannedMemory(chain, plan));
+}
+
+Layout BalancedLayout(const Chain& chain, const Constraints& constraints, int ranks,
+                      Placement placement, double memory_share) {
+  Layout layout{.units = constraints.units,
+                .stage_ranks = Place(placement, ranks, constraints.chunks.value_or(1)),
+                .recompute = constraints.recompute.value_or(false)};
+  if (!layout.units.empty()) return layout;
+  std::vector<double> costs = Shares(UnitSeconds(chain, layout.recompute));
+  const std::vector<double> bytes = Shares(UnitBytes(chain, layout.recompute));
+  for (size_t unit = 0; unit < costs.size(); ++unit) {
+    costs[unit] = std::lerp(costs[unit], bytes[unit], memory_share);
+  }
+  layout.units = Partition(costs, layout.stage_ranks);
+  return layout;
+}
+
+proto::Plan FrugalPlan(const Chain& chain, const Machines& machines, const Constraints& constraints,
+                       int microbatches) {
+  Layout best;
+  int64_t best_bytes = 0;
+  for (const bool recompute : {false, true}) {
+    for (const double memory_share : {0.0, 1.0}) {
+      Constraints tried = constraints;
+      tried.recompute = constraints.recompute.value_or(recompute);
+      Layout layout =
+          BalancedLayout(chain, tried, machines.ranks, Placement::kLooped, memory_share);
+      const int64_t bytes =
+          PeakBytes(chain, SerialPlan(chain, machines, layout, kMicrobatchesToFillSlots));
+      if (!best.units.empty() && bytes >= best_bytes) continue;
+      best = std::move(layout);
+      best_bytes = bytes;
+    }
+  }
+  return SerialPlan(chain, machines, best, microbatches);
+}
+
+void CheckFits(const Chain& chain, const Machines& machines, const proto::Plan& plan) {
+  const std::vector<RankMemory> memory = PlannedMemory(chain, plan);
+  const std::optional<int> rank = OverfullRank(machines, memory);
+  if (!rank) return;
+  throw OutOfMemory(
+      "the model does not fit in memory: rank {} needs {}, of which {} is weights and "
+      "optimizer state and {} is activations, but may use {}. {}",
+      *rank, FormatBytes(memory[*rank].total()), FormatBytes(memory[*rank].state),
+      FormatBytes(memory[*rank].activations), FormatBytes(machines.memory_bytes[*rank]),
+      plan.forward_only() ? "Use more ranks, or lower train.microbatch_tokens"
+                          : Remedy(chain, machines));
+}
+
+}  // namespace deeppipe

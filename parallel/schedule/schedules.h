@@ -1,0 +1,36 @@
+// Builds the order of each named schedule, such as 1F1B, for any number of ranks, chunks and micro-
+// batches.
+#pragma once
+
+#include <array>
+#include <string_view>
+#include <vector>
+
+#include "parallel/plan/pipeline.h"
+#include "proto/config.pb.h"
+
+namespace deeppipe {
+
+// The named schedules are all of these but `AUTO`, which is a search.
+using Schedule = proto::PipelineConfig::Schedule;
+inline constexpr Schedule kAutoSchedule = proto::PipelineConfig::AUTO;
+
+// Of two that are equally fast, the search takes the earlier one.
+std::vector<Schedule> NamedSchedules();
+
+Placement PlacementOf(Schedule schedule);
+// Only zb_v is bound to a count, 2. With several chunks, 1f1b is interleaved.
+bool AllowsChunks(Schedule schedule, int chunks);
+// What a schedule takes when nobody says, from a chain of `units`.
+int DefaultChunks(Schedule schedule, int ranks, int units);
+
+// The pipeline must be placed as the schedule wants. With recomputation, no backward is split.
+Order NamedOrder(Schedule schedule, const Pipeline& pipeline);
+
+// One micro-batch at a time, on any placement. No order holds less.
+Order SerialOrder(const Pipeline& pipeline);
+
+// Forward passes alone, on any placement.
+Order ForwardOrder(const Pipeline& pipeline);
+
+}  // namespace deeppipe

@@ -1,0 +1,72 @@
+#include "parallel/schedule/search/caps.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "parallel/plan/lowering.h"
+#include "parallel/schedule/memory.h"
+
+namespace deeppipe {
+
+std::vector<int64_t> SpareBytes(const Chain& chain, const Machines& machines,
+                                const Layout& layout) {
+  std::vector<int64_t> spare(machines.ranks, std::numeric_limits<int64_t>::max());
+  const std::vector<RankMemory> fixed = FixedMemory(chain, layout);
+  for (size_t rank = 0; rank < machines.memory_bytes.size(); ++rank) {
+    spare[rank] = machines.memory_bytes[rank] - fixed[rank].total();
+  }
+  return spare;
+}
+
+bool MightFit(const Pipeline& pipeline, std::span<const int64_t> spare) {
+  std::vector<int64_t> held(pipeline.ranks);
+  return std::ranges::all_of(pipeline.stages, [&](const StageCost& stage) {
+    return (held[stage.rank] += stage.activation_bytes) <= spare[stage.rank];
+  });
+}
+
+bool MightFit(const Pipeline& pipeline, const Order& order, std::span<const int64_t> spare) {
+  for (int rank = 0; rank < pipeline.ranks; ++rank) {
+    int64_t held = 0;
+    for (const Task& task : order[rank]) {
+      if (task.is_forward()) held += pipeline.stages[task.stage].activation_bytes;
+      if (held > spare[rank]) return false;
+      if (task.has_weight_gradient()) held -= pipeline.stages[task.stage].activation_bytes;
+    }
+  }
+  return true;
+}
+
+std::vector<Caps> ChooseCaps(const Pipeline& pipeline, std::span<const int64_t> spare,
+                             double in_flight, bool split) {
+  // Any slot may come to hold its rank's largest stage.
+  std::vector<StageCost> largest(pipeline.ranks, {.activation_bytes = 1, .gradient_bytes = 1});
+  int64_t message = 0;
+  for (const StageCost& stage : pipeline.stages) {
+    StageCost& own = largest[stage.rank];
+    own.activation_bytes = std::max(own.activation_bytes, stage.activation_bytes);
+    own.gradient_bytes = std::max(own.gradient_bytes, stage.gradient_bytes);
+    message = std::max(message, stage.boundary_bytes);
+  }
+  const int64_t chunks = pipeline.stage_count() / pipeline.ranks;
+  const int64_t wanted = std::max<int64_t>(chunks, std::lround(in_flight * pipeline.stage_count()));
+  std::vector<Caps> caps;
+  for (int rank = 0; rank < pipeline.ranks; ++rank) {
+    // A micro-batch can wait in a message slot on its way out or back. About half of those in
+    // flight may be doing so.
+    const int64_t slot = largest[rank].activation_bytes + message / 2;
+    int64_t room = spare[rank] - (kSendSlots + 2) * message;
+    // A W is put off to fill the drain, which is about one task for each rank. A quarter of the
+    // room is for that, and whatever the activations do not want.
+    const int64_t for_gradients = std::max(room / 4, room - wanted * slot);
+    const int64_t gradients =
+        std::clamp<int64_t>(for_gradients / largest[rank].gradient_bytes, 1, 2 * pipeline.ranks);
+    if (split) room -= gradients * largest[rank].gradient_bytes;
+    caps.push_back({.activations = static_cast<int>(std::clamp(room / slot, chunks, wanted)),
+                    .gradients = static_cast<int>(gradients)});
+  }
+  return caps;
+}
+
+}  // namespace deeppipe

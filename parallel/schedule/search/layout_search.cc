@@ -1,0 +1,338 @@
+#include "parallel/schedule/search/layout_search.h"
+
+#include <algorithm>
+#include <cmath>
+#include <memory>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "parallel/plan/lowering.h"
+#include "parallel/schedule/memory.h"
+#include "parallel/schedule/schedules.h"
+#include "parallel/schedule/search/caps.h"
+#include "parallel/schedule/search/order_search.h"
+#include "parallel/simulate/order_timing.h"
+#include "parallel/simulate/simulator.h"
+#include "parallel/simulate/step_cost.h"
+#include "runtime/io/choice.h"
+
+namespace deeppipe {
+namespace {
+
+// The share of the step that is worth paying to save 1F1B's activations once over.
+constexpr double kMemoryPrice = 0.02;
+constexpr int kMaxNamedChunks = 8;
+constexpr size_t kFinalists = 3;
+
+struct Choice {
+  Layout layout;
+  double in_flight = 1;  // The most to hold, as a multiple of 1F1B's peak.
+  int first_split = 0;
+};
+
+struct Candidate {
+  Choice choice;
+  std::unique_ptr<OrderSearch> search;
+  double extra_seconds = 0;  // Of the step, beyond the makespan over ideal links.
+  double footprint = 0;      // Its peak in flight, as a multiple of 1F1B's.
+  double weighed_at = -1;    // The makespan when its plan was last simulated.
+
+  double score() const {
+    return (search->makespan() + extra_seconds) * (1 + kMemoryPrice * footprint);
+  }
+};
+
+// In tasks tried, each of which takes about a microsecond. A large pipeline gets a fixed number of
+// trials, so that the time to plan it grows in proportion to its size.
+int64_t WorkFor(int64_t ranks_times_microbatches) {
+  return std::max(std::clamp<int64_t>(600 * ranks_times_microbatches, 300'000, 1'200'000),
+                  75 * ranks_times_microbatches);
+}
+
+class LayoutSearch {
+ public:
+  LayoutSearch(const Chain& chain, const Machines& machines, const Constraints& constraints,
+               int microbatches)
+      : chain_(chain),
+        machines_(machines),
+        constraints_(constraints),
+        microbatches_(microbatches),
+        work_left_(WorkFor(int64_t{machines.ranks} * microbatches)) {}
+
+  proto::Plan Run() && {
+    if (!StateMightFit()) return FrugalPlan(chain_, machines_, constraints_, microbatches_);
+    ForEachLayout(NamedChunks(), [&](const Constraints& constraints, Placement placement) {
+      TryNamed(constraints, placement);
+    });
+    named_seconds_ = best_seconds_;
+    TryLayouts();
+    Weigh();
+    VaryFinalists();
+    Weigh();
+    MoveBoundaries();
+    for (const Candidate& finalist : pool_) {
+      constexpr int64_t kMaxTrials = 200;
+      const int64_t trials = work_left_ / std::ssize(pool_) / finalist.search->work_per_trial();
+      finalist.search->Improve(static_cast<int>(std::clamp<int64_t>(trials, 0, kMaxTrials)));
+    }
+    Weigh();
+    return best_ ? *std::move(best_) : FrugalPlan(chain_, machines_, constraints_, microbatches_);
+  }
+
+ private:
+  bool StateMightFit() const {
+    double spare = 0;
+    for (const int64_t bytes : machines_.memory_bytes) spare += static_cast<double>(bytes);
+    for (const Unit& unit : chain_.units) spare -= static_cast<double>(unit.state_bytes);
+    return machines_.memory_bytes.empty() || spare >= 0;
+  }
+
+  int MaxChunks() const {
+    const int64_t cells = int64_t{machines_.ranks} * microbatches_;
+    return static_cast<int>(
+        std::min(std::ssize(chain_.units) / machines_.ranks, kMaxStageMicrobatches / cells));
+  }
+
+  std::vector<int> NamedChunks() const {
+    if (constraints_.chunks) return {*constraints_.chunks};
+    std::vector<int> counts;
+    for (int n = 1; n <= std::min(MaxChunks(), kMaxNamedChunks); ++n) counts.push_back(n);
+    return counts;
+  }
+
+  // The bubble is about ranks / (chunks * micro-batches). Under 1%, more chunks gain little.
+  std::vector<int> SearchedChunks() const {
+    if (constraints_.chunks) return {*constraints_.chunks};
+    if (machines_.ranks == 1) return {1};
+    const int useful = std::max(2, 100 * machines_.ranks / microbatches_);
+    std::vector<int> counts = {1, 2, 3, 4, 6, 8, 16};
+    std::erase_if(counts, [&](int count) { return count > std::min(MaxChunks(), useful); });
+    return counts;
+  }
+
+  template <typename Visit>
+  void ForEachLayout(const std::vector<int>& counts, Visit visit) {
+    for (const bool recompute : {false, true}) {
+      if (constraints_.recompute.value_or(recompute) != recompute) continue;
+      for (const int chunks : counts) {
+        const Constraints constraints = {
+            .chunks = chunks, .units = constraints_.units, .recompute = recompute};
+        visit(constraints, Placement::kLooped);
+        if (chunks > 1) visit(constraints, Placement::kV);
+      }
+    }
+  }
+
+  Pipeline PipelineOf(const Layout& layout) const {
+    return MakePipeline(chain_, machines_, layout, microbatches_);
+  }
+
+  static double Footprint(const Pipeline& pipeline, const Order& order) {
+    return 1.0 * PeakChunks(order) / pipeline.stage_count();
+  }
+
+  // Keeps the plan if it is the best so far. Returns its step, which is endless if it does not fit.
+  double Consider(const Pipeline& pipeline, const Order& order, Schedule schedule) {
+    proto::Plan plan = Lower(pipeline, order, WordOf(schedule));
+    if (!Fits(chain_, machines_, plan)) return kForever;
+    const double seconds = StepSeconds(chain_, machines_, plan);
+    const double score = seconds * (1 + kMemoryPrice * Footprint(pipeline, order));
+    const bool better = named_seconds_ ? seconds <= *named_seconds_ && score < best_score_
+                                       : seconds < best_seconds_ * (1 - 1e-9);
+    if (better) {
+      best_ = std::move(plan);
+      best_seconds_ = seconds;
+      best_score_ = score;
+    }
+    return seconds;
+  }
+
+  // Making a plan is slow, so cheap bounds go first.
+  void TryNamed(const Constraints& constraints, Placement placement) {
+    const Layout layout = BalancedLayout(chain_, constraints, machines_.ranks, placement);
+    const Pipeline pipeline = PipelineOf(layout);
+    const double optimizer = OptimizerSeconds(chain_, layout);
+    const std::vector<int64_t> spare = SpareBytes(chain_, machines_, layout);
+    const auto hopeless = [&](double makespan) {
+      return makespan + optimizer >= best_seconds_ * (1 - 1e-9);
+    };
+    for (const Schedule schedule : NamedSchedules()) {
+      if (PlacementOf(schedule) != placement || !AllowsChunks(schedule, *constraints.chunks))
+        continue;
+      // These two are one order, whose name depends on its chunks.
+      if (schedule == (*constraints.chunks == 1 ? proto::PipelineConfig::INTERLEAVED
+                                                : proto::PipelineConfig::ONE_F_ONE_B)) {
+        continue;
+      }
+      // Chunks buy GPipe little, and it would hold every micro-batch for that.
+      if (schedule == proto::PipelineConfig::GPIPE && *constraints.chunks > 1 &&
+          !constraints_.chunks) {
+        continue;
+      }
+      if (hopeless(LowerBound(pipeline, !layout.recompute))) return;
+      const Order order = NamedOrder(schedule, pipeline);
+      if (MightFit(pipeline, order, spare) && !hopeless(TimeOrder(pipeline, order).makespan)) {
+        Consider(pipeline, order, schedule);
+      }
+    }
+  }
+
+  // Gives up balance of time for balance of memory only as far as it must.
+  std::optional<Layout> FittingLayout(const Constraints& constraints, Placement placement) const {
+    for (const double memory_share : {0.0, 0.25, 0.5, 1.0}) {
+      Layout layout = BalancedLayout(chain_, constraints, machines_.ranks, placement, memory_share);
+      if (MightFit(PipelineOf(layout), SpareBytes(chain_, machines_, layout))) return layout;
+    }
+    return std::nullopt;
+  }
+
+  // A guess at the step, from its bound and from how much of a full pipeline the memory holds.
+  // Chunks count against it a little, since they cost messages, and the search more work.
+  double Promise(const Choice& choice) const {
+    constexpr double kChunkPrice = 0.003;
+    const Pipeline pipeline = PipelineOf(choice.layout);
+    const bool split = choice.first_split < microbatches_;
+    const std::vector<Caps> caps =
+        ChooseCaps(pipeline, SpareBytes(chain_, machines_, choice.layout), 1, split);
+    const double chunks = 1.0 * pipeline.stage_count() / pipeline.ranks;
+    const double held = std::ranges::min(caps, {}, &Caps::activations).activations / chunks;
+    double path = 0;
+    for (const StageCost& stage : pipeline.stages) {
+      path += stage.forward + (split ? stage.input_gradient : stage.backward) + 2 * stage.link;
+    }
+    // With several chunks, a rank holds a micro-batch for about half of its path.
+    const double by_memory = microbatches_ * path / held * (chunks + 1) / (2 * chunks);
+    return (std::max(LowerBound(pipeline, split), by_memory) +
+            TiedSeconds(chain_, machines_, pipeline)) *
+           (1 + kChunkPrice * chunks);
+  }
+
+  // The most promising go first, in case the work runs out.
+  void TryLayouts() {
+    std::vector<std::pair<double, Choice>> choices;
+    ForEachLayout(SearchedChunks(), [&](const Constraints& constraints, Placement placement) {
+      const std::optional<Layout> layout = FittingLayout(constraints, placement);
+      for (const int first_split : {microbatches_, 0}) {
+        if (!layout || (layout->recompute && first_split == 0)) continue;
+        const Choice choice = {.layout = *layout, .first_split = first_split};
+        choices.emplace_back(Promise(choice), choice);
+      }
+    });
+    std::ranges::stable_sort(choices, {}, &std::pair<double, Choice>::first);
+    const int64_t floor = work_left_ / 3;
+    for (const auto& [promise, choice] : choices) {
+      if (work_left_ > floor) Add(choice, 2);
+    }
+  }
+
+  // Starts a search, unless its bound rules it out. Returns whether it is the best so far.
+  bool Add(const Choice& choice, int trials, const Order* start = nullptr) {
+    const Pipeline pipeline = PipelineOf(choice.layout);
+    const bool split = choice.first_split < microbatches_;
+    const double optimizer = OptimizerSeconds(chain_, choice.layout);
+    const double bound = LowerBound(pipeline, split) + optimizer;
+    if (bound > named_seconds_.value_or(kForever) ||
+        (pool_.size() >= kFinalists && bound > pool_[kFinalists - 1].score())) {
+      return false;
+    }
+    const std::vector<Caps> caps =
+        ChooseCaps(pipeline, SpareBytes(chain_, machines_, choice.layout), choice.in_flight, split);
+    Candidate candidate{.choice = choice,
+                        .search = std::make_unique<OrderSearch>(pipeline, caps, choice.first_split),
+                        .extra_seconds = optimizer + TiedSeconds(chain_, machines_, pipeline)};
+    if (start != nullptr) work_left_ -= candidate.search->Offer(*start);
+    work_left_ -= candidate.search->Improve(trials);
+    candidate.footprint = Footprint(pipeline, candidate.search->order());
+    const auto place = std::ranges::upper_bound(pool_, candidate.score(), {}, &Candidate::score);
+    const bool best = place == pool_.begin();
+    pool_.insert(place, std::move(candidate));
+    // The spares stand in for finalists whose plans turn out slow or too large.
+    if (pool_.size() > 3 * kFinalists) pool_.pop_back();
+    return best;
+  }
+
+  // Simulates the plans of the best candidates, with real links and slots, and keeps the finalists.
+  void Weigh() {
+    const auto stale = [](const Candidate& one) {
+      return one.weighed_at != one.search->makespan();
+    };
+    while (true) {
+      std::ranges::stable_sort(pool_, {}, &Candidate::score);
+      const auto end = pool_.begin() + std::min<std::ptrdiff_t>(kFinalists, std::ssize(pool_));
+      const auto next = std::find_if(pool_.begin(), end, stale);
+      if (next == end) {
+        pool_.erase(end, pool_.end());
+        break;
+      }
+      const Order order = next->search->order();
+      next->weighed_at = next->search->makespan();
+      next->extra_seconds =
+          Consider(next->search->pipeline(), order, kAutoSchedule) - next->weighed_at;
+      next->footprint = Footprint(next->search->pipeline(), order);
+      work_left_ -= 3 * next->search->work_per_trial();
+    }
+    std::erase_if(pool_, [](const Candidate& one) { return one.extra_seconds == kForever; });
+  }
+
+  // Tries other amounts in flight, and splitting only the last backwards, where a split shortens
+  // the drain. Elsewhere it can only cost.
+  void VaryFinalists() {
+    std::vector<std::pair<Choice, Order>> finalists;
+    for (const Candidate& one : pool_) finalists.emplace_back(one.choice, one.search->order());
+    const int64_t floor = std::max<int64_t>(0, work_left_ / 3);
+    for (const auto& [choice, order] : finalists) {
+      Choice varied = choice;
+      for (const int tail : {1, machines_.ranks}) {
+        if (choice.layout.recompute || tail >= microbatches_ || work_left_ < floor) continue;
+        const Choice tailed = {.layout = choice.layout, .first_split = microbatches_ - tail};
+        if (Add(tailed, 2, &order)) varied = tailed;
+      }
+      for (const double in_flight : {0.75, 1.5, 0.625, 0.875, 1.125, 2.0}) {
+        varied.in_flight = in_flight;
+        if (work_left_ > floor) Add(varied, 3, &order);
+      }
+    }
+  }
+
+  // Equal loads are not always best: a light first stage, for one, shortens the fill.
+  void MoveBoundaries() {
+    if (pool_.empty() || !constraints_.units.empty()) return;
+    const int64_t floor = std::max<int64_t>(0, work_left_ / 2);
+    std::set<std::vector<int>> tried = {pool_.front().choice.layout.units};
+    const int stages = pool_.front().search->pipeline().stage_count();
+    for (int move = 0, misses = 0; misses < 2 * stages && work_left_ > floor; ++move, ++misses) {
+      Choice moved = pool_.front().choice;
+      std::vector<int>& units = moved.layout.units;
+      const int from = move / 2 % stages;
+      const int to = from + (move % 2 == 0 ? 1 : -1);
+      if (to < 0 || to == stages || units[from] == 1) continue;
+      --units[from];
+      ++units[to];
+      if (!tried.insert(units).second) continue;
+      const Order order = pool_.front().search->order();
+      work_left_ -= std::ssize(chain_.units);
+      if (Add(moved, 1, &order)) misses = 0;
+    }
+  }
+
+  const Chain& chain_;
+  const Machines& machines_;
+  const Constraints& constraints_;
+  int microbatches_;
+  int64_t work_left_;
+  std::vector<Candidate> pool_;  // Best first.
+  std::optional<proto::Plan> best_;
+  double best_seconds_ = kForever;
+  double best_score_ = kForever;
+  std::optional<double> named_seconds_;  // Of the fastest named schedule, once all are tried.
+};
+
+}  // namespace
+
+proto::Plan SearchPlan(const Chain& chain, const Machines& machines, const Constraints& constraints,
+                       int microbatches) {
+  return LayoutSearch(chain, machines, constraints, microbatches).Run();
+}
+
+}  // namespace deeppipe

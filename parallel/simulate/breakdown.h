@@ -1,0 +1,36 @@
+// Simulates a plan, and says how much of its step goes to work and how much to each cause of
+// waiting.
+#pragma once
+
+#include <string>
+
+#include "parallel/plan/chain.h"
+#include "proto/plan.pb.h"
+
+namespace deeppipe {
+
+struct Breakdown {
+  double pipeline_seconds = 0;  // Until the last F, B or W ends.
+  double tied_seconds = 0;      // From then until the tied gradients have arrived.
+  double optimizer_seconds = 0;
+  double replica_seconds = 0;
+
+  // Idle shares of `pipeline_seconds`, as means over ranks.
+  double imbalance = 0;       // Other ranks have less work than the busiest.
+  double fill_and_drain = 0;  // The busiest would idle for this long even over free links.
+  double links = 0;           // The rest.
+
+  int busiest_rank = 0;
+  double busiest_seconds = 0;
+  double heaviest_unit_share = 0;  // Of the busiest rank's work, in its heaviest unit.
+  int heaviest_unit = 0;
+
+  double step_seconds() const {
+    return pipeline_seconds + tied_seconds + optimizer_seconds + replica_seconds;
+  }
+  double bubble() const { return imbalance + fill_and_drain + links; }
+};
+
+Breakdown BreakDown(const Chain& chain, const Machines& machines, const proto::Plan& plan);
+
+}  // namespace deeppipe

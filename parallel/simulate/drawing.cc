@@ -1,0 +1,68 @@
+#include "parallel/simulate/drawing.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "parallel/simulate/order_timing.h"
+
+namespace deeppipe {
+namespace {
+
+// By kind, for a rank's even chunks and for its odd ones.
+constexpr std::array<std::string_view, 2> kLetters = {"FBWD", "fbwd"};
+constexpr std::array<std::array<int, 4>, 2> kColours = {{{75, 71, 214, 71}, {153, 151, 223, 151}}};
+
+std::string DrawTask(const Task& task, int parity, int width, bool colour) {
+  std::string text = fmt::format("{}{}", kLetters[parity][task.kind], task.microbatch);
+  if (std::ssize(text) > width) text.assign(width, text.front());
+  text.resize(width, colour ? ' ' : '-');
+  return colour ? fmt::format("\x1b[30;48;5;{}m{}\x1b[0m", kColours[parity][task.kind], text)
+                : text;
+}
+
+// The shortest task gets room for its label, if the line has that much.
+double ColumnsPerSecond(const OrderTiming& timing, int microbatches, int columns) {
+  double shortest = timing.makespan;
+  for (const std::vector<Span>& spans : timing.spans) {
+    for (const Span& span : spans) {
+      if (span.seconds() > 0) shortest = std::min(shortest, span.seconds());
+    }
+  }
+  const auto label = static_cast<double>(1 + std::to_string(microbatches - 1).size());
+  if ((label + 1) * timing.makespan <= columns * shortest) return (label + 1) / shortest;
+  return std::min(label / shortest, columns / timing.makespan);
+}
+
+}  // namespace
+
+std::string DrawOrder(const Pipeline& pipeline, const Order& order, const DrawingStyle& style) {
+  const OrderTiming timing = TimeOrder(pipeline, order);
+  const int digits = static_cast<int>(std::to_string(pipeline.ranks - 1).size());
+  const int room = std::max(10, style.columns - digits - static_cast<int>(sizeof("rank ")));
+  const double scale = ColumnsPerSecond(timing, pipeline.microbatches, room);
+  const auto column = [&](double time) { return static_cast<int>(std::lround(time * scale)); };
+  std::string text;
+  for (int rank = 0; rank < pipeline.ranks; ++rank) {
+    text += fmt::format("rank {:>{}} ", rank, digits);
+    int drawn = 0;
+    for (size_t i = 0; i < order[rank].size(); ++i) {
+      const int first = column(timing.spans[rank][i].start);
+      const int end = column(timing.spans[rank][i].end);
+      if (end == first) continue;
+      const Task& task = order[rank][i];
+      text.append(first - drawn, '.');
+      text += DrawTask(task, task.stage / pipeline.ranks % 2, end - first, style.colour);
+      drawn = end;
+    }
+    text.append(column(timing.makespan) - drawn, '.');
+    text += '\n';
+  }
+  text += "\nF forward, B input gradient, W weight gradient, D both at once, . idle.\n";
+  if (pipeline.stage_count() > pipeline.ranks) text += "Every second chunk is in lower case.\n";
+  return text;
+}
+
+}  // namespace deeppipe

@@ -1,0 +1,176 @@
+#include "parallel/simulate/trace.h"
+
+#include <fmt/core.h>
+
+#include <nlohmann/json.hpp>
+
+#include "parallel/simulate/order_timing.h"
+#include "parallel/simulate/step_cost.h"
+#include "runtime/io/files.h"
+
+namespace deeppipe {
+namespace {
+
+using nlohmann::json;
+
+constexpr double kMicroseconds = 1e6;
+
+struct Slice {
+  int rank;
+  Span span;
+};
+
+struct Arrow {
+  bool forward;
+  Slice from;
+  Slice to;
+};
+
+// One for each message between two ranks whose tasks both ran.
+std::vector<Arrow> ArrowsOf(const proto::Plan& plan, const Timeline& timeline) {
+  const Pipeline pipeline = ShapeOf(plan);
+  std::vector<Slice> slices(2 * static_cast<size_t>(pipeline.cells()));
+  const auto slice_of = [&](const Task& task) -> Slice& {
+    return slices[2 * pipeline.Cell(task.stage, task.microbatch) + (task.is_forward() ? 0 : 1)];
+  };
+  std::vector<Task> tasks;
+  for (int rank = 0; rank < plan.ranks_size(); ++rank) {
+    for (int position = 0; position < plan.ranks(rank).actions_size(); ++position) {
+      const proto::Action& action = plan.ranks(rank).actions(position);
+      if (IsTransfer(action) || action.kind() == proto::Action::W) continue;
+      slice_of(tasks.emplace_back(TaskOf(action))) = {rank, timeline[rank][position]};
+    }
+  }
+  std::vector<Arrow> arrows;
+  for (const Task& task : tasks) {
+    const Slice& from = slice_of(Prerequisite(pipeline, task).value_or(task));
+    const Slice& to = slice_of(task);
+    if (from.rank == to.rank || from.span.seconds() <= 0 || to.span.seconds() <= 0) continue;
+    arrows.push_back({task.is_forward(), from, to});
+  }
+  return arrows;
+}
+
+// Streams the events, since a large plan has millions.
+class TraceFile {
+ public:
+  explicit TraceFile(const std::filesystem::path& path) : file_(path) {
+    file_.Write(R"({"displayTimeUnit": "ms", "traceEvents": [)");
+  }
+
+  void AddStep(const proto::Plan& plan, const TracedStep& step) {
+    ++process_;
+    Add(0, {{"ph", "M"}, {"name", "process_name"}, {"args", {{"name", step.name}}}});
+    for (int rank = 0; rank < plan.ranks_size(); ++rank) {
+      AddRank(rank);
+      for (int position = 0; position < plan.ranks(rank).actions_size(); ++position) {
+        const proto::Action& action = plan.ranks(rank).actions(position);
+        if (!IsTransfer(action)) AddTask(rank, TaskOf(action), step.timeline[rank][position]);
+      }
+      AddSlice(rank, step.optimizer[rank], {{"name", "optimizer"}, {"cat", "optimizer"}});
+    }
+    for (const auto& [forward, from, to] : ArrowsOf(plan, step.timeline))
+      AddArrow(forward, from, to);
+  }
+
+  void Commit() {
+    file_.Write("\n]}\n");
+    file_.Commit();
+  }
+
+ private:
+  void Add(int rank, json event) {
+    event["pid"] = process_;
+    event["tid"] = rank + 1;  // Viewers take thread 0 for the idle task.
+    file_.Write(events_++ == 0 ? "\n" : ",\n");
+    file_.Write(event.dump());
+  }
+
+  void AddRank(int rank) {
+    const std::string name = fmt::format("rank {}", rank);
+    Add(rank, {{"ph", "M"}, {"name", "thread_name"}, {"args", {{"name", name}}}});
+    Add(rank, {{"ph", "M"}, {"name", "thread_sort_index"}, {"args", {{"sort_index", rank}}}});
+  }
+
+  // Slices end a nanosecond early, so that rounding cannot make neighbours overlap.
+  void AddSlice(int rank, const Span& span, json event) {
+    if (span.seconds() <= 0) return;
+    event["ph"] = "X";
+    event["ts"] = span.start * kMicroseconds;
+    event["dur"] = std::max(0.0, span.seconds() * kMicroseconds - 1e-3);
+    Add(rank, std::move(event));
+  }
+
+  void AddTask(int rank, const Task& task, const Span& span) {
+    // The viewer's reserved names for blue, green, orange and green again.
+    constexpr std::array<const char*, 4> kColours = {"thread_state_runnable",
+                                                     "thread_state_running", "thread_state_iowait",
+                                                     "thread_state_running"};
+    const std::string& kind = proto::Action::Kind_Name(task.kind);
+    AddSlice(rank, span,
+             {{"name", fmt::format("{} {}", kind, task.microbatch)},
+              {"cat", kind},
+              {"cname", kColours[task.kind]},
+              {"args", {{"stage", task.stage}, {"microbatch", task.microbatch}}}});
+  }
+
+  // An arrow's ends bind to the slices that enclose them, so both lie just inside.
+  void AddArrow(bool forward, const Slice& from, const Slice& to) {
+    constexpr double kInside = 0.02;
+    json event = {
+        {"name", forward ? "activations" : "gradient"}, {"cat", "transfer"}, {"id", events_}};
+    event["ph"] = "s";
+    event["ts"] = (from.span.end - kInside * from.span.seconds()) * kMicroseconds;
+    Add(from.rank, event);
+    event["ph"] = "f";
+    event["bp"] = "e";
+    event["ts"] = (to.span.start + kInside * to.span.seconds()) * kMicroseconds;
+    Add(to.rank, event);
+  }
+
+  AtomicFile file_;
+  // Above every thread's number: Perfetto moves a thread that has its process's to the top.
+  int process_ = 1000000;
+  int64_t events_ = 0;
+};
+
+}  // namespace
+
+void WriteTrace(const std::filesystem::path& path, const proto::Plan& plan,
+                std::span<const TracedStep> steps) {
+  TraceFile file(path);
+  for (const TracedStep& step : steps) file.AddStep(plan, step);
+  file.Commit();
+}
+
+TracedStep MeasuredStep(std::string name, const proto::Plan& plan, Timeline timeline,
+                        double step_seconds) {
+  const std::vector<Arrow> arrows = ArrowsOf(plan, timeline);
+  std::vector<double> shifts(plan.ranks_size());
+  bool moved = true;
+  for (int round = 0; moved && round < plan.ranks_size(); ++round) {
+    moved = false;
+    for (const auto& [forward, from, to] : arrows) {
+      const double least = shifts[from.rank] + from.span.end - to.span.start;
+      moved |= least > shifts[to.rank];
+      shifts[to.rank] = std::max(shifts[to.rank], least);
+    }
+  }
+  for (int rank = 0; rank < plan.ranks_size(); ++rank) {
+    for (Span& span : timeline[rank]) span = {span.start + shifts[rank], span.end + shifts[rank]};
+  }
+  const Span rest = {EndOf(timeline), step_seconds};
+  return {std::move(name), std::move(timeline), std::vector(plan.ranks_size(), rest)};
+}
+
+TracedStep PredictedStep(const Chain& chain, const Machines& machines, const proto::Plan& plan) {
+  TracedStep step{.name = "predicted", .timeline = Simulate(chain, machines, plan)};
+  const double start = EndOf(step.timeline);
+  const double exchange = ReplicaSeconds(chain, machines, plan, step.timeline);
+  for (const double seconds : RankOptimizerSeconds(chain, LayoutOf(plan))) {
+    step.optimizer.push_back({start, start + seconds + exchange});
+  }
+  return step;
+}
+
+}  // namespace deeppipe

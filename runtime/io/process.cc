@@ -1,0 +1,120 @@
+#include "runtime/io/process.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <csignal>
+#include <cstring>
+#include <system_error>
+#include <tuple>
+
+#include "runtime/io/files.h"
+
+namespace deeppipe {
+namespace {
+
+std::vector<char*> Pointers(std::vector<std::string>& strings) {
+  std::vector<char*> pointers(strings.size() + 1);
+  std::ranges::transform(strings, pointers.begin(), [](std::string& one) { return one.data(); });
+  return pointers;
+}
+
+std::vector<std::string> WordsOf(const Process& process) {
+  std::vector<std::string> words;
+  if (process.timeout_seconds) {
+    words = {"timeout", "--kill-after=2", fmt::format("{:.1f}", *process.timeout_seconds)};
+  }
+  words.insert(words.end(), process.command.begin(), process.command.end());
+  return words;
+}
+
+std::vector<std::string> VariablesOf(const Process& process) {
+  std::vector<std::string> variables = process.more_variables;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    if (!process.inherits || process.inherits(*entry)) variables.emplace_back(*entry);
+  }
+  return variables;
+}
+
+int WaitFor(pid_t child) {
+  int status = 0;
+  while (waitpid(child, &status, 0) < 0 && errno == EINTR) continue;
+  return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+}
+
+class OutputFile {
+ public:
+  explicit OutputFile(const std::filesystem::path& log)
+      : descriptor_(log.empty() ? memfd_create("output", MFD_CLOEXEC)
+                                : open(log.c_str(), O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
+    if (descriptor_ >= 0) return;
+    throw std::system_error(errno, std::generic_category(), "cannot write " + log.string());
+  }
+  ~OutputFile() { close(descriptor_); }
+  OutputFile(const OutputFile&) = delete;
+  OutputFile& operator=(const OutputFile&) = delete;
+
+  int descriptor() const { return descriptor_; }
+  std::string Read() const {
+    return ReadFile(fmt::format("/proc/self/fd/{}", descriptor_), int64_t{1} << 30);
+  }
+
+ private:
+  int descriptor_;
+};
+
+}  // namespace
+
+ProcessResult RunProcess(const Process& process) {
+  // The child may not allocate, so all that it needs is made here.
+  std::vector<std::string> words = WordsOf(process);
+  std::vector<std::string> variables = VariablesOf(process);
+  const std::vector<char*> argv = Pointers(words);
+  const std::vector<char*> envp = Pointers(variables);
+  const std::string missing = fmt::format("error: cannot start {}; is it on the PATH?\n", words[0]);
+  cpu_set_t every_core;
+  std::memset(&every_core, 0xff, sizeof(every_core));
+  const OutputFile output(process.log);
+
+  const pid_t child = fork();
+  if (child < 0)
+    throw std::system_error(errno, std::generic_category(), "cannot start " + words[0]);
+  if (child == 0) {
+    prctl(PR_SET_PDEATHSIG, SIGTERM);
+    if (process.on_every_core) sched_setaffinity(0, sizeof(every_core), &every_core);
+    dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+    dup2(output.descriptor(), STDOUT_FILENO);
+    dup2(output.descriptor(), STDERR_FILENO);
+    execvpe(argv[0], argv.data(), envp.data());
+    std::ignore = write(STDERR_FILENO, missing.data(), missing.size());
+    _exit(ProcessResult::kNoSuchProgram);
+  }
+  const int status = WaitFor(child);
+  return {status, output.Read()};
+}
+
+void RunDetached(FunctionRef<void()> action) {
+  const auto descriptors = static_cast<int>(std::min<int64_t>(sysconf(_SC_OPEN_MAX), 1 << 16));
+  // Once the first child has ended, the second is in a session of its own, where a signal to this
+  // process's group cannot reach it.
+  const pid_t child = fork();
+  if (child > 0) WaitFor(child);
+  if (child != 0) return;
+  setsid();
+  if (fork() == 0) {
+    for (int descriptor = 0; descriptor < descriptors; ++descriptor) close(descriptor);
+    action();
+  }
+  _exit(0);
+}
+
+std::filesystem::path ThisProgram() { return std::filesystem::read_symlink("/proc/self/exe"); }
+
+}  // namespace deeppipe

@@ -1,0 +1,15 @@
+// Turns a folder that `export` wrote back into a run.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace deeppipe {
+
+// The run has one checkpoint, of step 0. Returns the names of the tensors that were left out. Bad
+// input throws UserError before anything is written.
+std::vector<std::string> ImportModel(const std::filesystem::path& folder,
+                                     const std::filesystem::path& run);
+
+}  // namespace deeppipe

@@ -1,0 +1,107 @@
+#include "store/stored_config.h"
+
+#include <google/protobuf/text_format.h>
+
+#include "proto/rule.pb.h"
+#include "runtime/error.h"
+#include "runtime/io/choice.h"
+
+namespace deeppipe {
+namespace {
+
+namespace pb = google::protobuf;
+
+std::string ValueOf(const pb::Message& section, const pb::FieldDescriptor& field) {
+  std::string text;
+  pb::TextFormat::PrintFieldValueToString(section, &field, -1, &text);
+  return text;
+}
+
+void SetDefaults(pb::Message& section) {
+  const pb::Descriptor& type = *section.GetDescriptor();
+  for (int i = 0; i < type.field_count(); ++i) {
+    const pb::FieldDescriptor& field = *type.field(i);
+    const pb::OneofDescriptor* choice = field.containing_oneof();
+    if (!field.has_default_value()) continue;
+    if (choice != nullptr && section.GetReflection()->HasOneof(section, choice)) continue;
+    pb::TextFormat::ParseFieldValueFromString(ValueOf(section, field), &field, &section);
+  }
+}
+
+using Fixed = proto::Rule::Fixed;
+
+Fixed FixedOf(const pb::FieldDescriptor& field, Fixed otherwise) {
+  const proto::Rule& rule = field.options().GetExtension(proto::rule);
+  return rule.has_fixed() ? rule.fixed() : otherwise;
+}
+
+// Refuses a key that is fixed at least as firmly as `least`, if the user has set it to another
+// value than the checkpoint's.
+void RequireStoredKeys(const proto::Config& user, const proto::Config& stored, Fixed least,
+                       const std::string& origin) {
+  std::vector<const pb::FieldDescriptor*> sections;
+  user.GetReflection()->ListFields(user, &sections);
+  for (const pb::FieldDescriptor* section : sections) {
+    if (section->message_type() == nullptr) continue;
+    // An imported model has not been trained here, so no key of training is fixed yet.
+    if (section->number() == proto::Config::kTrainFieldNumber && !stored.train().has_seed())
+      continue;
+    const pb::Message& ours = user.GetReflection()->GetMessage(user, section);
+    const pb::Message& theirs = user.GetReflection()->GetMessage(stored, section);
+    std::vector<const pb::FieldDescriptor*> keys;
+    ours.GetReflection()->ListFields(ours, &keys);
+    for (const pb::FieldDescriptor* key : keys) {
+      if (FixedOf(*key, FixedOf(*section, proto::Rule::NEVER)) < least) continue;
+      if (ValueOf(ours, *key) == ValueOf(theirs, *key)) continue;
+      throw UserError(
+          "{}.{} is {}, but the checkpoint {} has {}; leave the key out, or start a new run",
+          section->name(), key->name(), ValueOf(ours, *key), origin, ValueOf(theirs, *key));
+    }
+  }
+}
+
+void RequireGrowth(std::string_view key, int layers, int initial, const std::string& origin) {
+  if (layers >= initial && (layers > 0) == (initial > 0)) return;
+  throw UserError("model.{} is {}, but {} has {}; a stack can only stay as it is or grow", key,
+                  layers, origin, initial);
+}
+
+}  // namespace
+
+proto::Config OverStoredConfig(const proto::Config& user, const proto::Config& stored,
+                               const std::string& origin) {
+  RequireStoredKeys(user, stored, proto::Rule::BY_RUN, origin);
+  proto::Config config = stored;
+  config.clear_pipeline();
+  config.clear_runtime();
+  config.MergeFrom(user);
+  // A run keeps its precision when it moves to other hardware.
+  if (ChoiceOf<proto::TrainConfig::Precision>(config.train().precision()) ==
+      proto::TrainConfig::AUTO) {
+    config.mutable_train()->set_precision(stored.train().precision());
+  }
+  return config;
+}
+
+proto::Config OverInitialModel(const proto::Config& user, const proto::Config& initial,
+                               const std::string& origin) {
+  RequireStoredKeys(user, initial, proto::Rule::BY_WEIGHTS, origin);
+  proto::Config config;
+  *config.mutable_model() = initial.model();
+  config.MergeFrom(user);
+  const proto::ModelConfig& model = config.model();
+  RequireGrowth("encoder_layers", model.encoder_layers(), initial.model().encoder_layers(), origin);
+  RequireGrowth("decoder_layers", model.decoder_layers(), initial.model().decoder_layers(), origin);
+  return config;
+}
+
+proto::Config ConfigToStore(proto::Config config, const ModelSpec& spec) {
+  config.mutable_train()->set_precision(spec.PrecisionWord());
+  config.set_format_version(config.format_version());
+  SetDefaults(*config.mutable_model());
+  SetDefaults(*config.mutable_train());
+  SetDefaults(*config.mutable_optimizer());
+  return config;
+}
+
+}  // namespace deeppipe

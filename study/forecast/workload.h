@@ -1,0 +1,28 @@
+// The inputs of a forecast. They are the job's config and data, and the threads and memory that
+// each of its ranks would get on a cluster.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "engine/input.h"
+#include "proto/cluster.pb.h"
+
+namespace deeppipe {
+
+struct Workload : Input {
+  double fill = 1;  // The share of a micro-batch's capacity that target tokens take.
+};
+
+// Packs a few micro-batches, to see how full they are.
+Workload MeasureWorkload(Input input);
+
+// What each rank of a job gets. CPU ranks that are too few to fill a host share out its cores.
+struct Allotment {
+  int ranks_per_host = 1;
+  int threads = 1;
+  int64_t memory_bytes = 0;  // 0 for no limit.
+};
+Allotment Allot(const proto::Cluster& cluster, const proto::RuntimeConfig& runtime, int world_size);
+
+}  // namespace deeppipe

@@ -1,0 +1,206 @@
+#include "study/sweep/point_runner.h"
+
+#include <algorithm>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <sstream>
+#include <utility>
+
+#include "engine/planning/costs.h"
+#include "parallel/schedule/memory.h"
+#include "parallel/schedule/plan_file.h"
+#include "parallel/simulate/simulator.h"
+#include "runtime/io/files.h"
+#include "runtime/io/text_proto.h"
+
+namespace deeppipe {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr int kMaxDrawnTasks = 8000;
+
+int DevicesOf(const Point& point, int ranks) {
+  return static_cast<int>(std::min<int64_t>(
+      int64_t{ranks} * point.config.pipeline().data_parallel(), kMaxWorldSize + 1));
+}
+
+void AddTask(int rank, proto::Action::Kind kind, Span span, proto::StepFigures& figures) {
+  proto::TimedTask& task = *figures.add_tasks();
+  task.set_rank(rank);
+  task.set_kind(kind);
+  task.set_start(static_cast<float>(span.start));
+  task.set_end(static_cast<float>(span.end));
+}
+
+proto::StepFigures FiguresOf(const Forecast& forecast) {
+  const proto::Plan& plan = forecast.plan;
+  proto::StepFigures figures;
+  figures.set_step_seconds(forecast.time.step_seconds());
+  figures.set_tokens_per_second(forecast.tokens_per_second);
+  figures.set_bubble(forecast.bubble());
+  figures.set_peak_bytes(std::ranges::max(forecast.memory, {}, &RankMemory::total).total());
+  if (3 * plan.stages_size() * plan.microbatches() > kMaxDrawnTasks) return figures;
+  const Timeline timeline = Simulate(forecast.chain, forecast.machines, plan);
+  for (int rank = 0; rank < plan.ranks_size(); ++rank) {
+    for (int position = 0; position < plan.ranks(rank).actions_size(); ++position) {
+      const proto::Action& action = plan.ranks(rank).actions(position);
+      if (!IsTransfer(action)) AddTask(rank, action.kind(), timeline[rank][position], figures);
+    }
+  }
+  return figures;
+}
+
+proto::StepFigures ReadMetrics(const fs::path& file, int warmup_steps) {
+  std::vector<json> steps;
+  std::ifstream lines(file);
+  for (std::string line; std::getline(lines, line);) {
+    if (json step = json::parse(line); step.at("step") > warmup_steps) steps.push_back(step);
+  }
+  if (steps.empty()) throw std::runtime_error(file.string() + " has no timed step");
+  const auto median = [&](const char* key) {
+    std::ranges::sort(steps, {}, [&](const json& step) { return step.at(key).get<double>(); });
+    return (steps[(steps.size() - 1) / 2].at(key).get<double>() +
+            steps[steps.size() / 2].at(key).get<double>()) /
+           2;
+  };
+  proto::StepFigures figures;
+  figures.set_peak_bytes(steps.back().at("memory_bytes"));
+  figures.set_step_seconds(median("step_seconds"));
+  figures.set_tokens_per_second(median("tokens_per_second"));
+  figures.set_bubble(median("bubble"));
+  return figures;
+}
+
+void ReadTasks(const fs::path& trace, proto::StepFigures& figures) {
+  const json contents = json::parse(std::ifstream(trace));
+  for (const json& event : contents.at("traceEvents")) {
+    proto::Action::Kind kind = {};
+    if (!proto::Action::Kind_Parse(event.value("cat", ""), &kind)) continue;
+    const double start = event.at("ts").get<double>() / 1e6;
+    AddTask(event.at("tid").get<int>() - 1, kind,
+            {start, start + event.at("dur").get<double>() / 1e6}, figures);
+  }
+}
+
+std::string ErrorIn(const std::string& output) {
+  std::istringstream lines(output);
+  for (std::string line; std::getline(lines, line);) {
+    if (const size_t at = line.find("error: "); at != std::string::npos)
+      return " with " + line.substr(at);
+  }
+  return "";
+}
+
+}  // namespace
+
+PointRunner::PointRunner(World& world, const proto::Study& study, fs::path folder)
+    : launcher_(world), study_(study), folder_(std::move(folder)) {}
+
+bool PointRunner::CanMeasure(const SweepPoints& swept, const Point& point, int ranks) const {
+  return !swept.cluster && swept.sweep.measure() &&
+         DevicesOf(point, ranks) <= launcher_.Capacity(point.config.runtime());
+}
+
+bool PointRunner::IsDone(const SweepPoints& swept, const Point& point) const {
+  return point.result && (!point.result->has_simulated() || point.result->has_measured() ||
+                          !CanMeasure(swept, point, point.result->ranks()));
+}
+
+fs::path PointRunner::WorkFolder(const Point& point) const { return folder_ / "runs" / point.key; }
+
+void PointRunner::Launch(const Point& point, int ranks, std::vector<std::string> arguments) const {
+  const fs::path work = WorkFolder(point);
+  fs::create_directories(work);
+  WriteFile(work / "config.txtpb", ToText(point.config));
+  arguments.push_back("--config=" + (work / "config.txtpb").string());
+  arguments.push_back("--data=" + study_.data());
+  const ProcessResult result = launcher_.Run(ranks, arguments, work / "log");
+  if (result.status != 0) {
+    throw std::runtime_error(fmt::format("`{}` exited {}{}; see {}", arguments[0], result.status,
+                                         ErrorIn(result.output), (work / "log").string()));
+  }
+}
+
+// Points that differ only in their schedule or micro-batches share a profile.
+proto::Cluster PointRunner::Profile(const Point& point, int devices) const {
+  const proto::Config& config = point.config;
+  const int ranks = std::min(devices, launcher_.Capacity(config.runtime()));
+  const std::string key = KeyOf(fmt::format(
+      "{}{}{} {} {} {}", ToText(config.model()), ToText(config.runtime()),
+      config.train().precision(), config.train().microbatch_tokens(), ranks, study_.data()));
+  const fs::path file = folder_ / "profiles" / (key + ".txtpb");
+  if (!fs::exists(file)) {
+    const fs::path fresh = WorkFolder(point) / "cluster.txtpb";
+    Launch(point, ranks,
+           {"profile", "--out=" + fresh.string(),
+            fmt::format("--seconds={}", study_.profile_seconds())});
+    fs::create_directories(file.parent_path());
+    fs::rename(fresh, file);
+  }
+  return ReadCluster(file);
+}
+
+Forecast PointRunner::Simulate(const SweepPoints& swept, const Point& point, int ranks) const {
+  const int devices = DevicesOf(point, ranks);
+  CheckLayout(point.config, devices);
+  const Workload workload = MeasureWorkload(ResolveInput(point.config, study_.data()));
+  return MakeForecast(
+      {workload, swept.cluster ? *swept.cluster : Profile(point, devices), devices});
+}
+
+Forecast PointRunner::SimulateOnFewestRanks(const SweepPoints& swept, const Point& point) const {
+  for (int ranks = 1;; ranks *= 2) {
+    try {
+      return Simulate(swept, point, ranks);
+    } catch (const OutOfMemory& too_large) {
+      try {
+        CheckLayout(point.config, DevicesOf(point, 2 * ranks));
+      } catch (const UserError&) {
+        throw too_large;
+      }
+    }
+  }
+}
+
+// The run is given the very plan that was simulated.
+proto::StepFigures PointRunner::Measure(const Point& point, const Forecast& forecast) const {
+  const fs::path work = WorkFolder(point);
+  fs::create_directories(work);
+  WriteFile(work / "plan.txtpb", PlanFileText(forecast.plan));
+  Launch(point, DevicesOf(point, forecast.machines.ranks),
+         {"train", "--out=" + (work / "run").string(), "--trace=" + (work / "trace.json").string(),
+          "pipeline.plan=" + (work / "plan.txtpb").string()});
+  proto::StepFigures figures = ReadMetrics(work / "run" / "metrics.jsonl", study_.warmup_steps());
+  if (!point.result->simulated().tasks().empty()) ReadTasks(work / "trace.json", figures);
+  return figures;
+}
+
+void PointRunner::Run(const SweepPoints& swept, Point& point) const {
+  fs::remove_all(WorkFolder(point));
+  proto::PointResult result;
+  result.set_format_version(result.format_version());
+  result.set_ranks(point.ranks);
+  std::optional<Forecast> forecast;
+  try {
+    forecast =
+        point.ranks > 0 ? Simulate(swept, point, point.ranks) : SimulateOnFewestRanks(swept, point);
+    const proto::Plan& plan = forecast->plan;
+    result.set_ranks(plan.ranks_size());
+    result.set_layout(fmt::format("{}, {} stages{}", plan.schedule(), plan.stages_size(),
+                                  plan.recompute() ? ", recomputing" : ""));
+    *result.mutable_simulated() = FiguresOf(*forecast);
+  } catch (const UserError& error) {
+    result.set_fits(dynamic_cast<const OutOfMemory*>(&error) == nullptr);
+    result.set_note(error.what());
+  }
+  point.result = result;
+  if (forecast && CanMeasure(swept, point, result.ranks())) {
+    proto::StepFigures measured = Measure(point, *forecast);
+    *point.result->mutable_measured() = std::move(measured);
+  }
+  fs::remove_all(WorkFolder(point));
+}
+
+}  // namespace deeppipe

@@ -1,0 +1,222 @@
+#include "study/sweep/points.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "engine/input.h"
+#include "engine/planning/costs.h"
+#include "model/description.h"
+#include "runtime/error.h"
+#include "runtime/io/choice.h"
+#include "runtime/io/files.h"
+#include "runtime/io/text_proto.h"
+#include "runtime/random.h"
+
+namespace deeppipe {
+namespace {
+
+constexpr int kMaxPoints = 10'000;
+constexpr int kMaxHidden = 16'384;
+constexpr int kMaxFfn = 65'536;
+
+proto::Sweep::Hold HoldOf(const proto::Sweep& sweep) {
+  return ChoiceOf<proto::Sweep::Hold>(sweep.hold());
+}
+
+int DepthOf(const proto::Config& config) {
+  return config.model().encoder_layers() + config.model().decoder_layers();
+}
+
+void SetDepth(int depth, proto::Config& config) {
+  proto::ModelConfig& model = *config.mutable_model();
+  const bool both = model.encoder_layers() > 0 && model.decoder_layers() > 0;
+  if (both && depth < 2) throw UserError("an encoder-decoder needs a depth of at least 2");
+  const auto share = static_cast<int>(int64_t{depth} * model.encoder_layers() / DepthOf(config));
+  model.set_encoder_layers(both ? std::clamp(share, 1, depth - 1) : share);
+  model.set_decoder_layers(depth - model.encoder_layers());
+}
+
+// A head keeps about its width, and a multiple of 8 where the model's width is one.
+proto::Config WithWidth(proto::Config config, int hidden) {
+  proto::ModelConfig& model = *config.mutable_model();
+  const double scale = 1.0 * hidden / model.hidden();
+  const int columns = hidden % 8 == 0 ? hidden / 8 : hidden;
+  int heads = std::clamp(static_cast<int>(model.heads() * scale), 1, 1024);
+  while (heads > 1 && columns % heads != 0) --heads;
+  while (hidden / heads > kMaxHeadWidth || hidden % heads != 0) ++heads;
+  if (hidden == model.hidden()) return config;
+  model.set_ffn(std::clamp(static_cast<int>(std::lround(model.ffn() * scale)), 1, kMaxFfn));
+  model.set_hidden(hidden);
+  model.set_heads(heads);
+  return config;
+}
+
+int64_t ParametersOf(const proto::Config& config) {
+  return CountParameters(ModelSpec::From(config));
+}
+
+// The multiple of `step`, up to `most`, whose model comes nearest to `target` parameters.
+template <typename Make>
+proto::Config Nearest(int64_t target, int step, int most, Make make) {
+  const auto excess = [&](int count) { return ParametersOf(make(count * step)) - target; };
+  int low = 1;
+  int high = most / step;
+  while (high - low > 1) {
+    const int middle = (low + high) / 2;
+    (excess(middle) < 0 ? low : high) = middle;
+  }
+  return make(step * (std::abs(excess(low)) <= std::abs(excess(high)) ? low : high));
+}
+
+// The width comes near, and the FFN makes up the difference.
+proto::Config WithParameters(const proto::Config& base, int64_t target) {
+  if (ParametersOf(base) == target) return base;
+  const int head = base.model().hidden() / base.model().heads();
+  const int step = std::max(head, 8);
+  proto::Config config =
+      Nearest(target, step, kMaxHidden, [&](int hidden) { return WithWidth(base, hidden); });
+  return Nearest(target, 8, kMaxFfn, [&](int ffn) {
+    config.mutable_model()->set_ffn(ffn);
+    return config;
+  });
+}
+
+void CheckHold(const proto::Sweep& sweep) {
+  const auto check = [&](proto::Sweep::Hold hold, const char* key, bool given, bool needed) {
+    if (given && HoldOf(sweep) != hold)
+      throw UserError("`{}` needs hold: \"{}\"", key, WordOf(hold));
+    if (!given && needed && HoldOf(sweep) == hold) {
+      throw UserError("hold: \"{}\" needs `{}`", WordOf(hold), key);
+    }
+  };
+  check(proto::Sweep::PARAMETERS, "parameters", sweep.has_parameters(), false);
+  check(proto::Sweep::LAYERS_PER_RANK, "layers_per_rank", sweep.has_layers_per_rank(), true);
+  check(proto::Sweep::MEMORY, "memory_gib", sweep.has_memory_gib(), true);
+  if (HoldOf(sweep) == proto::Sweep::PARAMETERS && !sweep.width().empty()) {
+    throw UserError("hold: \"parameters\" chooses the width; leave out `width`");
+  }
+  if (HoldOf(sweep) == proto::Sweep::LAYERS_PER_RANK && !sweep.ranks().empty()) {
+    throw UserError("hold: \"layers_per_rank\" chooses the ranks; leave out `ranks`");
+  }
+}
+
+// Replaces each point by one for each value. The first list with several numbers is the x axis,
+// and the others make the series.
+template <typename Values, typename Set>
+void Multiply(SweepPoints& swept, const Values& values, const std::string& name, Set set) {
+  if (values.empty()) return;
+  if (std::ssize(swept.points) * values.size() > kMaxPoints) {
+    throw UserError("it has over {} points; shorten its lists", kMaxPoints);
+  }
+  constexpr bool kNumbers = std::is_integral_v<typename Values::value_type>;
+  const bool is_x = kNumbers && values.size() > 1 && swept.x_name.empty();
+  if (is_x) swept.x_name = name;
+  std::vector<Point> points;
+  for (const Point& before : swept.points) {
+    for (const auto& value : values) {
+      Point& point = points.emplace_back(before);
+      set(point, value);
+      if constexpr (kNumbers) point.x = is_x ? value : point.x;
+      if (is_x || values.size() == 1) continue;
+      point.series += fmt::format("{}{}{}", point.series.empty() ? "" : ", ", value,
+                                  kNumbers ? " " + name : "");
+    }
+  }
+  swept.points = std::move(points);
+}
+
+void ListPoints(const proto::Config& base, SweepPoints& swept) {
+  const proto::Sweep& sweep = swept.sweep;
+  swept.points = {{.config = base, .ranks = HoldOf(sweep) == proto::Sweep::MEMORY ? 0 : 1}};
+  Multiply(swept, sweep.depth(), "layers", [](Point& point, int n) { SetDepth(n, point.config); });
+  const int64_t parameters = sweep.has_parameters()
+                                 ? sweep.parameters()
+                                 : ParametersOf(std::ranges::max(swept.points, {}, [](auto& one) {
+                                                  return DepthOf(one.config);
+                                                }).config);
+  for (Point& point : swept.points) {
+    point.x = DepthOf(point.config);
+    if (HoldOf(sweep) == proto::Sweep::PARAMETERS)
+      point.config = WithParameters(point.config, parameters);
+    if (HoldOf(sweep) == proto::Sweep::MEMORY)
+      point.config.mutable_runtime()->set_memory_gib(sweep.memory_gib());
+    if (HoldOf(sweep) == proto::Sweep::LAYERS_PER_RANK) {
+      point.ranks = static_cast<int>(CeilDiv(point.x, sweep.layers_per_rank()));
+    }
+  }
+  Multiply(swept, sweep.width(), "wide",
+           [](Point& point, int n) { point.config = WithWidth(point.config, n); });
+  Multiply(swept, sweep.ranks(), "ranks", [](Point& point, int n) { point.ranks = n; });
+  Multiply(swept, sweep.replicas(), "replicas",
+           [](Point& point, int n) { point.config.mutable_pipeline()->set_data_parallel(n); });
+  Multiply(swept, sweep.microbatches(), "micro-batches",
+           [](Point& point, int n) { point.config.mutable_train()->set_microbatches(n); });
+  Multiply(swept, sweep.schedule(), "", [](Point& point, const std::string& name) {
+    point.config.mutable_pipeline()->set_schedule(name);
+  });
+  if (swept.x_name.empty()) swept.x_name = "layers";
+  if (swept.x_name == "wide") swept.x_name = "width";
+}
+
+SweepPoints Expand(const proto::Study& study, const proto::Sweep& sweep,
+                   const std::filesystem::path& folder) {
+  CheckHold(sweep);
+  SweepPoints swept = {.sweep = sweep};
+  if (sweep.has_cluster()) swept.cluster = ReadCluster(folder / sweep.cluster());
+  proto::Config base = study.base();
+  base.MergeFrom(sweep.base());
+  const Input input = ResolveInput(base, study.data());
+  base = input.config;
+  if (!base.pipeline().plan().empty()) {
+    base.mutable_pipeline()->set_plan(folder / base.pipeline().plan());
+  }
+  // A rank is one device, so that more ranks mean more compute.
+  if (base.runtime().threads() == 0) base.mutable_runtime()->set_threads(1);
+  base.mutable_train()->set_steps(study.warmup_steps() + study.steps());
+  base.mutable_train()->set_save(false);
+  base.mutable_train()->set_validate_every(0);
+  ListPoints(base, swept);
+
+  const std::string shared =
+      fmt::format("{}\n{}\n{}\n{}", sweep.name(), study.warmup_steps(), ToText(input.corpus.info),
+                  swept.cluster ? ToText(*swept.cluster) : "");
+  for (Point& point : swept.points) {
+    CheckModel(point.config.model());
+    if (point.series.empty()) point.series = point.config.pipeline().schedule();
+    const std::string& plan = point.config.pipeline().plan();
+    point.key = KeyOf(fmt::format("{}\n{}\n{}\n{}", shared, point.ranks, ToText(point.config),
+                                  plan.empty() ? "" : ReadFile(plan, int64_t{1} << 28)));
+  }
+  return swept;
+}
+
+}  // namespace
+
+std::string KeyOf(std::string_view identity) {
+  return fmt::format("{:016x}", StreamNamed(identity));
+}
+
+StudyPoints ReadStudy(const std::filesystem::path& file) {
+  StudyPoints listed;
+  proto::Study& study = listed.study;
+  MergeTextFile(file, study);
+  if (study.sweeps().empty()) {
+    throw UserError("{} has no `sweeps`; add one, such as sweeps {{ depth: [12, 100] ranks: 2 }}",
+                    file.string());
+  }
+  if (study.data() != "synthetic") study.set_data(file.parent_path() / study.data());
+  int64_t points = 0;
+  for (proto::Sweep sweep : study.sweeps()) {
+    if (sweep.name().empty()) sweep.set_name(fmt::format("Sweep {}", listed.sweeps.size() + 1));
+    try {
+      listed.sweeps.push_back(Expand(study, sweep, file.parent_path()));
+      points += std::ssize(listed.sweeps.back().points);
+      if (points > kMaxPoints) throw UserError("the study passes {} points; split it", kMaxPoints);
+    } catch (const UserError& error) {
+      throw UserError("{}, sweep \"{}\": {}", file.string(), sweep.name(), error.what());
+    }
+  }
+  return listed;
+}
+
+}  // namespace deeppipe

@@ -1,0 +1,314 @@
+"""Trains through the CUDA back end and the NCCL transport, on the SIMT shim and the doubles."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import math
+import os
+import re
+import tempfile
+import unittest
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from harness import read_lines, read_tensors, run_deeppipe
+
+FOLDER = tempfile.TemporaryDirectory(prefix="deeppipe-test-")
+unittest.addModuleCleanup(FOLDER.cleanup)
+# The rate changes at every step, and 40 rows hold several sentences of one and of two tiles.
+KEYS = """model.encoder_layers=3 model.decoder_layers=3 model.hidden=16 model.ffn=24 model.heads=2
+    model.vocab_size=37 model.attention_dropout=0.1 train.microbatch_tokens=40 train.microbatches=3
+    train.steps=3 train.save=false train.precision=fp32 optimizer.warmup_steps=3 optimizer.lr=0.03
+    optimizer.eps=0.01 optimizer.clip_norm=0.5 runtime.device=cuda runtime.poison_slots=true
+    runtime.timeout_seconds=60"""
+INTERLEAVED = "pipeline.schedule=interleaved pipeline.chunks=2"
+BRIEF = "model.encoder_layers=2 model.decoder_layers=1 train.steps=1 pipeline.schedule=1f1b"
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    status: int
+    output: str
+    log: str  # It has the output too.
+    folder: Path
+
+    def metric(self, name: str) -> list[float]:
+        return [line[name] for line in read_lines(self.folder / "metrics.jsonl")]
+
+    def bits(self) -> tuple[list[float], list[float], str]:
+        digest = hashlib.sha256(self.gradient_file()).hexdigest()
+        return self.metric("loss"), self.metric("grad_norm"), digest
+
+    def gradient_file(self) -> bytes:
+        return (self.folder / "gradients").read_bytes()
+
+    def gradients(self) -> dict[str, Sequence[float]]:
+        tensors = read_tensors(self.folder / "gradients")
+        return {name: values for name, (_, values) in tensors.items()}
+
+    def total(self, count: str) -> int:
+        """One of the doubles' counts, over all ranks."""
+        return sum(map(int, re.findall(rf"doubles:.* {count}=(\d+)", self.log)))
+
+    def gpus(self) -> list[tuple[str, str]]:
+        """Each rank's host and GPU, as the layout prints them."""
+        lines = re.findall(r"rank (\d) +(\S+), cuda \(test double, bus 0000:0(\d):", self.log)
+        return [(host, gpu) for _, host, gpu in sorted(lines)]
+
+
+def launch(settings: Sequence[str], arguments: Sequence[str], folder: Path) -> Run:
+    """Starts one rank for each of `settings`, which are its environment variables."""
+    ranks = [(["env", *variables.split()], []) for variables in settings]
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "0,1,2,3"}
+    done = run_deeppipe(arguments, ranks, status=None, timeout=200, env=environment)
+    return Run(done.returncode, done.stdout, done.stdout + done.stderr, folder)
+
+
+def attempt(settings: Sequence[str], keys: str, gradients: bool = False) -> Run:
+    folder = Path(tempfile.mkdtemp(dir=FOLDER.name))
+    flags = ["--data=synthetic", f"--out={folder}"]
+    if gradients:
+        flags.append(f"--gradients={folder}/gradients")
+    return launch(settings, ["train", *flags, *KEYS.split(), *keys.split()], folder)
+
+
+@functools.cache
+def train(ranks: int, keys: str, gradients: bool = True) -> Run:
+    run = attempt([""] * ranks, keys, gradients)
+    assert run.status == 0, run.log
+    return run
+
+
+class Answers(unittest.TestCase):
+    def assert_follows(self, run: Run, reference: Run) -> None:
+        for name in ("loss", "grad_norm"):
+            for ours, theirs in zip(run.metric(name), reference.metric(name), strict=True):
+                self.assertAlmostEqual(ours / theirs, 1, delta=1e-4, msg=name)
+        gradients = run.gradients()
+        for name, expected in reference.gradients().items():
+            # A key's bias has no gradient but rounding errors.
+            limit = 1e-7 if "k_proj.bias" in name else 1e-4 * math.hypot(*expected)
+            self.assertLessEqual(math.dist(gradients[name], expected), limit, name)
+
+    def test_three_interleaved_ranks_follow_the_cpu(self) -> None:
+        self.assert_follows(train(3, INTERLEAVED), train(1, "runtime.device=cpu"))
+
+    def test_other_models_follow_the_cpu(self) -> None:
+        for model in (
+            "model.norm=pre_ln model.activation=gelu model.hidden=15 model.heads=3 model.ffn=7",
+            "model.norm=rezero model.encoder_layers=0 model.share_embeddings=false",
+            "model.decoder_layers=0",
+        ):
+            keys = f"{BRIEF} train.steps=2 {model}"
+            with self.subTest(model):
+                self.assert_follows(train(1, keys), train(1, f"{keys} runtime.device=cpu"))
+
+    def test_the_layout_changes_no_bit_in_fp32(self) -> None:
+        self.assertEqual(train(3, INTERLEAVED).bits(), train(1, "runtime.cuda_graphs=false").bits())
+
+    def test_the_layout_changes_no_bit_in_bf16(self) -> None:
+        bf16 = "train.precision=bf16 train.steps=2"
+        expected = train(1, f"{bf16} pipeline.schedule=gpipe pipeline.recompute=true").bits()
+        for ranks, layout in ((3, INTERLEAVED), (2, "pipeline.schedule=zb_v")):
+            with self.subTest(layout):
+                self.assertEqual(train(ranks, f"{bf16} {layout}").bits(), expected)
+
+    def test_replicas_follow_one_rank_whatever_their_pipeline(self) -> None:
+        keys = f"{BRIEF} train.steps=2 train.microbatches=5"
+        for replicas in (2, 3):
+            run = train(replicas, f"{keys} pipeline.data_parallel={replicas}")
+            self.assert_follows(run, train(1, f"{keys} runtime.device=cpu"))
+        two = f"{keys} pipeline.data_parallel=2"
+        self.assertEqual(
+            train(4, f"{two} pipeline.schedule=zero_bubble").bits(), train(2, two).bits()
+        )
+
+    def test_a_run_resumes_on_another_layout_with_equal_bits(self) -> None:
+        keys = f"{BRIEF} train.save=true train.checkpoint_every=1 train.steps=3"
+        folder = train(2, f"{keys} train.steps=2").folder
+        flags = ["--data=synthetic", f"--out={folder}", f"--gradients={folder}/gradients"]
+        resumed = launch([""], ["train", *flags, *KEYS.split(), *keys.split()], folder)
+        self.assertIn("resuming after step 2", resumed.log)
+        self.assertEqual(resumed.bits(), train(1, keys).bits())
+
+
+class Commands(unittest.TestCase):
+    """The other commands that run a model."""
+
+    def call(self, ranks: int, line: str) -> str:
+        run = launch([""] * ranks, line.split(), self.folder)
+        self.assertEqual(run.status, 0, run.log)
+        return run.output
+
+    def setUp(self) -> None:
+        self.folder = Path(tempfile.mkdtemp(dir=FOLDER.name))
+
+    def trained(self, langs: str, keys: str) -> str:
+        here = self.folder
+        (here / "text.de").write_text("ein hund\nzwei kleine katzen\nein haus\n")
+        (here / "text.en").write_text("a dog\ntwo small cats\na house\n")
+        text = f"--train={here}/text --valid={here}/text --langs={langs}"
+        self.call(1, f"prepare {text} --out={here}/data --vocab_size=32")
+        keys = f"{KEYS.replace('model.vocab_size=37', '')} {BRIEF} {keys} train.save=true"
+        self.call(2, f"train --data={here}/data --out={here}/run {keys} train.probe_every=1")
+        self.assertIn("valid_nll", (here / "run/metrics.jsonl").read_text())
+        self.assertTrue((here / "run/probes.jsonl").read_text())
+        return f"--model={here}/run"
+
+    def test_scores_and_translations_are_the_cpus(self) -> None:
+        model = self.trained("de-en", "")
+        score = f"score {model} --src={self.folder}/text.de --tgt={self.folder}/text.en"
+        ours, theirs = self.call(2, score), self.call(1, f"{score} runtime.device=cpu")
+        self.assertEqual(len(ours.split()), 6)
+        for a, b in zip(ours.split(), theirs.split(), strict=True):
+            self.assertAlmostEqual(float(a), float(b), delta=1e-4)
+        translate = f"translate {model} --input={self.folder}/text.de --beam=3 --max_tokens=5"
+        self.assertEqual(self.call(2, translate), self.call(1, f"{translate} runtime.device=cpu"))
+
+    def test_a_continuation_is_the_cpus(self) -> None:
+        model = self.trained("en", "model.encoder_layers=0 model.decoder_layers=2")
+        generate = f"generate {model} --prompt=two --max_tokens=5"
+        self.assertEqual(self.call(1, generate), self.call(1, f"{generate} runtime.device=cpu"))
+
+    def test_the_gpus_and_their_links_can_be_measured(self) -> None:
+        self.assertIn("test double", self.call(2, "doctor runtime.device=cuda"))
+        self.call(2, f"profile --out={self.folder}/cluster.txtpb --seconds=0.1 {KEYS} {BRIEF}")
+        self.assertIn('device: "cuda"', (self.folder / "cluster.txtpb").read_text())
+
+
+class Steps(unittest.TestCase):
+    def test_a_step_replays_graphs_and_waits_once(self) -> None:
+        before, after = (train(2, f"{BRIEF} train.steps={steps}", False) for steps in (0, 2))
+
+        def per_rank_and_step(count: str) -> float:
+            return (after.total(count) - before.total(count)) / 4
+
+        for count in ("allocations", "captures", "kernel_loads"):
+            self.assertGreater(before.total(count), 0)
+            self.assertEqual(per_rank_and_step(count), 0, count)
+        self.assertEqual(per_rank_and_step("synchronisations"), 1)
+        # F and BW of three micro-batches, the norms and the update.
+        self.assertEqual(per_rank_and_step("graph_launches"), 8)
+        # The sum of the shared table's three gradients.
+        self.assertEqual(per_rank_and_step("loose_kernels"), 2)
+        # Each F and BW, a transfer for each, and three for the table.
+        self.assertEqual(per_rank_and_step("ranges"), 15)
+        self.assertTrue(all(0 < bubble < 1 for bubble in after.metric("bubble")))
+
+
+class Devices(unittest.TestCase):
+    KEYS = f"{BRIEF} train.steps=0"
+
+    def test_each_rank_of_each_host_gets_its_own_gpu(self) -> None:
+        run = attempt([f"DOUBLES_HOST={host}" for host in "abab"], self.KEYS)
+        self.assertEqual(run.gpus(), [("a", "0"), ("b", "0"), ("a", "1"), ("b", "1")], run.log)
+
+    def test_ranks_that_see_only_some_gpus_choose_first(self) -> None:
+        run = attempt([f"CUDA_VISIBLE_DEVICES={gpus}" for gpus in ("5,2", "5", "7")], self.KEYS)
+        self.assertEqual([gpu for _, gpu in run.gpus()], ["2", "5", "7"], run.log)
+
+    def test_two_ranks_share_a_gpu_only_when_asked(self) -> None:
+        ranks = ["CUDA_VISIBLE_DEVICES=3"] * 2
+        refused = attempt(ranks, self.KEYS)
+        self.assertEqual((refused.status, refused.log.count("runtime.share_gpu=true")), (2, 1))
+        self.assertEqual(attempt(ranks, f"{self.KEYS} runtime.share_gpu=true").status, 0)
+
+    def test_asking_for_a_gpu_without_one_is_refused(self) -> None:
+        run = attempt(["CUDA_VISIBLE_DEVICES="], self.KEYS)
+        self.assertEqual(run.status, 2)
+        self.assertIn("no GPU", run.log)
+
+    def test_a_model_too_large_is_refused_with_what_would_fit(self) -> None:
+        run = attempt([""], "model.hidden=2048 model.ffn=8192 model.heads=16")
+        self.assertEqual(run.status, 2)
+        self.assertRegex(run.log, r"needs .* GiB.*fit")
+        self.assertFalse((run.folder / "metrics.jsonl").exists())
+
+
+class Faults(unittest.TestCase):
+    KEYS = f"{BRIEF} runtime.timeout_seconds=2"
+    # The first two transfers warm the links.
+    LOSE = "DOUBLES_LOSE_TRANSFER=3"
+    NAMES = r"error: rank \d \(.*(rank \d \(.*of stage \d|of stage \d.*rank \d \()"
+    # More kernels than a stream holds, so the host blocks inside the driver.
+    LONG = f"{KEYS} runtime.cuda_graphs=false train.microbatches=40"
+
+    def test_an_asynchronous_error_aborts_and_names_the_transfer(self) -> None:
+        run = attempt(["", "DOUBLES_FAIL_TRANSFER=3"], BRIEF)
+        self.assertEqual(run.status, 1)
+        self.assertRegex(run.log, r"rank 1 .*remote process exited.*receiving .* from rank 0")
+        self.assertIn("the communicator was aborted", run.log)
+
+    def test_an_abort_that_would_block_hides_no_other_error(self) -> None:
+        run = attempt(["DOUBLES_HANG_ABORT=1"] * 2, "runtime.memory_gib=0.01")
+        self.assertEqual(run.status, 2, run.log)
+        self.assertNotIn("NCCL", run.log)
+
+    def test_a_checkpoint_is_saved_without_a_snapshot_if_none_can_be_pinned(self) -> None:
+        keys = f"{BRIEF} train.steps=2 train.save=true train.checkpoint_every=1"
+        run = attempt(["DOUBLES_PIN_LIMIT=50000"], keys)
+        self.assertEqual(run.status, 0, run.log)
+        self.assertEqual(len(list((run.folder / "checkpoints").iterdir())), 2)
+
+    def assert_ends_in_a_timeout(self, run: Run, aborted: bool) -> None:
+        self.assertEqual(run.status, 1, run.log)
+        self.assertRegex(run.log, self.NAMES)
+        self.assertIn("runtime.timeout_seconds", run.log)
+        self.assertEqual("the communicator was aborted" in run.log, aborted, run.log)
+
+    def test_a_silent_peer_times_out(self) -> None:
+        self.assert_ends_in_a_timeout(attempt(["", self.LOSE], self.KEYS), aborted=True)
+
+    def test_a_host_that_the_driver_blocks_times_out(self) -> None:
+        self.assert_ends_in_a_timeout(attempt(["", self.LOSE], self.LONG), aborted=True)
+
+    def test_the_job_ends_even_if_the_abort_or_every_thread_blocks(self) -> None:
+        ranks = ["DOUBLES_HANG_ABORT=1", f"DOUBLES_LOCK_DRIVER=1 {self.LOSE}"]
+        self.assert_ends_in_a_timeout(attempt(ranks, self.LONG), aborted=False)
+
+
+class Verdict(unittest.TestCase):
+    def verdict(self, settings: Sequence[str], *flags: str) -> tuple[Run, dict[str, Any]]:
+        folder = Path(tempfile.mkdtemp(dir=FOLDER.name))
+        run = launch(settings, ["verdict", "--tiny", f"--out={folder}", *flags], folder)
+        self.assertIn((folder / "verdict.txt").read_text(), run.log)
+        parts = json.loads((folder / "verdict.json").read_text())["parts"]
+        return run, {part["name"]: part for part in parts}
+
+    def having(self, parts: dict[str, Any], result: str) -> set[str]:
+        return {name for name, part in parts.items() if part["result"] == result}
+
+    def test_it_goes_on_past_a_failing_part_and_shares_a_lone_gpu(self) -> None:
+        run, parts = self.verdict(["CUDA_VISIBLE_DEVICES=0"], "--operations=false")
+        self.assertEqual(run.status, 1)
+        # The sanitizer may be missing, or may find that `false` is no CUDA program.
+        del parts["sanitizer"]
+        self.assertEqual(self.having(parts, "failed"), {"operations"}, run.log)
+        self.assertEqual(self.having(parts, "skipped"), set())
+        self.assertIn("2 ranks on 1 GPU", parts["pipeline"]["detail"])
+
+    def test_under_a_launcher_it_uses_every_host(self) -> None:
+        run, parts = self.verdict(["DOUBLES_HOST=a", "DOUBLES_HOST=b"])
+        self.assertEqual(run.status, 0, run.log)
+        self.assertEqual(self.having(parts, "skipped"), {"operations", "sanitizer"})
+        self.assertIn("2 ranks on 2 GPU", parts["pipeline"]["detail"])
+
+    def test_it_runs_only_the_parts_asked_for(self) -> None:
+        run, parts = self.verdict(["CUDA_VISIBLE_DEVICES=0"], "--parts=graphs,devices")
+        self.assertEqual(run.status, 0, run.log)
+        self.assertEqual(list(parts), ["devices", "graphs"])
+        self.assertEqual(self.having(parts, "passed"), set(parts))
+
+    def test_an_unknown_part_is_refused(self) -> None:
+        folder = Path(tempfile.mkdtemp(dir=FOLDER.name))
+        run = launch([""], ["verdict", "--parts=graph", f"--out={folder}"], folder)
+        self.assertEqual(run.status, 2)
+        self.assertIn('"graph"; the parts are launcher, devices', run.log)
+
+    def test_without_a_gpu_it_says_so(self) -> None:
+        run, parts = self.verdict(["CUDA_VISIBLE_DEVICES="])
+        self.assertEqual(run.status, 2)
+        self.assertEqual(self.having(parts, "passed"), {"launcher"})
+        self.assertIn("no GPU", parts["devices"]["detail"])

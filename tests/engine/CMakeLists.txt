@@ -1,0 +1,1 @@
+deeppipe_test(engine deeppipe_engine)

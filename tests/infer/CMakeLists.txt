@@ -1,0 +1,1 @@
+deeppipe_test(infer deeppipe_infer)

@@ -1,0 +1,59 @@
+// What a step measured, and the files that record it.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "runtime/io/files.h"
+#include "train/report/tensorboard.h"
+
+namespace deeppipe {
+
+// In nats per target token.
+struct Validation {
+  double nll = 0;
+  std::optional<double> nll_baseline;  // The piece counts'.
+  std::optional<double> source_gain;   // How much worse a translator does with the wrong sources.
+  std::vector<std::pair<std::string, double>> nll_by_pair;  // If there are several.
+};
+
+struct StepMetrics {
+  int64_t step = 0;
+  int64_t epoch = 0;  // From 1.
+  double loss = 0;
+  double nll = 0;
+  std::optional<double> nll_baseline;  // The piece counts'. Synthetic data has none.
+  double grad_norm = 0;
+  double lr = 0;
+  int64_t source_tokens = 0;
+  int64_t target_tokens = 0;
+  double step_seconds = 0;
+  double bubble = 0;
+  double mfu = 0;
+  int64_t memory_bytes = 0;          // The most that any rank has used.
+  std::vector<double> busy_seconds;  // By rank.
+  bool skipped = false;              // The gradient was not finite.
+  std::optional<Validation> validation;
+};
+
+// Opens a file of JSON lines, without those after `last_step`, which a resumed run writes again.
+AppendedFile OpenStepLines(const std::filesystem::path& path, int64_t last_step);
+
+// metrics.jsonl, and the same figures for TensorBoard.
+class MetricsFiles {
+ public:
+  MetricsFiles(const std::filesystem::path& run, int64_t last_step);
+
+  void Append(const StepMetrics& metrics);
+  void Sync() { lines_.Sync(); }
+
+ private:
+  AppendedFile lines_;
+  EventFile events_;
+};
+
+}  // namespace deeppipe

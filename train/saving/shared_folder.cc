@@ -1,0 +1,37 @@
+#include "train/saving/shared_folder.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "runtime/io/files.h"
+
+namespace deeppipe {
+
+std::string FindUnsharedFolder(World& world, const std::filesystem::path& folder) {
+  constexpr std::string_view kWhat = "the test of the shared folder";
+  const std::filesystem::path mark =
+      folder / world.Broadcast(fmt::format(".shared-{}", getpid()), kWhat);
+  world.Together(
+      [&] {
+        if (!world.is_coordinator()) return;
+        CreateOutputFolder(folder);
+        WriteFile(mark, "");
+      },
+      kWhat);
+  // An NFS client remembers for a while that a name was absent, unless it tries to create it.
+  std::error_code ignored;
+  std::filesystem::create_directories(folder, ignored);
+  const std::vector<std::string> seen =
+      world.AllGather(std::filesystem::exists(mark, ignored) ? "seen" : "", kWhat);
+  if (world.is_coordinator()) std::filesystem::remove(mark, ignored);
+  const auto blind = std::ranges::find(seen, "");
+  if (blind == seen.end()) return "";
+  return fmt::format("{} does not see what {} writes in {}; use a shared file system",
+                     world.Name(static_cast<int>(blind - seen.begin())), world.Name(0),
+                     folder.string());
+}
+
+}  // namespace deeppipe
