@@ -65,9 +65,21 @@ class ExperimentTest(Case):
                 self.experiment(path.stem, text)
                 rows = self.rows(path.stem)
                 wanted = read_experiment(self.folder / f"{path.stem}.toml").points()
-                self.assertEqual(sum(float(row["valid_nll"]) > 0 for row in rows), len(wanted))
+                self.assertEqual(len(rows), len(wanted))
                 self.assertTrue(all(row["source_gain"] for row in rows))
                 self.assertRegex(self.words(path.stem), "validation loss|model update")
+
+    def test_each_row_has_the_figures_of_its_own_settings(self):
+        sweep = "[[sweeps]]\nmodel.encoder_layers = [1, 8]\noptimizer.lr = [1e-3, 1e-2]"
+        self.experiment("rows", f'figure = "rates"{HEAD}{sweep}')
+        rows = self.rows("rows")
+        self.assertEqual(len({row["valid_nll"] for row in rows}), 4)
+        for number, row in enumerate(rows):
+            keys = [f"{key}={value}" for key, value in row.items() if "." in key]
+            self.deeppipe("train", "--data=rows/data", f"--out=by_hand{number}", *keys)
+            last = self.lines(f"by_hand{number}")[-1]
+            for key in ("valid_nll", "valid_nll_baseline", "source_gain"):
+                self.assertEqual(float(row[key]), last[key], (key, keys))
 
     def test_the_best_rate_is_reported_and_flagged_at_the_edge(self):
         sweeps = """
