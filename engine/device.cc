@@ -62,13 +62,25 @@ int64_t Device::UsedBytes() const {
   return usage.ru_maxrss * 1024;
 }
 
+GpuUse GpuUseOf(const proto::RuntimeConfig& runtime) {
+  switch (ChoiceOf<proto::RuntimeConfig::Device>(runtime.device())) {
+    case proto::RuntimeConfig::CPU:
+      return GpuUse::kNever;
+    case proto::RuntimeConfig::CUDA:
+      return GpuUse::kRequired;
+    case proto::RuntimeConfig::AUTO:
+      break;
+  }
+  return GpuUse::kIfPresent;
+}
+
 Device OpenDevice(World& world, const proto::RuntimeConfig& runtime) {
-  const auto wanted = ChoiceOf<proto::RuntimeConfig::Device>(runtime.device());
+  const GpuUse use = GpuUseOf(runtime);
   CudaDevices gpus;
   world.Together(
       [&] {
-        if (wanted != proto::RuntimeConfig::CPU) gpus = FindCudaDevices();
-        if (wanted == proto::RuntimeConfig::CUDA && gpus.bus_ids.empty()) {
+        if (use != GpuUse::kNever) gpus = FindCudaDevices();
+        if (use == GpuUse::kRequired && gpus.bus_ids.empty()) {
           throw UserError("runtime.device=cuda, but there is no GPU: {}. Use runtime.device=cpu",
                           gpus.why_none);
         }

@@ -29,6 +29,10 @@ struct Device {
   int64_t UsedBytes() const;
 };
 
+// What `runtime.device` asks for.
+enum class GpuUse : uint8_t { kNever, kIfPresent, kRequired };
+GpuUse GpuUseOf(const proto::RuntimeConfig& runtime);
+
 // A collective.
 Device OpenDevice(World& world, const proto::RuntimeConfig& runtime);
 

@@ -1,8 +1,6 @@
 #include "engine/stages.h"
 
 #include <algorithm>
-#include <deque>
-#include <future>
 
 #include "model/description.h"
 #include "model/embedding.h"

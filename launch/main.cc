@@ -14,6 +14,7 @@
 #include "launch/command.h"
 #include "launch/flags.h"
 #include "launch/version.h"
+#include "parallel/comm/end_launcher.h"
 #include "parallel/comm/world.h"
 #include "runtime/error.h"
 #include "runtime/io/nearest.h"
@@ -114,6 +115,10 @@ int Run(std::span<const std::string> arguments) {
 }  // namespace deeppipe
 
 int main(int argc, char** argv) {
+  if (argc == 3 && argv[1] == deeppipe::kEndLauncherArgument) {
+    deeppipe::AwaitOrKillLauncher(std::atoi(argv[2]));
+    return 0;
+  }
   // CUDA streams that share a hardware queue wait for one another, so compute could stall behind a
   // transfer. Job scripts for other trainers often set this to 1, and MPI may start the driver.
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*replace=*/1);

@@ -34,7 +34,7 @@ class ModelDescription {
 
 inline Extents ExtentsOf(const ModelSpec& spec) { return ModelDescription(spec).extents(); }
 
-// Counts the whole model's parameters, and a shared table only once.
+// Counts the whole model's parameters, and shared embeddings only once.
 int64_t CountParameters(const ModelSpec& spec);
 
 }  // namespace deeppipe

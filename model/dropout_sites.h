@@ -10,8 +10,9 @@ namespace deeppipe {
 
 constexpr uint32_t EmbeddingSite(Stack stack) { return static_cast<uint32_t>(stack); }
 
-// The site of a sublayer's output. The next number is for dropout inside its branch. Each three
-// kinds of sublayer share a block of numbers, which has room for the deepest model.
+// The site of a sublayer's output. The next number is for dropout inside its branch. Stored runs
+// depend on the numbers of the first three kinds of sublayer, so further kinds get numbers above
+// those of the deepest model.
 constexpr uint32_t SublayerSite(LayerId layer, int kind) {
   constexpr uint32_t kBlock = 1 << 24;
   const uint32_t place = 2 * layer.index + static_cast<uint32_t>(layer.stack);

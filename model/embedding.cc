@@ -1,6 +1,5 @@
 #include "model/embedding.h"
 
-#include <algorithm>
 #include <cmath>
 
 #include "model/dropout_sites.h"

@@ -2,7 +2,6 @@
 // position.
 #pragma once
 
-#include <string>
 #include <vector>
 
 #include "model/part.h"

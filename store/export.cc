@@ -1,8 +1,5 @@
 #include "store/export.h"
 
-#include <map>
-#include <optional>
-
 #include "store/export_format.h"
 #include "store/safetensors.h"
 

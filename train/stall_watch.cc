@@ -14,8 +14,9 @@ namespace deeppipe {
 namespace {
 
 constexpr double kAveragedSteps = 50;
-// In nats under the baseline: a loss above the first is at it, and one below the second left it.
+// A loss that is less than this many nats under the baseline counts as being at it.
 constexpr double kAtBaseline = 0.15;
+// A loss that has been this far under the baseline has shown that the run could learn.
 constexpr double kLeftBaseline = 0.5;
 constexpr double kLeastSourceGain = 0.05;
 // A run has had time to learn when its weights have had time to move. Adam moves each by about

@@ -4,7 +4,6 @@
 #include <array>
 #include <cstdint>
 #include <memory>
-#include <string>
 #include <vector>
 
 #include "data/batching/batcher.h"
@@ -33,7 +32,7 @@ struct StepHooks {
 // The constructor and Step are collectives.
 class Trainer {
  public:
-  // Starts at `progress`. The engine's weights and the optimizer's state must be those of then.
+  // Starts at `progress`. The engine's weights and the optimizer's state must match that step.
   Trainer(Engine& engine, const proto::Config& config, Optimizer& optimizer,
           const Examples& examples, proto::Progress progress);
 

@@ -78,7 +78,7 @@ class TrainingRun {
 
   std::optional<double> valid_nll_;  // Of the last step.
   double best_valid_nll_ = std::numeric_limits<double>::infinity();
-  int64_t first_step_ = 0;  // That this job starts after.
+  int64_t first_step_ = 0;  // This job starts after this step.
   int64_t saved_step_ = -1;
   Clock::time_point saved_at_ = start_;
   int skips_in_a_row_ = 0;

@@ -25,7 +25,7 @@ class Validator {
   std::optional<double> SampleSourceGain();
 
  private:
-  // Sums over pairs, of which `gain` is the loss with the wrong sources less that with the right.
+  // Sums over pairs. `gain` is the loss with the wrong sources minus the loss with the right ones.
   struct Sums {
     double nll = 0;
     double tokens = 0;

@@ -100,7 +100,8 @@ proto::Costs Estimate(const ModelSpec& spec, const Prices& prices) {
   // The logits are written, read twice and written again as a gradient, which is read twice.
   const double softmax =
       logits * (12 + 3.0 * static_cast<double>(SizeOf(spec.precision))) * prices.byte;
-  // A sample with one stack may have to speak for the other, so both get a cost.
+  // A model with one stack gets a cost for both, since its sample may be scaled to a model with
+  // two.
   const ModelDescription model(spec);
   const auto layer_of = [&](Stack stack) {
     return model.layer(spec.depth.of(stack) > 0 ? stack : spec.last_stack());

@@ -16,13 +16,14 @@ proto::Cluster TypicalCluster(bool on_gpu);
 // Fills in what the file leaves out. Throws UserError.
 proto::Cluster ReadCluster(const std::filesystem::path& path);
 
-// From counts of operations and bytes, corrected by the cluster's nearest sample.
+// Estimates the costs from counts of operations and bytes, and corrects them by the cluster's
+// nearest sample.
 proto::Costs CostsOn(const proto::Cluster& cluster, const ModelSpec& spec, int threads);
 
-// That sample's, or 0.
+// The jitter of the nearest sample, or 0 if the cluster has no samples.
 double JitterOn(const proto::Cluster& cluster, const ModelSpec& spec, int threads);
 
-// `on_one_host` says whether all ranks of all replicas are.
+// `on_one_host` says whether all ranks of all replicas are on one host.
 void SetLinks(const proto::Cluster& cluster, bool on_one_host, Machines& machines);
 
 bool OnGpu(const proto::Cluster& cluster);

@@ -24,8 +24,8 @@ void CheckLayout(const proto::Config& config, int world_size) {
   const int replicas = config.pipeline().data_parallel();
   if (world_size % replicas != 0) {
     throw UserError(
-        "pipeline.data_parallel={} does not divide the {} rank(s) of this job; change it, or ask "
-        "for a multiple of it with `mpirun -n` or --ranks",
+        "pipeline.data_parallel={} does not divide the {} rank(s) of this job; change it, or use a "
+        "multiple of it as the number of ranks",
         replicas, world_size);
   }
   if (!config.pipeline().plan().empty()) return;

@@ -85,8 +85,8 @@ Unit DescribeUnit(const ModelSpec& spec, const proto::Costs& costs, const ChainO
   return unit;
 }
 
-void DescribeSharedTable(const ModelSpec& spec, const proto::Costs& costs,
-                         const ChainOptions& options, Chain& chain) {
+void DescribeSharedEmbeddings(const ModelSpec& spec, const proto::Costs& costs,
+                              const ChainOptions& options, Chain& chain) {
   const int64_t elements = int64_t{spec.vocabulary} * spec.hidden;
   chain.tied_gradient_bytes = options.training ? elements * kFloatBytes : 0;
   chain.tied_state_bytes = StateBytes(spec, options, elements) - chain.tied_gradient_bytes;
@@ -120,7 +120,7 @@ Chain ModelChain(const ModelSpec& spec, const proto::Costs& costs, const ChainOp
         kProgramBytes +
         2 * CeilDiv(options.microbatches, options.replicas) * Batch::Bytes(spec.capacity);
   }
-  if (spec.share_embeddings) DescribeSharedTable(spec, costs, options, chain);
+  if (spec.share_embeddings) DescribeSharedEmbeddings(spec, costs, options, chain);
   return chain;
 }
 

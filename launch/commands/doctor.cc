@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
@@ -17,7 +16,6 @@
 #include "launch/version.h"
 #include "parallel/comm/link_check.h"
 #include "runtime/cuda/cuda.h"
-#include "runtime/io/choice.h"
 #include "runtime/io/files.h"
 #include "runtime/io/process.h"
 #include "train/saving/shared_folder.h"
@@ -80,13 +78,13 @@ class Doctor {
 
   // Ranks that have joined print the version once; lone copies print it once each.
   void CheckMpirun() {
+    if (!IsOnPath("mpirun")) {
+      return Problem("mpirun", "it is not on PATH; install openmpi-bin, or load your MPI module");
+    }
     const ProcessResult trial =
         RunProcess({.command = {"mpirun", "-n", "2", "--oversubscribe", "--allow-run-as-root",
                                 ThisProgram(), "--version"},
                     .timeout_seconds = kTimeoutSeconds});
-    if (trial.status == ProcessResult::kNoSuchProgram) {
-      return Problem("mpirun", "it is not on PATH; install openmpi-bin, or load your MPI module");
-    }
     const size_t first = trial.output.find(VersionText());
     if (trial.status == 0 && first != std::string::npos &&
         first == trial.output.rfind(VersionText())) {
@@ -123,7 +121,7 @@ class Doctor {
                         FormatBytes(device.memory_bytes[rank])));
     }
     if (device.is_gpu) return;
-    if (ChoiceOf<proto::RuntimeConfig::Device>(runtime.device()) == proto::RuntimeConfig::AUTO) {
+    if (GpuUseOf(runtime) == GpuUse::kIfPresent) {
       const std::vector<std::string> reasons =
           world_.AllGather(FindCudaDevices().why_none, "the search for GPUs");
       const auto reason = std::ranges::max_element(reasons, {}, &std::string::size);

@@ -1,5 +1,4 @@
 // `deeppipe score`
-#include <algorithm>
 
 #include "infer/scoring.h"
 #include "launch/command.h"

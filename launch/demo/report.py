@@ -29,6 +29,8 @@ def read_steps(run: Path) -> list[dict[str, float]]:
 
 def forecast(run: Path, config_file: Path, overrides: list[str]) -> None:
     config = dict(re.findall(r"(\w+)[:=] ?(\S+)", " ".join([config_file.read_text(), *overrides])))
+    if "epochs" in config or config["validate_every"] == "0" or config.get("save") == "false":
+        sys.exit("The demo needs a length in train.steps, and it must validate and save its model.")
     step_seconds = statistics.median(step["step_seconds"] for step in read_steps(run))
     minutes = int(config["steps"]) * step_seconds / 60
     layers = f"{config['encoder_layers']}+{config['decoder_layers']} layers"

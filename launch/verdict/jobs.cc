@@ -1,10 +1,6 @@
 #include "launch/verdict/jobs.h"
 
-#include <fcntl.h>
 #include <fmt/core.h>
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <future>
@@ -94,7 +90,7 @@ void Jobs::FindGpus() {
   gpus_.assign(gpus.begin(), gpus.end());
 }
 
-int Jobs::ranks() const {
+int Jobs::world_size() const {
   return world_.size() > 1 ? world_.size() : std::max(static_cast<int>(gpus_.size()), 2);
 }
 
@@ -152,7 +148,7 @@ fs::path Jobs::TrainAlone(const Job& job) { return TrainAsChild({}, job); }
 fs::path Jobs::TrainOnAll(const Job& job) {
   if (world_.size() == 1) {
     return TrainAsChild({"mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none",
-                         "--mca", "plm_rsh_agent", "false", "-n", std::to_string(ranks())},
+                         "--mca", "plm_rsh_agent", "false", "-n", std::to_string(world_size())},
                         job);
   }
   // A process can join MPI only once, so under a launcher these very ranks train.

@@ -67,7 +67,7 @@ class Jobs {
   // "host bus-id", for each GPU of the whole job.
   const Words& gpus() const { return gpus_; }
   // How many TrainOnAll uses: the launcher's, or else one for each GPU and at least two.
-  int ranks() const;
+  int world_size() const;
 
   // Moves the deadline, so time that one part leaves goes to the next.
   void Allow(int seconds) { deadline_ += std::chrono::seconds(seconds); }

@@ -58,7 +58,8 @@ Shape Tiny(Shape shape) {
 
 // For runs that must have equal bits. It is deep enough for two stages on every rank.
 Job Exact(const Jobs& jobs, std::string name, const Words& layout) {
-  const Shape full = {jobs.ranks(), 128, 256, 2, 1000, 1024, std::min(jobs.ranks(), 8) + 1, 3};
+  const Shape full = {
+      jobs.world_size(), 128, 256, 2, 1000, 1024, std::min(jobs.world_size(), 8) + 1, 3};
   const Words keys = Join((jobs.options().tiny ? Tiny(full) : full).Keys(),
                           {"model.attention_dropout=0.1", "optimizer.clip_norm=0.5",
                            "optimizer.warmup_steps=3", "runtime.poison_slots=true"});
@@ -87,11 +88,11 @@ std::string After(const std::string& text, std::string_view marker) {
 }
 
 Finding Launcher(Jobs& jobs) {
-  const Words keys = Tiny({.layers = jobs.ranks()}).Keys();
+  const Words keys = Tiny({.layers = jobs.world_size()}).Keys();
   const fs::path run =
       jobs.TrainOnAll({"launcher", Join(keys, {"runtime.device=cpu", "train.precision=fp32"})});
   if (IsCoordinator(jobs)) ReadSteps(run);
-  return {.detail = fmt::format("{} ranks train on CPUs over MPI", jobs.ranks())};
+  return {.detail = fmt::format("{} ranks train on CPUs over MPI", jobs.world_size())};
 }
 
 Finding Devices(Jobs& jobs) {
@@ -185,7 +186,7 @@ Finding Layouts(Jobs& jobs) {
 }
 
 std::string Where(const Jobs& jobs) {
-  return fmt::format("{} ranks on {} GPU(s)", jobs.ranks(), jobs.gpus().size());
+  return fmt::format("{} ranks on {} GPU(s)", jobs.world_size(), jobs.gpus().size());
 }
 
 Finding Pipeline(Jobs& jobs) {
@@ -199,9 +200,10 @@ Finding Pipeline(Jobs& jobs) {
 }
 
 Finding Replicas(Jobs& jobs) {
-  const std::string microbatches = fmt::format("train.microbatches={}", jobs.ranks() + 1);
-  const fs::path run = jobs.TrainOnAll(Smooth(
-      jobs, "replicas", {microbatches, fmt::format("pipeline.data_parallel={}", jobs.ranks())}));
+  const std::string microbatches = fmt::format("train.microbatches={}", jobs.world_size() + 1);
+  const fs::path run = jobs.TrainOnAll(
+      Smooth(jobs, "replicas",
+             {microbatches, fmt::format("pipeline.data_parallel={}", jobs.world_size())}));
   if (!IsCoordinator(jobs)) return {};
   const Differences differences =
       Compare(run, jobs.TrainAlone(Smooth(jobs, "one-replica", {microbatches})));
@@ -309,7 +311,7 @@ Finding Benchmark(Jobs& jobs) {
 
 Finding Deep(Jobs& jobs) {
   const bool alone = jobs.world().size() == 1 && jobs.gpus().size() == 1;
-  const int ranks = alone ? 1 : jobs.ranks();
+  const int ranks = alone ? 1 : jobs.world_size();
   Shape shape = {.layers = 500, .tokens = 2048, .microbatches = 4 * ranks, .steps = 4};
   if (jobs.options().tiny) shape = Tiny({.layers = ranks});
   const Job job = {"deep", Join(shape.Keys(), {"optimizer.lr=0.0001"})};

@@ -48,13 +48,13 @@ class FeedForward final : public Branch {
 
  private:
   struct Views {
-    Tensor projected;  // Only GELU keeps this, since ReLU's slope can be read from its output.
+    Tensor projected;  // ReLU does not keep this, since its slope can be read from its output.
     Tensor activated;
     Tensor d_projected;
   };
   Views Bind(Binder& memory) const {
     const auto take = [&](Lifetime lifetime) { return memory.Operand(lifetime, in_.width()); };
-    return {activation_ == Activation::kGelu ? take(Lifetime::kFromForward) : Tensor{},
+    return {activation_ == Activation::kRelu ? Tensor{} : take(Lifetime::kFromForward),
             take(Lifetime::kFromForward), take(Lifetime::kFromBackward)};
   }
 

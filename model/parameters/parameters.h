@@ -14,11 +14,11 @@ class Parameters {
   struct Options {
     DType precision = DType::kF32;
     bool gradients = true;
-    int shared_uses = 0;  // Of the shared table, in the whole model.
+    int shared_uses = 0;  // Of the shared embeddings, in the whole model.
   };
   Parameters(const TensorTable& table, const Options& options, Backend& backend);
 
-  // Bytes for each element of a flat buffer, without the shared table's further gradients.
+  // Bytes for each element of a flat buffer, without the shared embeddings' further gradients.
   static int64_t BytesPerElement(const Options& options);
 
   // Each is empty for a parameter that the model lacks.

@@ -1,8 +1,5 @@
 #include "model/parameters/projection.h"
 
-#include <cmath>
-#include <utility>
-
 namespace deeppipe {
 
 Projection::Projection(const SublayerPlace& place, int input_width,

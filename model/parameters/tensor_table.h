@@ -16,8 +16,7 @@ namespace deeppipe {
 
 enum class Role : uint8_t { kEmbeddings, kMatrix, kGain, kBias, kGate };
 
-// How a layer's tensor acts on the residual stream. The residual scheme starts and trains it by
-// this.
+// How a layer's tensor acts on the residual stream. This decides its initial scale and its rate.
 enum class Reach : uint8_t {
   kIndirect,  // It adds nothing itself, as with queries and keys. The depth does not change it.
   kBranch,    // It scales or shifts values on their way through a branch.

@@ -54,7 +54,7 @@ inline ResidualScheme PostLnInitScheme() {
           .rate_powers = {.stream = 1, .branch = 0.5}};
 }
 
-// From Wang et al., "DeepNet: Scaling Transformers to 1,000 Layers", arXiv:2203.00555. Its
+// From Wang et al., "DeepNet: Scaling Transformers to 1,000 Layers", arXiv:2203.00555. DeepNorm's
 // beta / alpha already divides the effect of the matrices by the root of the depth.
 inline ResidualScheme DeepNormScheme(Stack stack, Depth depth) {
   const auto with = [](double alpha, double beta) {

@@ -1,15 +1,15 @@
 #include "parallel/comm/end_launcher.h"
 
 #include <fmt/core.h>
-#include <poll.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <string>
-#include <tuple>
+#include <thread>
 
 #include "runtime/io/process.h"
 
@@ -41,15 +41,19 @@ void EndLauncherIfStuck() {
   pid_t launcher = getppid();
   while (launcher > 1 && !IsOpenMpiLauncher(launcher)) launcher = ParentOf(launcher);
   if (launcher <= 1) return;
-  // No milder signal serves: mpirun waits on after one SIGTERM, and crashes on two.
-  RunDetached([launcher] {
-    constexpr int kTenthsOfASecond = 35;
-    for (int tenth = 0; tenth < kTenthsOfASecond; ++tenth) {
-      if (kill(launcher, 0) != 0) return;
-      poll(nullptr, 0, /*timeout=*/100);
+  StartDetached({"/proc/self/exe", std::string(kEndLauncherArgument), std::to_string(launcher)});
+}
+
+void AwaitOrKillLauncher(pid_t launcher) {
+  constexpr int kTenthsOfASecond = 35;
+  for (int tenth = 0; IsOpenMpiLauncher(launcher); ++tenth) {
+    if (tenth == kTenthsOfASecond) {
+      // No milder signal serves: mpirun waits on after one SIGTERM, and crashes on two.
+      kill(launcher, SIGKILL);
+      return;
     }
-    kill(launcher, SIGKILL);
-  });
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
 }
 
 }  // namespace deeppipe

@@ -32,8 +32,8 @@ double LeastBound(std::span<const double> sums, int stages) {
   return high;
 }
 
-// Stage s is units cuts[s] to cuts[s + 1]. Among the splits with the lightest heaviest stage, each
-// stage takes its share of what is left, from the end, where the heaviest unit usually is.
+// Stage s is units cuts[s] to cuts[s + 1]. Among the partitions with the lightest heaviest stage,
+// each stage takes its share of what is left, from the end, where the heaviest unit usually is.
 std::vector<int> EvenCuts(std::span<const double> sums, int stages) {
   const double bound = LeastBound(sums, stages);
   const std::vector<int> fewest = FewestStages(sums, bound);
@@ -57,9 +57,12 @@ std::vector<int> EvenCuts(std::span<const double> sums, int stages) {
 // gains one, and those between slide.
 class Balancer {
  public:
-  Balancer(std::span<const double> sums, std::span<const int> ranks, std::vector<int>& cuts)
-      : sums_(sums), ranks_(ranks), cuts_(cuts), loads_(std::ranges::max(ranks) + 1) {
-    for (int stage = 0; stage < stages(); ++stage) loads_[ranks[stage]] += Cost(stage);
+  Balancer(std::span<const double> sums, std::span<const int> stage_ranks, std::vector<int>& cuts)
+      : sums_(sums),
+        stage_ranks_(stage_ranks),
+        cuts_(cuts),
+        loads_(std::ranges::max(stage_ranks) + 1) {
+    for (int stage = 0; stage < stages(); ++stage) loads_[stage_ranks[stage]] += Cost(stage);
   }
 
   void Run() {
@@ -77,14 +80,14 @@ class Balancer {
   }
 
  private:
-  int stages() const { return static_cast<int>(ranks_.size()); }
+  int stages() const { return static_cast<int>(stage_ranks_.size()); }
   double Cost(int stage) const { return sums_[cuts_[stage + 1]] - sums_[cuts_[stage]]; }
 
   // Ranks count for most. Stages count a little, since uneven ones stall a rank's neighbours.
   double Unevenness(int from, int to) const {
     constexpr double kStageWeight = 0.25;
-    const double a = loads_[ranks_[from]];
-    const double b = loads_[ranks_[to]];
+    const double a = loads_[stage_ranks_[from]];
+    const double b = loads_[stage_ranks_[to]];
     return a * a + b * b + kStageWeight * (Cost(from) * Cost(from) + Cost(to) * Cost(to));
   }
 
@@ -94,8 +97,8 @@ class Balancer {
     const double held = Cost(from);
     cuts_[std::max(from, to)] += from - to;
     const double moved = held - Cost(from);
-    loads_[ranks_[from]] -= moved;
-    loads_[ranks_[to]] += moved;
+    loads_[stage_ranks_[from]] -= moved;
+    loads_[stage_ranks_[to]] += moved;
     return Unevenness(from, to) - before;
   }
 
@@ -108,11 +111,11 @@ class Balancer {
     int at = stage;
     for (int step = 0; step < reach && at + direction >= 0 && at + direction < stages(); ++step) {
       change += Hand(at, at + direction);
-      const bool within_a_rank = ranks_[at] == ranks_[at + direction];
-      const bool overloaded = !within_a_rank && loads_[ranks_[at]] > heaviest_ + tolerance;
+      const bool within_a_rank = stage_ranks_[at] == stage_ranks_[at + direction];
+      const bool overloaded = !within_a_rank && loads_[stage_ranks_[at]] > heaviest_ + tolerance;
       at += direction;
       if (overloaded) break;
-      if (change < best_change && loads_[ranks_[at]] <= heaviest_ + tolerance) {
+      if (change < best_change && loads_[stage_ranks_[at]] <= heaviest_ + tolerance) {
         best_change = change;
         best = at;
       }
@@ -122,7 +125,7 @@ class Balancer {
   }
 
   std::span<const double> sums_;
-  std::span<const int> ranks_;
+  std::span<const int> stage_ranks_;
   std::vector<int>& cuts_;
   std::vector<double> loads_;
   double heaviest_ = 0;
@@ -140,14 +143,14 @@ std::vector<double> UnitSeconds(const Chain& chain, bool recompute) {
   return seconds;
 }
 
-std::vector<int> Partition(std::span<const double> costs, std::span<const int> ranks) {
-  CHECK(!ranks.empty() && ranks.size() <= costs.size());
+std::vector<int> Partition(std::span<const double> costs, std::span<const int> stage_ranks) {
+  CHECK(!stage_ranks.empty() && stage_ranks.size() <= costs.size());
   std::vector<double> sums(costs.size() + 1, 0);
   std::partial_sum(costs.begin(), costs.end(), sums.begin() + 1);
   if (sums.back() <= 0) std::iota(sums.begin(), sums.end(), 0);
-  std::vector<int> cuts = EvenCuts(sums, static_cast<int>(ranks.size()));
-  Balancer(sums, ranks, cuts).Run();
-  std::vector<int> units(ranks.size());
+  std::vector<int> cuts = EvenCuts(sums, static_cast<int>(stage_ranks.size()));
+  Balancer(sums, stage_ranks, cuts).Run();
+  std::vector<int> units(stage_ranks.size());
   for (size_t stage = 0; stage < units.size(); ++stage)
     units[stage] = cuts[stage + 1] - cuts[stage];
   return units;

@@ -11,8 +11,9 @@ namespace deeppipe {
 // Each unit's time for one micro-batch, forward and back.
 std::vector<double> UnitSeconds(const Chain& chain, bool recompute);
 
-// The units of each stage, at least one. `ranks` gives each stage's rank. With one stage per rank
-// no split has a lighter heaviest rank; with more, a rank's other stages make up for a heavy one.
-std::vector<int> Partition(std::span<const double> costs, std::span<const int> ranks);
+// Returns the number of units in each stage, which is at least one. With one stage on each rank,
+// the busiest rank has as little work as it can. With more, a rank's light stages make up for a
+// heavy one.
+std::vector<int> Partition(std::span<const double> costs, std::span<const int> stage_ranks);
 
 }  // namespace deeppipe

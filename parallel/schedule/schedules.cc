@@ -146,7 +146,8 @@ std::vector<Schedule> NamedSchedules() {
   std::vector<Schedule> named = AllChoices<Schedule>();
   std::erase(named, kAutoSchedule);
   // GPipe holds every micro-batch at once, so it should win no tie.
-  std::ranges::stable_partition(named, [](Schedule one) { return one != PipelineConfig::GPIPE; });
+  std::stable_partition(named.begin(), named.end(),
+                        [](Schedule one) { return one != PipelineConfig::GPIPE; });
   return named;
 }
 

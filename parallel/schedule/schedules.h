@@ -1,9 +1,7 @@
-// Builds the order of each named schedule, such as 1F1B, for any number of ranks, chunks and micro-
-// batches.
+// Builds the order of each named schedule, such as 1F1B. They work for any number of ranks, chunks
+// and micro-batches.
 #pragma once
 
-#include <array>
-#include <string_view>
 #include <vector>
 
 #include "parallel/plan/pipeline.h"

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <sched.h>
+#include <spawn.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -11,7 +12,9 @@
 #include <algorithm>
 #include <cerrno>
 #include <csignal>
+#include <cstdlib>
 #include <cstring>
+#include <sstream>
 #include <system_error>
 #include <tuple>
 
@@ -100,19 +103,30 @@ ProcessResult RunProcess(const Process& process) {
   return {status, output.Read()};
 }
 
-void RunDetached(FunctionRef<void()> action) {
-  const auto descriptors = static_cast<int>(std::min<int64_t>(sysconf(_SC_OPEN_MAX), 1 << 16));
-  // Once the first child has ended, the second is in a session of its own, where a signal to this
-  // process's group cannot reach it.
-  const pid_t child = fork();
-  if (child > 0) WaitFor(child);
-  if (child != 0) return;
-  setsid();
-  if (fork() == 0) {
-    for (int descriptor = 0; descriptor < descriptors; ++descriptor) close(descriptor);
-    action();
+bool StartDetached(std::vector<std::string> command) {
+  posix_spawn_file_actions_t files;
+  posix_spawn_file_actions_init(&files);
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    posix_spawn_file_actions_addopen(&files, stream, "/dev/null", O_RDWR, 0);
   }
-  _exit(0);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
+  const std::vector<char*> argv = Pointers(command);
+  pid_t child = 0;
+  const int error = posix_spawnp(&child, argv[0], &files, &attributes, argv.data(), environ);
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&files);
+  return error == 0;
+}
+
+bool IsOnPath(const std::string& program) {
+  const char* path = std::getenv("PATH");
+  std::istringstream folders(path != nullptr ? path : "");
+  for (std::string folder; std::getline(folders, folder, ':');) {
+    if (access((std::filesystem::path(folder) / program).c_str(), X_OK) == 0) return true;
+  }
+  return false;
 }
 
 std::filesystem::path ThisProgram() { return std::filesystem::read_symlink("/proc/self/exe"); }

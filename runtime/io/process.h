@@ -8,8 +8,6 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/function_ref.h"
-
 namespace deeppipe {
 
 struct Process {
@@ -35,10 +33,11 @@ struct ProcessResult {
 // Waits for the program, which gets no input. If this process dies first, the child gets SIGTERM.
 ProcessResult RunProcess(const Process& process);
 
-// Runs `action` in a copy of this process that outlives it, and holds none of its files open. Other
-// threads may have held locks, so `action` may call only functions that are safe in a signal
-// handler.
-void RunDetached(FunctionRef<void()> action);
+// Starts a program in a session of its own, where a signal to this process's group cannot reach it,
+// and does not wait for it. It copies none of this process's memory. Returns false if it fails.
+bool StartDetached(std::vector<std::string> command);
+
+bool IsOnPath(const std::string& program);
 
 std::filesystem::path ThisProgram();
 

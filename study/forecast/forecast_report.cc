@@ -74,7 +74,7 @@ std::string Limit(const Forecast& forecast) {
   const std::vector<std::pair<double, std::string>> losses = {
       {time.imbalance * pipeline,
        by_head && time.heaviest_unit_share > 0.5
-           ? fmt::format("the vocabulary head, on rank {}, which no split can share out; give "
+           ? fmt::format("the vocabulary head, on rank {}, which no partition can share out; give "
                          "further ranks to pipeline.data_parallel",
                          time.busiest_rank)
            : fmt::format("imbalance: others wait for rank {}; use fewer ranks in a pipeline, or "

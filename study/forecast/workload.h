@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
 
 #include "engine/input.h"
 #include "proto/cluster.pb.h"

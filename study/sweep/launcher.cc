@@ -1,22 +1,13 @@
 #include "study/sweep/launcher.h"
 
-#include <fcntl.h>
 #include <fmt/format.h>
-#include <sched.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
-#include <csignal>
 #include <cstdlib>
-#include <cstring>
-#include <system_error>
 
 #include "engine/device.h"
 #include "runtime/cuda/cuda.h"
-#include "runtime/io/choice.h"
 
 namespace deeppipe {
 namespace {
@@ -42,35 +33,35 @@ bool IsInherited(std::string_view variable) {
 int Launcher::Capacity(const proto::RuntimeConfig& runtime) const {
   if (const char* tasks = std::getenv("SLURM_NTASKS")) return std::max(1, std::atoi(tasks));
   if (world_.size() > 1) return world_.size();
-  const auto device = ChoiceOf<proto::RuntimeConfig::Device>(runtime.device());
-  const auto gpus = device == proto::RuntimeConfig::CPU ? 0 : std::ssize(FindCudaDevices().bus_ids);
+  const auto gpus = GpuUseOf(runtime) == GpuUse::kNever ? 0 : std::ssize(FindCudaDevices().bus_ids);
   if (gpus > 0) return static_cast<int>(gpus);
   proto::RuntimeConfig all_cores;
   all_cores.set_device("cpu");
   return std::max(1, OpenDevice(world_, all_cores).threads / runtime.threads());
 }
 
-std::vector<std::string> Launcher::Prefix(int ranks) const {
+std::vector<std::string> Launcher::Prefix(int world_size) const {
   if (UsesSrun()) {
     std::vector<std::string> words = {"srun", "--overlap", "--mpi=pmix", "--kill-on-bad-exit",
-                                      fmt::format("--ntasks={}", ranks)};
+                                      fmt::format("--ntasks={}", world_size)};
     if (const char* cpus = std::getenv("SLURM_CPUS_PER_TASK")) {
       words.push_back(fmt::format("--cpus-per-task={}", cpus));
     }
     // As few nodes as hold the ranks.
     const char* nodes = std::getenv("SLURM_JOB_NUM_NODES");
-    const int64_t needed = CeilDiv(int64_t{ranks} * (nodes != nullptr ? std::atoi(nodes) : 1),
-                                   std::getenv("SLURM_NTASKS") != nullptr ? Capacity({}) : ranks);
-    words.push_back(fmt::format("--nodes={}", std::clamp<int64_t>(needed, 1, ranks)));
+    const int64_t needed =
+        CeilDiv(int64_t{world_size} * (nodes != nullptr ? std::atoi(nodes) : 1),
+                std::getenv("SLURM_NTASKS") != nullptr ? Capacity({}) : world_size);
+    words.push_back(fmt::format("--nodes={}", std::clamp<int64_t>(needed, 1, world_size)));
     return words;
   }
   std::vector<std::string> hosts;
-  for (int rank = 0; rank < std::min(ranks, world_.size()); ++rank)
+  for (int rank = 0; rank < std::min(world_size, world_.size()); ++rank)
     hosts.push_back(world_.host(rank));
   // On one host there is no need for ssh, which Open MPI 4 would otherwise look for.
   const bool one_host = std::ranges::count(hosts, hosts.front()) == std::ssize(hosts);
-  std::vector<std::string> words = {"mpirun", "--oversubscribe",    "--bind-to", "none",
-                                    "-n",     std::to_string(ranks)};
+  std::vector<std::string> words = {"mpirun", "--oversubscribe",         "--bind-to", "none",
+                                    "-n",     std::to_string(world_size)};
   if (one_host) {
     words.insert(words.end(), {"--mca", "plm_rsh_agent", "false"});
   } else {
@@ -79,9 +70,9 @@ std::vector<std::string> Launcher::Prefix(int ranks) const {
   return words;
 }
 
-ProcessResult Launcher::Run(int ranks, const std::vector<std::string>& arguments,
+ProcessResult Launcher::Run(int world_size, const std::vector<std::string>& arguments,
                             const std::filesystem::path& log) const {
-  Process process = {.command = Prefix(ranks),
+  Process process = {.command = Prefix(world_size),
                      .log = log,
                      .inherits = IsInherited,
                      .more_variables = {"OMPI_ALLOW_RUN_AS_ROOT=1",

@@ -22,11 +22,11 @@ class Launcher {
   int Capacity(const proto::RuntimeConfig& runtime) const;
 
   // All output also goes to `log`.
-  ProcessResult Run(int ranks, const std::vector<std::string>& arguments,
+  ProcessResult Run(int world_size, const std::vector<std::string>& arguments,
                     const std::filesystem::path& log) const;
 
  private:
-  std::vector<std::string> Prefix(int ranks) const;
+  std::vector<std::string> Prefix(int world_size) const;
 
   World& world_;
 };

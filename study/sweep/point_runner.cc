@@ -110,13 +110,14 @@ bool PointRunner::IsDone(const SweepPoints& swept, const Point& point) const {
 
 fs::path PointRunner::WorkFolder(const Point& point) const { return folder_ / "runs" / point.key; }
 
-void PointRunner::Launch(const Point& point, int ranks, std::vector<std::string> arguments) const {
+void PointRunner::Launch(const Point& point, int world_size,
+                         std::vector<std::string> arguments) const {
   const fs::path work = WorkFolder(point);
   fs::create_directories(work);
   WriteFile(work / "config.txtpb", ToText(point.config));
   arguments.push_back("--config=" + (work / "config.txtpb").string());
   arguments.push_back("--data=" + study_.data());
-  const ProcessResult result = launcher_.Run(ranks, arguments, work / "log");
+  const ProcessResult result = launcher_.Run(world_size, arguments, work / "log");
   if (result.status != 0) {
     throw std::runtime_error(fmt::format("`{}` exited {}{}; see {}", arguments[0], result.status,
                                          ErrorIn(result.output), (work / "log").string()));
@@ -126,14 +127,14 @@ void PointRunner::Launch(const Point& point, int ranks, std::vector<std::string>
 // Points that differ only in their schedule or micro-batches share a profile.
 proto::Cluster PointRunner::Profile(const Point& point, int devices) const {
   const proto::Config& config = point.config;
-  const int ranks = std::min(devices, launcher_.Capacity(config.runtime()));
+  const int world_size = std::min(devices, launcher_.Capacity(config.runtime()));
   const std::string key = KeyOf(fmt::format(
       "{}{}{} {} {} {}", ToText(config.model()), ToText(config.runtime()),
-      config.train().precision(), config.train().microbatch_tokens(), ranks, study_.data()));
+      config.train().precision(), config.train().microbatch_tokens(), world_size, study_.data()));
   const fs::path file = folder_ / "profiles" / (key + ".txtpb");
   if (!fs::exists(file)) {
     const fs::path fresh = WorkFolder(point) / "cluster.txtpb";
-    Launch(point, ranks,
+    Launch(point, world_size,
            {"profile", "--out=" + fresh.string(),
             fmt::format("--seconds={}", study_.profile_seconds())});
     fs::create_directories(file.parent_path());

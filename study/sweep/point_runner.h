@@ -24,7 +24,7 @@ class PointRunner {
  private:
   bool CanMeasure(const SweepPoints& swept, const Point& point, int ranks) const;
   std::filesystem::path WorkFolder(const Point& point) const;
-  void Launch(const Point& point, int ranks, std::vector<std::string> arguments) const;
+  void Launch(const Point& point, int world_size, std::vector<std::string> arguments) const;
   proto::Cluster Profile(const Point& point, int devices) const;
   Forecast Simulate(const SweepPoints& swept, const Point& point, int ranks) const;
   Forecast SimulateOnFewestRanks(const SweepPoints& swept, const Point& point) const;

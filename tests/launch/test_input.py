@@ -170,8 +170,8 @@ class LimitsTest(ProgramTest):
             self.refuse("w has a wrong", "import", "--from=export", "--out=imported")
         self.write_sparse("run/checkpoints/step-00000000/manifest.bin", 8192 * MIB)
         self.refuse("manifest.bin is over the limit", "export", "--model=run", "--out=export")
-        shard = next(self.folder.glob("data/*.shard"))
-        shard.write_bytes(shard.read_bytes()[:16] + b"\xff" * 1000)
+        tokens = next(self.folder.glob("data/*.shard"))
+        tokens.write_bytes(tokens.read_bytes()[:16] + b"\xff" * 1000)
         self.refuse(".shard is damaged", *train, "--out=another")
 
 
@@ -188,7 +188,7 @@ class DoctorTest(ProgramTest):
 
     def test_the_help_of_train_explains_every_key(self) -> None:
         text = self.deeppipe("train", "--help").stdout
-        self.assertIn("  model.hidden=64\n    Width of the residual stream.\n", text)
+        self.assertIn("  model.hidden=64\n    The width of the residual stream.\n", text)
         self.assertIn("  model.activation=relu  (one of relu, gelu", text)
         documented = re.findall(r"^\| `(\w+\.\w+)`", Path("docs/config.md").read_text(), re.M)
         self.assertEqual(re.findall(r"^  (\w+\.\w+)", text, re.M), documented)
@@ -208,3 +208,6 @@ class DoctorTest(ProgramTest):
         status, report = self.doctor(PATH=f"{self.folder}:{os.environ['PATH']}")
         self.assertEqual(status, 1)
         self.assertRegex(report, "PROBLEM mpirun.*first on PATH")
+        self.write("mpirun", b"#!/bin/sh\necho a library is missing; exit 127\n")
+        _, report = self.doctor(PATH=f"{self.folder}:{os.environ['PATH']}")
+        self.assertRegex(report, "It printed:\na library is missing")

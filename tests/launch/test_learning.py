@@ -98,7 +98,7 @@ class ReportTest(Case):
         self.train("noise", "--data=synthetic")
         self.assertNotIn("nll_baseline", self.lines("noise")[-1])
 
-    def test_deep_post_ln_is_called_stalled_once_even_across_a_resume(self):
+    def test_deep_post_ln_is_called_stalled_once_and_the_watch_survives_a_resume(self):
         keys = ("model.norm=post_ln", *depth(24, 24), *SMALL_STEPS)
         self.assertNotIn("stalled", self.train("post", *keys, "train.steps=250").stderr)
         log = self.train("post", *keys, "train.steps=350", ranks=2).stderr

@@ -103,6 +103,7 @@ class ExperimentTest(Case):
     def test_every_figure_takes_one_language_and_a_sweep_without_layers(self):
         for figure in FIGURES:
             text = f'figure = "{figure}"\nbleu = true{HEAD}[[sweeps]]\ntrain.probe_every = 10'
+            text += '\nmodel.norm = "rezero"'
             self.experiment("one", text, "--langs=en")
             (row,) = self.rows("one")
             self.assertEqual((row["source_gain"], row["bleu"]), ("", ""))
@@ -113,11 +114,26 @@ class ExperimentTest(Case):
             ('figure = "curve"\n[[sweeps]]', "curves"),
             ('figure = "curves"\nrank = 2\n[[sweeps]]', "`rank`"),
             ('figure = "update"\n[[sweeps]]', "probe_every"),
+            (f'figure = "curves"{HEAD}[[sweeps]]\nlayers = 2', "leave one out"),
             ("figure = ", "wrong.toml"),
         ):
             message = self.experiment("wrong", text, status=2).stderr
             self.assertIn(word, message)
             self.assertNotIn("Traceback", message)
+
+    def test_each_model_has_a_place_of_its_own_when_the_stacks_differ(self):
+        def lines(depths):
+            runs = []
+            for encoder, decoder in depths:
+                settings = {"model.encoder_layers": encoder, "model.decoder_layers": decoder}
+                line = {"valid_nll": encoder + decoder / 10}
+                runs.append(Run("sweep", settings, (encoder, decoder), 1, [line], [], False, None))
+            drawn = FIGURES["quality"](runs).axes[0].get_lines()
+            return [line.get_xydata().tolist() for line in drawn]
+
+        self.assertEqual(lines([(2, 5), (5, 5), (50, 5)]), [[[2, 2.5], [5, 5.5], [50, 50.5]]])
+        crossed = [(encoder, decoder) for encoder in (1, 3) for decoder in (5, 10)]
+        self.assertEqual(lines(crossed), [[[5, 1.5], [10, 2]], [[5, 3.5], [10, 4]]])
 
     def test_only_seeds_make_a_band_and_no_legend_covers_data(self):
         def run(layers, rate, dropout):

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from experiments.labels import depth_name, series
+from experiments.labels import depth_name, series, swept_stack
 from experiments.rates import at_best_rates, group, points_of
 from experiments.runs import Run
 
@@ -47,8 +47,9 @@ def legend_below(axes: Axes) -> None:
     lines = [line for line in axes.get_lines() if line.get_gid()]
     labels = [plain(str(line.get_gid())) for line in lines]
     columns = 3 if max(map(len, labels), default=0) < 14 else 1
-    place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.24)}
-    axes.legend(lines, labels, ncols=columns, frameon=False, **place)
+    axes.legend(
+        lines, labels, ncols=columns, frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.24)
+    )
 
 
 def band(axes: Axes, seeds_at: Mapping[float, Sequence[float]], label: str) -> None:
@@ -64,14 +65,15 @@ def band(axes: Axes, seeds_at: Mapping[float, Sequence[float]], label: str) -> N
 def against(axes: Axes, runs: list[Run], measure: Measure, depth: bool) -> None:
     """Draws against the depth or else the rate."""
 
+    stack = swept_stack(runs)
+
     def x_of(run: Run) -> float:
-        return max(run.depth) if depth else run.rate
+        return run.depth[stack] if depth else run.rate
 
     for label, its in series(runs, across_depths=depth).items():
         seeds_at = {x: list(map(measure.of, seeds)) for x, seeds in group(its, x_of).items()}
         band(axes, seeds_at, label)
-        if not depth:
-            (point,) = points_of(its)
+        for point in [] if depth else points_of(its):
             best = numpy.mean(seeds_at[point.best_rate])
             colour = axes.get_lines()[-1].get_color()
             axes.plot(point.best_rate, best, marker="*", markersize=12, color=colour)
@@ -164,7 +166,9 @@ def draw_updates(axes: Axes, runs: list[Run], title: str) -> None:
 def draw_layers(axes: Axes, runs: list[Run], key: str) -> None:
     for label, seeds in series(runs).items():
         stack = "decoder" if seeds[0].depth[1] > 0 else "encoder"
-        layers = zip(*(run.probes[-1][stack][key] for run in seeds if run.probes), strict=True)
+        # ReZero has no LayerNorm, and a run that diverged at once has no probes.
+        last = [run.probes[-1][stack] for run in seeds if run.probes]
+        layers = zip(*(probe[key] for probe in last if key in probe), strict=True)
         values = (numpy.array(layer, dtype=float).tolist() for layer in layers)
         band(axes, dict(enumerate(values, 1)), label)
         axes.set(xlabel=f"{stack} layer", ylabel=key, title="At the last step")

@@ -55,10 +55,11 @@ def read_experiment(path: Path) -> Experiment:
         raise ExperimentError(f"{path} asks for no runs")
     for name, settings in experiment.points():
         grows = any(key.startswith(SHALLOW) for key in settings)
-        if grows and not 0 < settings.get("shallow.train.steps", 0) < settings.get(
-            "train.steps", 0
-        ):
+        shallow_steps = settings.get("shallow.train.steps", 0)
+        if grows and not 0 < shallow_steps < settings.get("train.steps", 0):
             raise ExperimentError(f"{name}: set `shallow.train.steps`, and `train.steps` above it")
+        if "layers" in settings and "model.decoder_layers" in settings:
+            raise ExperimentError(f"{name}: `layers` sets `model.decoder_layers`; leave one out")
         if settings.get("train.validate_every") == 0:
             raise ExperimentError(f"{name}: runs are compared by validation, so it cannot be off")
         if (grows or experiment.bleu) and settings.get("train.save") is False:

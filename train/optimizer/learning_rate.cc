@@ -9,8 +9,14 @@
 namespace deeppipe {
 
 bool NeedsTotalSteps(const proto::OptimizerConfig& config) {
-  return ChoiceOf<proto::OptimizerConfig::Schedule>(config.schedule()) ==
-         proto::OptimizerConfig::COSINE;
+  switch (ChoiceOf<proto::OptimizerConfig::Schedule>(config.schedule())) {
+    case proto::OptimizerConfig::CONSTANT:
+    case proto::OptimizerConfig::INVERSE_SQRT:
+      return false;
+    case proto::OptimizerConfig::COSINE:
+      break;
+  }
+  return true;
 }
 
 double LearningRate(const proto::OptimizerConfig& config, int64_t step, int64_t total_steps) {

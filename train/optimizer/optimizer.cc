@@ -69,7 +69,7 @@ void Optimizer::Allocate(const Plans& plans) {
       std::make_unique<ReplicaExchange>(weights_, place, first_id, backend_, rank_.transport);
 }
 
-// The global order is the shared table, and then the stages in model order.
+// The global order is the shared embeddings, and then the stages in model order.
 void Optimizer::NumberSegments(int stages) {
   const std::vector<ParameterGroup>& groups = weights_.groups();
   std::vector<double> counts(1 + stages);
@@ -93,14 +93,14 @@ void Optimizer::ShareGradients(int stage) {
   exchange_->StartGradients(static_cast<int>(group - groups.begin()));
 }
 
-// Every rank that holds the table adds the same gradients in the same order, so its copies stay
-// equal.
+// Every rank that holds the shared embeddings adds the same gradients in the same order, so its
+// copies stay equal.
 void Optimizer::SumSharedGradients() {
-  const std::optional<Parameter>& table = weights_.table().shared_embeddings();
-  if (!table) return;
-  for (Parameter use = *table; ++use.use < parameters_.shared_uses();) {
+  const std::optional<Parameter>& shared = weights_.table().shared_embeddings();
+  if (!shared) return;
+  for (Parameter use = *shared; ++use.use < parameters_.shared_uses();) {
     const Tensor gradient = parameters_.Gradient(use);
-    backend_.Add(parameters_.Gradient(*table).Row<float>(), gradient.Row<float>(), table->size());
+    backend_.Add(parameters_.Gradient(*shared).Row<float>(), gradient.Row<float>(), shared->size());
     backend_.Fill(gradient.data, 0, gradient.bytes());
   }
   ShareGradients(ParameterGroup::kSharedEmbeddings);

@@ -17,7 +17,7 @@ struct OwnedState {
   Shard shard;
   float* first_moments = nullptr;  // Each starts at `shard.first`.
   float* second_moments = nullptr;
-  // False for a copy of the shared table, which the first stage's rank counts and saves.
+  // False for a copy of the shared embeddings, which the first stage's rank counts and saves.
   bool original = true;
 };
 

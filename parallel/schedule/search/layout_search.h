@@ -8,9 +8,10 @@
 
 namespace deeppipe {
 
-// Never slower than a named schedule that fits, with the wished chunks or else the usual few. Among
-// faster plans it gives up a little time for much memory. If nothing fits, it returns the plan that
-// comes closest. It is bounded by work, so equal inputs give equal plans.
+// The plan is never slower than a named schedule that fits, with the number of chunks that the user
+// set or, if none was set, with up to 8. The search accepts a slightly slower step if that saves
+// much memory. If nothing fits, it returns the plan that comes closest. It stops after a fixed
+// amount of work, so equal inputs give equal plans.
 proto::Plan SearchPlan(const Chain& chain, const Machines& machines, const Constraints& constraints,
                        int microbatches);
 
