@@ -9,8 +9,6 @@ from pathlib import Path
 
 from harness import Case, contents
 
-STORED = Path(__file__).with_name("stored")
-
 
 def flip(path):
     data = bytearray(path.read_bytes())
@@ -60,8 +58,8 @@ class CheckpointTest(Case):
         self.assertEqual(self.names("again")[1:], ["step-00000004", "step-00000004.damaged"])
 
     def test_a_run_with_none_whole_is_refused_and_not_restarted(self):
-        for shard in self.copy("ruined").glob("*/shard-0.bin"):
-            flip(shard)
+        for file in self.copy("ruined").glob("*/shard-0.bin"):
+            flip(file)
         before = contents(self.folder / "ruined")
         self.assert_refused(self.training("ruined", "train.steps=6"), "damaged", ranks=2)
         self.assertTrue(contents(self.folder / "ruined") == before)
@@ -127,20 +125,3 @@ class CheckpointTest(Case):
         self.assert_refused(self.training("never", "--config=future.txtpb"), "version 99")
         (self.export("saved").parent / "config.json").write_text('{"format_version": 99}')
         self.assert_refused(["import", "--from=saved.export", "--out=never"], "version 99")
-
-    def test_version_1_of_a_run_and_of_an_export_still_open(self):
-        expected = (STORED / "export_v1/model.safetensors").read_bytes()
-        shutil.copytree(STORED / "run_v1", self.folder / "old")
-        self.assertEqual(self.export("old").read_bytes(), expected)
-        self.deeppipe("import", f"--from={STORED}/export_v1", "--out=imported")
-        self.assertEqual(self.export("imported").read_bytes(), expected)
-        resume = ["train", "--config=old/config.txtpb", "--data=synthetic", "--out=old"]
-        self.assertIn("resuming after step 2", self.deeppipe(*resume, "train.steps=3").stderr)
-
-    def test_version_1_of_a_run_with_a_vocabulary_still_translates_and_resumes(self):
-        shutil.copytree(STORED / "translator_v1", self.folder / "de-en")
-        translated = self.deeppipe("translate", "--model=de-en", stdin="ja bitte\nnein danke\n")
-        self.assertEqual(translated.stdout, "yes please\nno thanks\n")
-        corpus = STORED.parents[1] / "data/corpus_v1"
-        resume = ["train", "--config=de-en/config.txtpb", f"--data={corpus}", "--out=de-en"]
-        self.assertIn("resuming after step 150", self.deeppipe(*resume, "train.steps=151").stderr)

@@ -30,6 +30,5 @@ class TutorialTest(FolderCase):
         )
         self.assertEqual(result.returncode, 0, result.stderr)
         self.assertIn("nrefs:1|case:mixed", result.stdout)
-        # A model that ignores its source scores under 20 on this text.
         self.assertGreater(float(re.search(r'"score": ([\d.]+)', result.stdout)[1]), 80)
         self.assertNotIn("stalled", result.stderr)
