@@ -1,4 +1,4 @@
-// Turns the keys that a user wrote into the one config that a job then runs by, and opens its data.
+// Turns the keys that a user wrote into the job's final config, and opens the job's data.
 #pragma once
 
 #include <filesystem>

@@ -1,4 +1,5 @@
-// Everything that fixes what a model computes, read from the config once, with its words as enums.
+// Everything that fixes what a model computes. It is read once from the config, and choices such as
+// "deepnorm" become enums.
 #pragma once
 
 #include "model/residual/scheme.h"

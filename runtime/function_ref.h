@@ -1,4 +1,4 @@
-// A reference to a callable, for paths that may not allocate as std::function can.
+// A reference to a callable. Unlike std::function, it never allocates.
 #pragma once
 
 #include <utility>

@@ -1,4 +1,4 @@
-// What an exported folder holds beside the weights' values: their names and shapes, and
+// Describes an exported folder, which means the names and shapes of its tensors, and its
 // config.json.
 #pragma once
 

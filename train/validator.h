@@ -1,4 +1,4 @@
-// Measures the model on held-out text: its loss, and how much of it is owed to the source.
+// Measures the loss on held-out text, and how much worse that loss is with the wrong sources.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,4 @@
-// The instruction sets that kernels are compiled for. It comes before any header of Highway's.
+// The instruction sets that kernels are compiled for. Include this before any Highway header.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// The CUDA back end's working memory. Planning reads this where there is no GPU.
+// How much working memory the CUDA back end needs. The planner can read this without a GPU.
 #pragma once
 
 #include <algorithm>

@@ -15,7 +15,7 @@ ENDLESS = 1_000_000
 LAYERS = 12
 CONFIG = """
 model {{ encoder_layers: 6 decoder_layers: 6 hidden: 32 ffn: 48 heads: 2 dropout: 0.1 }}
-train {{ steps: {steps} microbatches: 6 microbatch_tokens: 64 validate_every: 7 }}
+train {{ steps: {steps} microbatches: 6 microbatch_tokens: 96 validate_every: 7 }}
 optimizer {{ warmup_steps: 10 schedule: "inverse_sqrt" clip_norm: 1 }}
 """
 

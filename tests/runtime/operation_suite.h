@@ -1,4 +1,5 @@
-// The tests that every back end must pass. Link the `operation_suite` target and define this.
+// The tests that every back end must pass. To run them, link the `operation_suite` target and
+// define MakeBackendUnderTest.
 #pragma once
 
 #include <memory>

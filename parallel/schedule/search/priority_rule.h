@@ -1,6 +1,6 @@
 // Gives each task a priority for list scheduling, from a few numbers that a search can vary. A rule
-// lays out one micro-batch's passes on a clock where each takes one tick, and repeats that pattern
-// for the other micro-batches. A task's tick is its key, and a lower key is more urgent.
+// sketches a timetable for one micro-batch, in which every pass takes one tick, and repeats it for
+// the others. The earlier a task comes in that sketch, the more urgent it is.
 #pragma once
 
 #include <array>

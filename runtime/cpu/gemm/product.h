@@ -1,5 +1,5 @@
-// Describes a matrix product and its epilogue, such as a bias and an activation, and declares our
-// own kernels for the two.
+// Describes a matrix product and its epilogue, such as a bias and an activation. It declares our
+// own kernels for the product and for the epilogue.
 #pragma once
 
 #include <cstdint>

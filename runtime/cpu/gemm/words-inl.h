@@ -1,7 +1,6 @@
-// The factors of a product as the tiles read them: in words of 32 bits.
-//
-// A word holds one term of a sum as a float, or two consecutive terms as bf16 where the processor
-// multiplies those. After an odd number of terms, the last word's second is 0.
+// Packs the two matrices of a product into the 32-bit words that the innermost loop reads. A word
+// holds one float, or two consecutive bf16 values if the processor can multiply bf16. If the number
+// of values is odd, the last word is padded with 0.
 #if defined(DEEPPIPE_CPU_WORDS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef DEEPPIPE_CPU_WORDS_INL_H
 #undef DEEPPIPE_CPU_WORDS_INL_H

@@ -1,7 +1,7 @@
-// The doubles' GPU: streams whose work runs only when the host waits for it.
+// A stand-in for a GPU, whose streams run their work only when the host waits for it.
 //
-// Whenever it has a choice between streams it favours one as far as events allow, and it draws a
-// new favourite at every synchronisation. So a missing event changes results.
+// It runs one stream as far ahead of the others as their events allow, and picks that stream anew
+// at each synchronisation. A missing event therefore changes the results.
 #pragma once
 
 #include <cuda_runtime_api.h>

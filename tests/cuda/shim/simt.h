@@ -1,7 +1,8 @@
 // Runs a CUDA grid on the CPU, with a fiber for each thread.
 //
-// The order is the worst that the hardware allows: a lane runs alone until it needs its warp, a
-// warp runs alone until it needs its block, and each level goes forwards and backwards by turns.
+// Threads run in the worst order that the hardware allows. Each runs alone until it must wait for
+// its warp, and each warp until it must wait for its block. The order alternates between ascending
+// and descending.
 #pragma once
 
 #include <vector_types.h>
