@@ -180,7 +180,9 @@ class Commands(unittest.TestCase):
 
 class Steps(unittest.TestCase):
     def test_a_step_replays_graphs_and_waits_once(self) -> None:
-        before, after = (train(2, f"{BRIEF} train.steps={steps}", False) for steps in (0, 2))
+        # How many products it takes to measure the peak depends on the clock, so it is given.
+        keys = f"{BRIEF} runtime.peak_tflops=1"
+        before, after = (train(2, f"{keys} train.steps={steps}", False) for steps in (0, 2))
 
         def per_rank_and_step(count: str) -> float:
             return (after.total(count) - before.total(count)) / 4
