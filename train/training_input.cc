@@ -4,6 +4,7 @@
 
 #include "runtime/error.h"
 #include "store/checkpoint.h"
+#include "train/optimizer/learning_rate.h"
 
 namespace deeppipe {
 namespace {
@@ -23,6 +24,9 @@ TrainingInput Read(const TrainingRequest& request) {
   TrainingInput input = {
       ResolveInput(request.config, request.data, {stored ? &*stored : nullptr, resumes}), nullptr,
       resumes};
+  if (!input.config.optimizer().has_lr()) {
+    input.config.mutable_optimizer()->set_lr(DefaultRate(input.config.model()));
+  }
   const Corpus& corpus = input.corpus;
   if (const double temperature = input.config.train().temperature();
       temperature > 1 && corpus.train_directions.size() > 1) {

@@ -53,6 +53,12 @@ class RateTest(Case):
             if not name.endswith("k_proj.bias"):
                 self.assertAlmostEqual(move, 1, delta=1e-3, msg=name)
 
+    def test_the_default_rate_falls_with_the_width(self):
+        for hidden, rate in ((32, 1e-3), (64, 1e-3), (256, 2.5e-4)):
+            keys = (f"model.hidden={hidden}", *depth(1, 1), "train.steps=1", "train.save=false")
+            self.deeppipe("train", "--data=data", f"--out=wide{hidden}", *keys)
+            self.assertEqual(self.lines(f"wide{hidden}")[0]["lr"], rate)
+
     def test_the_first_step_moves_a_deep_model_no_further_than_a_shallow_one(self):
         def update(layers):
             keys = ("train.steps=1", "train.probe_every=1", "train.save=false", "optimizer.lr=1e-4")

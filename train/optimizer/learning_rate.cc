@@ -8,6 +8,13 @@
 
 namespace deeppipe {
 
+// Adam moves every weight of a matrix by about the rate, so its output moves in proportion to its
+// width. At the narrow model's rate, a wide translator learns to ignore its source.
+double DefaultRate(const proto::ModelConfig& model) {
+  const double narrow = proto::ModelConfig().hidden();
+  return proto::OptimizerConfig().lr() * std::min(1.0, narrow / model.hidden());
+}
+
 bool NeedsTotalSteps(const proto::OptimizerConfig& config) {
   switch (ChoiceOf<proto::OptimizerConfig::Schedule>(config.schedule())) {
     case proto::OptimizerConfig::CONSTANT:

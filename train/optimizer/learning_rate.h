@@ -7,6 +7,9 @@
 
 namespace deeppipe {
 
+// The peak rate of a run that sets none.
+double DefaultRate(const proto::ModelConfig& model);
+
 // Whether the rate depends on where the run will end.
 bool NeedsTotalSteps(const proto::OptimizerConfig& config);
 
