@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <vector>
 
+#include "data/batching/shuffle.h"
 #include "data/corpus_file.h"
 #include "data/corpus_folder.h"
+#include "data/special_ids.h"
+#include "data/vocabulary.h"
 
 namespace deeppipe {
 namespace {
@@ -17,9 +20,14 @@ class FileExamples : public Examples {
  public:
   FileExamples(const std::filesystem::path& folder,
                const google::protobuf::RepeatedPtrField<proto::CorpusManifest::File>& files,
-               int vocab_size) {
+               const proto::CorpusInfo& stored, const proto::CorpusInfo& wanted) {
     for (const proto::CorpusManifest::File& listed : files) {
-      const MappedCorpusFile& file = files_.emplace_back(folder, listed, vocab_size);
+      const std::string target = listed.direction().substr(listed.direction().find('-') + 1);
+      const Framing framing = {.stored_with_tag = TargetTag(stored, target).has_value(),
+                               .tag = TargetTag(wanted, target),
+                               .eos = wanted.eos_id()};
+      const MappedCorpusFile& file =
+          files_.emplace_back(folder, listed, stored.vocab_size(), framing);
       if (size_ < kPairsCheckedOnOpening) file.CheckPairs();
       starts_.push_back(size_);
       size_ += file.size();
@@ -66,13 +74,19 @@ std::vector<StoredDirection> DirectionsOf(
 
 }  // namespace
 
-Corpus OpenCorpus(const std::filesystem::path& folder) {
+Corpus OpenCorpus(const std::filesystem::path& folder, const proto::CorpusInfo* model) {
   const proto::CorpusManifest manifest = ReadCorpusManifest(folder);
-  const int vocab_size = manifest.info().vocab_size();
-  Corpus corpus{.info = manifest.info(), .spm_model = ReadCorpusSpm(folder, manifest)};
-  corpus.train = std::make_unique<FileExamples>(folder, manifest.train(), vocab_size);
+  const proto::CorpusInfo& stored = manifest.info();
+  Corpus corpus{.info = stored, .spm_model = ReadCorpusSpm(folder, manifest)};
+  if (model != nullptr) {
+    corpus.info = InModelsIds(stored, *model, Vocabulary(corpus.spm_model, folder).pieces());
+  }
+  corpus.train = std::make_unique<FileExamples>(folder, manifest.train(), stored, corpus.info);
   if (manifest.valid_size() > 0) {
-    corpus.valid = std::make_unique<FileExamples>(folder, manifest.valid(), vocab_size);
+    corpus.valid = std::make_unique<FileExamples>(folder, manifest.valid(), stored, corpus.info);
+  }
+  for (const proto::CorpusManifest::File& listed : manifest.valid()) {
+    corpus.valid_fingerprint = MixWords(corpus.valid_fingerprint, listed.checksum());
   }
   corpus.train_directions = DirectionsOf(manifest.train());
   corpus.valid_directions = DirectionsOf(manifest.valid());

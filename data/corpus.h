@@ -19,10 +19,12 @@ struct Corpus {
   std::unique_ptr<Examples> valid;                // Null when nothing is held out.
   std::vector<StoredDirection> train_directions;  // Synthetic data has none.
   std::vector<StoredDirection> valid_directions;
+  uint64_t valid_fingerprint = 0;  // Differs when the validation examples do.
 };
 
-// Throws UserError if the folder is missing, damaged or of a newer version.
-Corpus OpenCorpus(const std::filesystem::path& folder);
+// Throws UserError if the folder is missing, damaged or of a newer version. Given what a trained
+// model knows of its data, the corpus has that model's tags and special ids.
+Corpus OpenCorpus(const std::filesystem::path& folder, const proto::CorpusInfo* model = nullptr);
 
 // Random tokens with the lengths of real sentences, for timing. Every pair fits `max_tokens`.
 Corpus SyntheticCorpus(int vocab_size, bool parallel, int max_tokens);

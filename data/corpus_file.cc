@@ -1,16 +1,11 @@
 #include "data/corpus_file.h"
 
-#include <fcntl.h>
 #include <glog/logging.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cerrno>
-#include <cstring>
+#include <system_error>
 #include <utility>
 
 #include "runtime/error.h"
@@ -33,6 +28,7 @@ struct FileHeader {
 static_assert(sizeof(FileHeader) == 28 && sizeof(IndexEntry) == 12);
 
 uint32_t TokenBytes(int vocab_size) { return vocab_size <= 1 << 16 ? 2 : 4; }
+size_t EntryOffset(int64_t index) { return sizeof(FileHeader) + index * sizeof(IndexEntry); }
 
 }  // namespace
 
@@ -87,68 +83,100 @@ std::vector<proto::CorpusManifest::File> CorpusFileWriter::Finish() && {
 }
 
 MappedCorpusFile::MappedCorpusFile(const std::filesystem::path& folder,
-                                   const proto::CorpusManifest::File& listed, int vocab_size)
-    : path_(folder / listed.file()), vocab_size_(vocab_size) {
-  Map();
+                                   const proto::CorpusManifest::File& listed, int vocab_size,
+                                   Framing framing)
+    : path_(folder / listed.file()), vocab_size_(vocab_size), framing_(framing), file_(Map()) {
   FileHeader header;
-  std::memcpy(&header, bytes_.data(), sizeof(header));
+  Read(0, std::as_writable_bytes(std::span(&header, 1)));
   if (header.magic != FileHeader().magic) Damaged("it is not a file of a corpus");
   if (header.version > FileHeader().version) {
     throw UserError("{} has format version {}, from a newer deeppipe; upgrade, or prepare again",
                     path_.string(), header.version);
   }
-  const size_t tokens_start = sizeof(header) + header.pairs * sizeof(IndexEntry);
-  if (header.token_bytes != TokenBytes(vocab_size) || header.pairs != listed.pairs() ||
-      bytes_.size() != tokens_start + size_t{header.tokens} * header.token_bytes) {
+  pairs_ = header.pairs;
+  tokens_ = header.tokens;
+  longest_ = static_cast<int>(std::min<uint32_t>(header.longest, kMaxSideTokens));
+  if (header.token_bytes != TokenBytes(vocab_size) || pairs_ != listed.pairs() ||
+      file_.size() != EntryOffset(pairs_) + tokens_ * header.token_bytes) {
     Damaged("its size is wrong");
   }
-  if (Crc32(bytes_.first(tokens_start)) != listed.checksum()) Damaged("its index has changed");
-  index_ = {reinterpret_cast<const IndexEntry*>(&bytes_[sizeof(header)]), header.pairs};
-  tokens_ = bytes_.subspan(tokens_start);
-  longest_ = static_cast<int>(header.longest);
-  for (const IndexEntry& entry : index_) {
-    if (size_t{entry.offset} + entry.source + entry.target > header.tokens || entry.target == 0 ||
-        std::max(entry.source, entry.target) > longest_) {
-      Damaged("a pair is out of bounds");
-    }
-  }
-  Release();
+  CheckIndex(Crc32(std::as_bytes(std::span(&header, 1))), listed.checksum());
+  file_.Release();
 }
 
-void MappedCorpusFile::Map() {
-  const int descriptor = open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) Damaged(std::strerror(errno));
-  struct stat status {};
-  const size_t size = fstat(descriptor, &status) == 0 ? status.st_size : 0;
-  void* const start = mmap(nullptr, size, PROT_READ, MAP_SHARED, descriptor, 0);
-  const int error = errno;
-  close(descriptor);
-  if (start != MAP_FAILED) mapping_.reset(start, [size](void* pages) { munmap(pages, size); });
-  if (size <= sizeof(FileHeader)) Damaged("it is cut off");
-  if (!mapping_) {
-    throw std::system_error(error, std::generic_category(), "cannot map " + path_.string());
+MappedFile MappedCorpusFile::Map() const {
+  try {
+    return MappedFile(path_);
+  } catch (const std::system_error& error) {
+    if (error.code() != std::errc::not_enough_memory) Damaged(error.code().message());
+    throw std::system_error(error.code(), "cannot map " + path_.string());
   }
-  bytes_ = {static_cast<const std::byte*>(start), size};
+}
+
+void MappedCorpusFile::Read(size_t offset, std::span<std::byte> bytes) const {
+  if (!file_.Read(offset, bytes)) Damaged("it is cut off");
+}
+
+void MappedCorpusFile::CheckIndex(uint32_t header_checksum, uint32_t expected) const {
+  constexpr int64_t kBlockEntries = 4096;
+  uint32_t checksum = header_checksum;
+  std::vector<IndexEntry> block;
+  for (int64_t first = 0; first < pairs_; first += kBlockEntries) {
+    block.resize(std::min(kBlockEntries, pairs_ - first));
+    Read(EntryOffset(first), std::as_writable_bytes(std::span(block)));
+    checksum = Crc32(std::as_bytes(std::span(block)), checksum);
+    for (const IndexEntry& entry : block) CheckEntry(entry);
+  }
+  if (checksum != expected) Damaged("its index has changed");
+}
+
+void MappedCorpusFile::CheckEntry(const IndexEntry& entry) const {
+  if (size_t{entry.offset} + entry.source + entry.target > tokens_ || entry.target == 0 ||
+      std::max(entry.source, entry.target) > longest_ ||
+      (framing_.stored_with_tag && entry.source < 2)) {
+    Damaged("a pair is out of bounds");
+  }
+}
+
+IndexEntry MappedCorpusFile::Entry(int64_t index) const {
+  IndexEntry entry;
+  Read(EntryOffset(index), std::as_writable_bytes(std::span(&entry, 1)));
+  CheckEntry(entry);
+  return entry;
+}
+
+ExampleLengths MappedCorpusFile::Lengths(int64_t index) const {
+  const IndexEntry entry = Entry(index);
+  return {.source = entry.source + AddedTags(), .target = entry.target};
 }
 
 void MappedCorpusFile::AppendTo(int64_t index, Example& example) const {
-  const IndexEntry& entry = index_[index];
+  const IndexEntry entry = Entry(index);
   const size_t width = TokenBytes(vocab_size_);
-  const auto stored = tokens_.subspan(entry.offset * width, (entry.source + entry.target) * width);
-  if (Crc32(stored) != entry.checksum) Damaged(fmt::format("pair {} has changed", index + 1));
-  AppendSide(stored.first(entry.source * width), example.source);
-  AppendSide(stored.last(entry.target * width), example.target);
-}
-
-void MappedCorpusFile::AppendSide(std::span<const std::byte> stored,
-                                  std::vector<int32_t>& side) const {
-  const size_t width = TokenBytes(vocab_size_);
-  for (size_t at = 0; at < stored.size(); at += width) {
-    uint32_t id = 0;
-    for (size_t i = 0; i < width; ++i) id |= std::to_integer<uint32_t>(stored[at + i]) << (8 * i);
-    if (std::cmp_greater_equal(id, vocab_size_)) Damaged("a token is not in the vocabulary");
-    side.push_back(static_cast<int32_t>(id));
+  const size_t start = EntryOffset(pairs_) + entry.offset * width;
+  const size_t bytes = (entry.source + entry.target) * width;
+  if (framing_.tag) example.source.push_back(*framing_.tag);
+  uint32_t checksum = 0;
+  uint32_t highest = 0;
+  int place = 0;
+  std::array<std::byte, 1024> buffer;  // NOLINT(*-member-init): Read fills what is used.
+  for (size_t done = 0; done < bytes; done += buffer.size()) {
+    const auto block = std::span(buffer).first(std::min(buffer.size(), bytes - done));
+    Read(start + done, block);
+    checksum = Crc32(block, checksum);
+    for (size_t at = 0; at < block.size(); at += width, ++place) {
+      uint32_t id = 0;
+      for (size_t i = 0; i < width; ++i) id |= std::to_integer<uint32_t>(block[at + i]) << (8 * i);
+      highest = std::max(highest, id);
+      if (place == 0 && framing_.stored_with_tag) continue;
+      (place < entry.source ? example.source : example.target).push_back(static_cast<int32_t>(id));
+    }
   }
+  if (checksum != entry.checksum) Damaged(fmt::format("pair {} has changed", index + 1));
+  if (std::cmp_greater_equal(highest, vocab_size_)) Damaged("a token is not in the vocabulary");
+  if (!framing_.eos) return;
+  if (entry.source > 0) example.source.back() = *framing_.eos;
+  example.target.back() = *framing_.eos;
 }
 
 void MappedCorpusFile::CheckPairs() const {
@@ -158,10 +186,8 @@ void MappedCorpusFile::CheckPairs() const {
     example.target.clear();
     AppendTo(i, example);
   }
-  Release();
+  file_.Release();
 }
-
-void MappedCorpusFile::Release() const { madvise(mapping_.get(), bytes_.size(), MADV_DONTNEED); }
 
 void MappedCorpusFile::Damaged(const std::string& how) const {
   throw UserError("{} is damaged: {}; copy the corpus again, or rerun `deeppipe prepare`",

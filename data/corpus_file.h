@@ -1,16 +1,18 @@
 // The files that hold a prepared corpus's token ids. docs/data.md gives the format.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
-#include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "data/examples.h"
 #include "proto/corpus.pb.h"
+#include "runtime/io/mapped_file.h"
 
 namespace deeppipe {
 
@@ -48,36 +50,43 @@ class CorpusFileWriter {
   std::vector<proto::CorpusManifest::File> written_;
 };
 
-// A file mapped into memory. Opening checks its header and index, and each read checks its pair;
-// damage throws UserError.
+// The special tokens with which a model wants the pairs of a file.
+struct Framing {
+  bool stored_with_tag = false;  // If so, `tag` takes its place.
+  std::optional<int32_t> tag;
+  std::optional<int32_t> eos;  // Without it, the stored one stays.
+};
+
+// A file mapped into memory. Opening checks its header and index, and each read checks its pair,
+// since the file may change at any time. Damage throws UserError.
 class MappedCorpusFile final : public Examples {
  public:
   MappedCorpusFile(const std::filesystem::path& folder, const proto::CorpusManifest::File& listed,
-                   int vocab_size);
+                   int vocab_size, Framing framing = {});
 
-  int64_t size() const override { return std::ssize(index_); }
-  ExampleLengths Lengths(int64_t index) const override {
-    return {.source = index_[index].source, .target = index_[index].target};
-  }
+  int64_t size() const override { return pairs_; }
+  ExampleLengths Lengths(int64_t index) const override;
   void AppendTo(int64_t index, Example& example) const override;
-  int LengthBound() const override { return longest_; }
+  int LengthBound() const override { return longest_ + std::max(0, AddedTags()); }
 
   // Checks every pair now.
   void CheckPairs() const;
 
  private:
-  void Map();
-  void AppendSide(std::span<const std::byte> stored, std::vector<int32_t>& side) const;
-  // Takes the pages that a check touched out of this process's resident memory.
-  void Release() const;
+  int AddedTags() const { return (framing_.tag ? 1 : 0) - (framing_.stored_with_tag ? 1 : 0); }
+  MappedFile Map() const;
+  void Read(size_t offset, std::span<std::byte> bytes) const;
+  void CheckIndex(uint32_t header_checksum, uint32_t expected) const;
+  void CheckEntry(const IndexEntry& entry) const;
+  IndexEntry Entry(int64_t index) const;
   [[noreturn]] void Damaged(const std::string& how) const;
 
   std::filesystem::path path_;
   int vocab_size_;
-  std::shared_ptr<void> mapping_;
-  std::span<const std::byte> bytes_;
-  std::span<const IndexEntry> index_;
-  std::span<const std::byte> tokens_;
+  Framing framing_;
+  MappedFile file_;
+  int64_t pairs_ = 0;
+  size_t tokens_ = 0;
   int longest_ = 0;
 };
 

@@ -1,11 +1,7 @@
 #include "data/corpus_folder.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <unistd.h>
-
-#include <cerrno>
-#include <set>
+#include <algorithm>
+#include <optional>
 
 #include "data/corpus_file.h"
 #include "data/vocabulary.h"
@@ -19,9 +15,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kManifestFile = "corpus.txtpb";
-constexpr std::string_view kSpmFile = "spm.model";
-constexpr std::string_view kDraftSuffix = ".prepare-draft";
+constexpr const char* kManifestFile = "corpus.txtpb";
+constexpr const char* kSpmFile = "spm.model";
 
 uint32_t TextChecksum(std::string_view text) { return Crc32(std::as_bytes(std::span(text))); }
 
@@ -36,8 +31,8 @@ UserError ChangedFile(const fs::path& path) {
       path.string());
 }
 
-std::set<std::string> ListedFiles(const proto::CorpusManifest& manifest) {
-  std::set<std::string> files;
+FileNames ListedFiles(const proto::CorpusManifest& manifest) {
+  FileNames files;
   for (const auto& listed : manifest.train()) files.insert(listed.file());
   for (const auto& listed : manifest.valid()) files.insert(listed.file());
   return files;
@@ -46,6 +41,18 @@ std::set<std::string> ListedFiles(const proto::CorpusManifest& manifest) {
 bool Exists(const fs::path& path) {
   std::error_code missing;
   return fs::exists(path, missing);
+}
+
+FileNames ShardsIn(const fs::path& folder) {
+  return FilesMatching(folder, R"((train|valid)\.[\w-]+\.\d+\.[0-9a-f]{8}\.shard)");
+}
+
+std::optional<proto::CorpusManifest> SoundManifest(const fs::path& folder) {
+  try {
+    return ReadCorpusManifest(folder);
+  } catch (const UserError&) {
+    return std::nullopt;
+  }
 }
 
 }  // namespace
@@ -76,68 +83,41 @@ std::string ReadCorpusSpm(const fs::path& folder, const proto::CorpusManifest& m
   return model;
 }
 
-CorpusDraft::CorpusDraft(const fs::path& out, std::string_view own_spm) : out_(fs::absolute(out)) {
-  if (!out_.has_filename()) out_ = out_.parent_path();
-  if (Exists(out_ / kSpmFile) && !Exists(out_ / kManifestFile) &&
-      ReadFile(out_ / kSpmFile, kMaxSpmBytes) != own_spm) {
-    throw UserError("{} is not part of a prepared corpus, and would be lost; choose another --out",
-                    (out / kSpmFile).string());
+CorpusDraft::CorpusDraft(const Options& options)
+    : out_(options.out), overwrite_(options.overwrite), earlier_(ShardsIn(options.out)) {
+  const FileNames beside_shards = {kManifestFile, kSpmFile};
+  const fs::path spm = options.out / kSpmFile;
+  // A damaged corpus is still ours to replace, so its files are known by their names.
+  if ((!earlier_.empty() && Exists(options.out / kManifestFile)) || SoundManifest(options.out)) {
+    earlier_.insert(beside_shards.begin(), beside_shards.end());
   }
-  // An existing folder may be a mount point, so its draft goes inside it.
-  const bool inside = Exists(out_);
-  CreateOutputFolder(inside ? out_ : out_.parent_path());
-  draft_ = inside
-               ? out_ / kDraftSuffix
-               : out_.parent_path() / fmt::format(".{}{}", out_.filename().string(), kDraftSuffix);
-  CreateOutputFolder(draft_);
-  lock_ = open(draft_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  // Some network file systems have no locks, and fail in other ways.
-  if (flock(lock_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    close(lock_);
-    throw UserError(
-        "another `deeppipe prepare` is writing {}; wait for it, or choose another --out",
-        out.string());
-  }
-  for (const auto& left_by_a_crash : fs::directory_iterator(draft_)) fs::remove(left_by_a_crash);
+  has_own_spm_ =
+      !options.own_spm.empty() && Exists(spm) && ReadFile(spm, kMaxSpmBytes) == options.own_spm;
+  out_.RequireFree(has_own_spm_ ? FileNames{kManifestFile} : beside_shards, earlier_);
 }
 
-CorpusDraft::~CorpusDraft() {
-  std::error_code already_renamed;
-  fs::remove_all(draft_, already_renamed);
-  close(lock_);
-}
-
-void CorpusDraft::Commit(proto::CorpusManifest manifest, std::string_view spm_model) {
+void CorpusDraft::Commit(proto::CorpusManifest manifest, std::string_view spm_model) const {
   manifest.set_format_version(manifest.format_version());
   manifest.set_spm_checksum(TextChecksum(spm_model));
   manifest.set_checksum(ManifestChecksum(manifest));
-  WriteFile(draft_ / kSpmFile, spm_model);
-  WriteFile(draft_ / kManifestFile, ToText(manifest));
-  if (draft_.parent_path() == out_) {
-    MoveIntoExistingFolder(manifest);
+  // A shard's name has its checksum.
+  const std::optional<proto::CorpusManifest> before = SoundManifest(out_.path());
+  const bool same = before ? before->checksum() == manifest.checksum()
+                           : std::ranges::includes(ListedFiles(manifest), ShardsIn(out_.path()));
+  if (!same && !overwrite_) {
+    throw UserError(
+        "{} holds another corpus, without which a run on it cannot resume; choose another --out, "
+        "or give --overwrite",
+        out_.path().string());
+  }
+  FileNames replaced = earlier_;
+  if (has_own_spm_) {
+    replaced.erase(kSpmFile);
   } else {
-    fs::rename(draft_, out_);
+    WriteFile(folder() / kSpmFile, spm_model);
   }
-  SyncFolder(draft_.parent_path());
-}
-
-void CorpusDraft::MoveIntoExistingFolder(const proto::CorpusManifest& manifest) const {
-  std::set<std::string> stale;
-  try {
-    stale = ListedFiles(ReadCorpusManifest(out_));
-  } catch (const UserError&) {
-    // Without a sound manifest, no file is known to be ours to remove.
-    stale.clear();
-  }
-  for (const std::string& file : ListedFiles(manifest)) {
-    fs::rename(draft_ / file, out_ / file);
-    stale.erase(file);
-  }
-  SyncFolder(out_);
-  fs::rename(draft_ / kSpmFile, out_ / kSpmFile);
-  fs::rename(draft_ / kManifestFile, out_ / kManifestFile);
-  SyncFolder(out_);
-  for (const std::string& file : stale) fs::remove(out_ / file);
+  WriteFile(folder() / kManifestFile, ToText(manifest));
+  out_.Commit(replaced);
 }
 
 }  // namespace deeppipe

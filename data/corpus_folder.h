@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "proto/corpus.pb.h"
+#include "runtime/io/output_folder.h"
 
 namespace deeppipe {
 
@@ -15,25 +16,25 @@ proto::CorpusManifest ReadCorpusManifest(const std::filesystem::path& folder);
 std::string ReadCorpusSpm(const std::filesystem::path& folder,
                           const proto::CorpusManifest& manifest);
 
-// A hidden folder in which a corpus is written. Nothing in `out` changes before Commit, which
-// replaces an earlier corpus and leaves other files alone.
+// A corpus that is being written. Nothing in its folder changes before Commit.
 class CorpusDraft {
  public:
-  // `own_spm` is the user's model, if any: a copy of it in `out` is in nobody's way.
-  CorpusDraft(const std::filesystem::path& out, std::string_view own_spm);
-  ~CorpusDraft();
-  CorpusDraft(const CorpusDraft&) = delete;
-  CorpusDraft& operator=(const CorpusDraft&) = delete;
+  struct Options {
+    std::filesystem::path out;
+    std::string_view own_spm;  // The user's model, if any. A copy in `out` is in nobody's way.
+    bool overwrite = false;    // Whether a different corpus may be replaced.
+  };
+  // Both throw UserError.
+  explicit CorpusDraft(const Options& options);
+  void Commit(proto::CorpusManifest manifest, std::string_view spm_model) const;
 
-  const std::filesystem::path& folder() const { return draft_; }
-  void Commit(proto::CorpusManifest manifest, std::string_view spm_model);
+  std::filesystem::path folder() const { return out_.Draft(); }
 
  private:
-  void MoveIntoExistingFolder(const proto::CorpusManifest& manifest) const;
-
-  std::filesystem::path out_;
-  std::filesystem::path draft_;
-  int lock_ = -1;
+  OutputFolder out_;
+  bool overwrite_;
+  FileNames earlier_;
+  bool has_own_spm_ = false;
 };
 
 }  // namespace deeppipe

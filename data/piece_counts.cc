@@ -4,8 +4,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "data/batching/packer.h"
-
 namespace deeppipe {
 namespace {
 
@@ -39,12 +37,11 @@ PieceCounts::PieceCounts(const Examples& training, int vocabulary) : nll_(vocabu
   }
 }
 
-double PieceCounts::Nll(const Examples& examples, int capacity) const {
+double PieceCounts::Nll(const Examples& examples) const {
   double sum = 0;
   double pieces = 0;
   Example scratch;
   for (int64_t index = 0; index < examples.size(); ++index) {
-    if (!Fits(examples.Lengths(index), capacity)) continue;
     for (const int32_t piece : ReadTarget(examples, index, scratch)) {
       sum += nll_[piece];
       ++pieces;

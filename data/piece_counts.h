@@ -15,8 +15,8 @@ class PieceCounts {
 
   // In nats per piece, on the targets that were counted.
   double training_nll() const { return training_nll_; }
-  // The same on the targets of the pairs that fit `capacity`, of which there must be one.
-  double Nll(const Examples& examples, int capacity) const;
+  // The same on the targets of other pairs, of which there must be one.
+  double Nll(const Examples& examples) const;
 
  private:
   std::vector<double> nll_;  // By piece.

@@ -22,7 +22,8 @@ std::unique_ptr<Examples> ReadScoringInput(const ScoringFiles& files, const prot
     return FrameSide(first, vocabulary.Encode(CleanText(text)), info.eos_id());
   };
   auto examples = std::make_unique<StoredExamples>();
-  PairReader reader({.source = files.source, .target = files.target}, /*keeps_empty=*/true);
+  PairReader reader({.source = files.source, .target = files.target},
+                    {.keeps_empty = true, .max_line_bytes = kMaxInputLineBytes});
   for (TextPair pair; reader.Next(pair);) {
     examples->Add({.source = info.parallel() ? side(tag, pair.source) : std::vector<int32_t>(),
                    .target = side(std::nullopt, pair.target)});

@@ -47,6 +47,22 @@ std::string ShellQuoted(std::string_view word) {
   return quoted + "'";
 }
 
+// A format whose lines have more than a sentence. It is known by its name and its first line.
+struct FieldedFormat {
+  std::string_view extension;
+  char sign;
+  std::string_view name;
+  std::string_view cure;
+};
+constexpr FieldedFormat kFieldedFormats[] = {
+    {".tsv", '\t', "a table", "take out a column, as in: cut -f1"},
+    {".csv", ',', "a table", "save one column of it as plain text"},
+    {".jsonl", '{', "JSON", "take out its text, as in: jq -r .text"},
+    {".ndjson", '{', "JSON", "take out its text, as in: jq -r .text"},
+    {".sgm", '<', "markup", "take out its text"},
+    {".tmx", '<', "markup", "take out its text"},
+    {".xml", '<', "markup", "take out its text"}};
+
 }  // namespace
 
 bool IsUtf8Text(std::string_view text) {
@@ -95,20 +111,20 @@ bool IsBlank(std::string_view text) {
   return true;
 }
 
-LineReader::LineReader(std::filesystem::path path, bool is_table)
+LineReader::LineReader(std::filesystem::path path, LineOptions options)
     : path_(std::move(path)),
       file_(gzopen(path_.c_str(), "rb"), gzclose),
       buffer_(1 << 16),
-      refuses_columns_(!is_table &&
-                       (path_.string().ends_with(".tsv") || path_.string().ends_with(".tsv.gz"))) {
+      options_(options) {
   if (!file_) {
     throw UserError("cannot read {}: {}; check the path", path_.string(), std::strerror(errno));
   }
 }
 
-LineReader::LineReader() : path_("/dev/stdin"), file_(nullptr, gzclose), buffer_(1 << 16) {}
+LineReader::LineReader(LineOptions options)
+    : path_("/dev/stdin"), file_(nullptr, gzclose), buffer_(1 << 16), options_(options) {}
 
-LineReader LineReader::StandardInput() { return {}; }
+LineReader LineReader::StandardInput(LineOptions options) { return LineReader(options); }
 
 bool LineReader::Pauses() const {
   constexpr int kMilliseconds = 100;
@@ -125,31 +141,36 @@ bool LineReader::Next(std::string& line) {
     ended = end != std::string_view::npos;
     line += unread_.substr(0, end);
     unread_.remove_prefix(ended ? end + 1 : unread_.size());
-    if (std::ssize(line) > kMaxLineBytes) {
+    if (std::ssize(line) > options_.max_bytes) {
       throw UserError("{}:{}: the line is over the limit of {}; put one sentence on each line",
-                      path_.string(), lines_ + 1, FormatBytes(kMaxLineBytes));
+                      path_.string(), lines_ + 1, FormatBytes(options_.max_bytes));
     }
   }
   if (!ended && line.empty()) return false;
   ++lines_;
   if (!IsUtf8Text(line)) {
     throw UserError(
-        "{}:{}: the text is not UTF-8, or it has a NUL byte. Convert it from its own encoding, as "
-        "in: iconv -f UTF-16 -t UTF-8 FILE > NEW_FILE",
+        "{}:{}: the bytes at this line are not plain or gzipped UTF-8 text. Unpack the file if it "
+        "is compressed in another way, or convert it from its own encoding with iconv",
         path_.string(), lines_);
   }
-  if (lines_ == 1 && !ended && std::ranges::count(line, '\r') > 1) {
+  if (lines_ == 1) CheckFirstLine(line, ended);
+  return true;
+}
+
+void LineReader::CheckFirstLine(const std::string& line, bool ended) const {
+  if (!ended && std::ranges::count(line, '\r') > 1) {
     throw UserError(
         "{0} ends its lines with CR alone; convert it with: tr '\\r' '\\n' < {1} > NEW_FILE",
         path_.string(), ShellQuoted(path_.string()));
   }
-  if (refuses_columns_ && lines_ == 1 && line.find('\t') != std::string::npos) {
-    throw UserError(
-        "{} is a table, where one sentence on each line is needed; take out a column with `cut "
-        "-f1`",
-        path_.string());
+  if (options_.is_table) return;
+  const std::string extension = (path_.extension() == ".gz" ? path_.stem() : path_).extension();
+  for (const FieldedFormat& format : kFieldedFormats) {
+    if (extension != format.extension || line.find(format.sign) == std::string::npos) continue;
+    throw UserError("{} is {}, where one sentence on each line is needed; {}", path_.string(),
+                    format.name, format.cure);
   }
-  return true;
 }
 
 bool LineReader::Refill() {

@@ -12,7 +12,9 @@ struct gzFile_s;
 
 namespace deeppipe {
 
+// A corpus may have a long line, which is dropped. A model's input is all encoded, and so has less.
 inline constexpr int64_t kMaxLineBytes = 16 << 20;
+inline constexpr int64_t kMaxInputLineBytes = 256 << 10;
 
 // Whether the text is valid UTF-8 and has no NUL. UTF-16 would often pass for UTF-8 with NULs.
 bool IsUtf8Text(std::string_view text);
@@ -27,14 +29,18 @@ std::string CleanText(std::string_view text);
 // Whether CleanText would leave nothing.
 bool IsBlank(std::string_view text);
 
+struct LineOptions {
+  bool is_table = false;  // If not, a file whose name says that it has fields is refused.
+  int64_t max_bytes = kMaxLineBytes;
+};
+
 // The lines of a plain or gzipped file. Only LF ends a line. Throws UserError for a file that is
-// unreadable or not UTF-8, and for a line over kMaxLineBytes.
+// unreadable or not UTF-8, and for a line that is over the limit.
 class LineReader {
  public:
-  // Unless `is_table`, a .tsv file that has columns is refused.
-  explicit LineReader(std::filesystem::path path, bool is_table = false);
+  explicit LineReader(std::filesystem::path path, LineOptions options = {});
   // Plain text only, since zlib would hold lines back until its buffer was full.
-  static LineReader StandardInput();
+  static LineReader StandardInput(LineOptions options);
 
   // Reads a line, not yet cleaned. False at the end.
   bool Next(std::string& line);
@@ -45,7 +51,8 @@ class LineReader {
   int64_t lines() const { return lines_; }
 
  private:
-  LineReader();
+  explicit LineReader(LineOptions options);
+  void CheckFirstLine(const std::string& line, bool ended) const;
   bool Refill();
 
   std::filesystem::path path_;
@@ -53,7 +60,7 @@ class LineReader {
   std::vector<char> buffer_;
   std::string_view unread_;
   int64_t lines_ = 0;
-  bool refuses_columns_ = false;
+  LineOptions options_;
 };
 
 }  // namespace deeppipe

@@ -83,10 +83,12 @@ std::vector<std::string> TagPieces(std::span<const std::string> target_languages
 }
 
 std::optional<int32_t> TargetTag(const proto::CorpusInfo& info, const std::string& language) {
-  if (language.empty() && info.target_languages_size() < 2) return std::nullopt;
+  if (language.empty() && info.target_languages().empty()) return std::nullopt;
+  const std::string& usual =
+      info.target_languages_size() == 1 ? info.target_languages(0).name() : info.default_target();
   std::string names;
   for (const proto::CorpusInfo::Language& known : info.target_languages()) {
-    if (known.name() == language) {
+    if (known.name() == (language.empty() ? usual : language)) {
       return known.has_tag_id() ? std::optional(known.tag_id()) : std::nullopt;
     }
     names += (names.empty() ? "" : ", ") + known.name();

@@ -37,6 +37,8 @@ class Vocabulary {
   int pieces() const;
   bool IsUnknown(int32_t id) const;
   bool IsByte(int32_t id) const;
+  // False for a special id, and for a piece that is only a space or a control character.
+  bool GivesText(int32_t id) const { return !Decode({&id, 1}).empty(); }
 
   // The ids of a corpus with these target languages. An end of sentence or a tag that the model
   // lacks gets an id after its last piece.
@@ -49,8 +51,8 @@ class Vocabulary {
 // The pieces that tag these target languages: "<2de>". One language alone needs none.
 std::vector<std::string> TagPieces(std::span<const std::string> target_languages);
 
-// The tag that asks for `language`, or none if the corpus has no tags. An empty name suits a corpus
-// with one target language. Throws UserError, which lists the languages.
+// The tag that asks for `language`, or none if the corpus has no tags. An empty name asks for the
+// only target language, or the default one. Throws UserError, which lists the languages.
 std::optional<int32_t> TargetTag(const proto::CorpusInfo& info, const std::string& language);
 
 // One side of an example: the tag if there is one, the pieces, and the end of sentence.

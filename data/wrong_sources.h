@@ -8,24 +8,19 @@
 
 namespace deeppipe {
 
-// The pairs of `examples` that fit `capacity`, in order, each with the source of another of them.
-// Which other is the same in every run. It is empty if fewer than two pairs fit.
+// The pairs of `examples`, in order, each with the source of another. Which other is the same in
+// every run. It is empty if there are fewer than two pairs.
 class WrongSources : public Examples {
  public:
-  WrongSources(const Examples& examples, int capacity);
+  explicit WrongSources(const Examples& examples);
 
-  int64_t size() const override { return std::ssize(pairs_); }
+  int64_t size() const override { return std::ssize(sources_); }
   ExampleLengths Lengths(int64_t index) const override;
   void AppendTo(int64_t index, Example& example) const override;
 
  private:
-  struct Pair {
-    int64_t source_from = 0;
-    int64_t target_from = 0;
-  };
-
   const Examples& examples_;
-  std::vector<Pair> pairs_;
+  std::vector<int64_t> sources_;  // By target.
 };
 
 }  // namespace deeppipe

@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdlib>
 #include <fstream>
@@ -41,6 +42,13 @@ int CoresInQuota() {
 int CoresFromSlurm() {
   const char* cores = std::getenv("SLURM_CPUS_ON_NODE");
   return cores != nullptr ? std::atoi(cores) : CPU_SETSIZE;
+}
+
+bool SlurmGaveGpus() {
+  return std::ranges::any_of(std::array{"SLURM_JOB_GPUS", "SLURM_STEP_GPUS"}, [](const char* name) {
+    const char* gpus = std::getenv(name);
+    return gpus != nullptr && *gpus != '\0';
+  });
 }
 
 int ShareOfCores(World& world) {
@@ -83,6 +91,12 @@ Device OpenDevice(World& world, const proto::RuntimeConfig& runtime) {
         if (use == GpuUse::kRequired && gpus.bus_ids.empty()) {
           throw UserError("runtime.device=cuda, but there is no GPU: {}. Use runtime.device=cpu",
                           gpus.why_none);
+        }
+        if (use == GpuUse::kIfPresent && gpus.bus_ids.empty() && SlurmGaveGpus()) {
+          throw UserError(
+              "SLURM gave this job GPUs, but {}. Load CUDA's module or repair this host, or set "
+              "runtime.device=cpu",
+              gpus.why_none);
         }
       },
       kOpening);

@@ -27,7 +27,9 @@ Engine::Engine(World& world, const proto::Config& config, const proto::CorpusInf
       corpus_(corpus),
       place_(PlaceIn(world, config)),
       device_(OpenDevice(world, config.runtime())),
-      spec_(ModelSpec::From(config, device_.all_have_bf16)) {
+      spec_(ModelSpec::From(config, device_.all_have_bf16)),
+      evaluation_spec_(spec_) {
+  evaluation_spec_.capacity = std::max(spec_.capacity, options.longest_evaluated);
   if (options.time_operations) {
     device_.backend = std::make_unique<TimedBackend>(std::move(device_.backend));
   }
@@ -36,11 +38,16 @@ Engine::Engine(World& world, const proto::Config& config, const proto::CorpusInf
       [&] {
         const bool training = options.purpose == Purpose::kTraining;
         Backend& backend = *device_.backend;
-        backend.Prepare(ExtentsOf(spec_));
+        backend.Prepare(ExtentsOf(evaluation_spec_));
         peak_flops_ = 1e12 * config.runtime().peak_tflops();
         if (training && peak_flops_ == 0) peak_flops_ = MeasureFlops(backend, spec_.precision);
         stages_ = std::make_unique<Stages>(spec_, job_.plan, Stages::Options{place_.rank, training},
                                            backend, *device_.transport);
+        if (evaluation_spec_.capacity == spec_.capacity) return;
+        roomier_stages_ = std::make_unique<Stages>(
+            evaluation_spec_, job_.plan,
+            Stages::Options{.rank = place_.rank, .training = false, .lender = stages_.get()},
+            backend, *device_.transport);
       },
       "the stages to be allocated");
 }
@@ -84,9 +91,13 @@ void Engine::MakePlans(const EngineOptions& options) {
         forward_plan_ = options.purpose == Purpose::kTraining
                             ? PlanValidation(job_.chain, job_.machines, job_.plan)
                             : job_.plan;
+        evaluation_plan_ = forward_plan_;
+        if (evaluation_spec_.capacity == spec_.capacity) return;
+        const JobPlan roomier = DescribeJob({config_, evaluation_spec_, job.resources}, cluster);
+        evaluation_plan_ = PlanValidation(roomier.chain, roomier.machines, job_.plan);
       },
       kWhat);
-  for (proto::Plan* plan : {&job_.plan, &forward_plan_}) {
+  for (proto::Plan* plan : {&job_.plan, &forward_plan_, &evaluation_plan_}) {
     plan->ParseFromString(world_.Broadcast(plan->SerializeAsString(), kWhat));
   }
 }
@@ -111,13 +122,13 @@ std::unique_ptr<Executor> Engine::MakeExecutor(const proto::Plan& plan) {
   return executor;
 }
 
-std::unique_ptr<Feed> Engine::MakeFeed() {
+std::unique_ptr<Feed> Engine::MakeFeed(const ModelSpec& spec) {
   const FeedOptions options = {.microbatches = config_.train().microbatches(),
                                .replica = place_.replica,
                                .seed = config_.train().seed(),
                                .eos = corpus_.eos_id(),
                                .mask = corpus_.unk_id()};
-  return std::make_unique<Feed>(spec_, options, *device_.backend);
+  return std::make_unique<Feed>(spec, options, *device_.backend);
 }
 
 }  // namespace deeppipe

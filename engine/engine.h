@@ -16,6 +16,8 @@ struct EngineOptions {
   Purpose purpose = Purpose::kTraining;
   bool time_operations = false;        // Makes the back end a TimedBackend.
   std::filesystem::path cluster_file;  // Without one, the plan goes by typical costs.
+  int longest_evaluated =
+      0;  // The tokens on a side that evaluation must hold, whatever the capacity.
 };
 
 // Code that runs the model takes from the engine the few things that it needs, as it is built.
@@ -41,7 +43,17 @@ class Engine {
 
   // A collective, which allocates the plan's slots.
   std::unique_ptr<Executor> MakeExecutor(const proto::Plan& plan);
-  std::unique_ptr<Feed> MakeFeed();
+  std::unique_ptr<Feed> MakeFeed(const ModelSpec& spec);
+
+  // The model as evaluation runs it. That is as above, but for a larger capacity if one is needed.
+  struct Evaluation {
+    const ModelSpec& spec;
+    const proto::Plan& plan;
+    Stages& stages;
+  };
+  Evaluation evaluation() {
+    return {evaluation_spec_, evaluation_plan_, roomier_stages_ ? *roomier_stages_ : *stages_};
+  }
 
  private:
   Resources ResourcesOfRanks() const;
@@ -53,10 +65,13 @@ class Engine {
   RankPlace place_;
   Device device_;
   ModelSpec spec_;
+  ModelSpec evaluation_spec_;
   double peak_flops_ = 0;
   JobPlan job_;
   proto::Plan forward_plan_;
+  proto::Plan evaluation_plan_;
   std::unique_ptr<Stages> stages_;
+  std::unique_ptr<Stages> roomier_stages_;  // Null unless evaluation has a larger capacity.
 };
 
 }  // namespace deeppipe

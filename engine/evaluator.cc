@@ -1,21 +1,36 @@
 #include "engine/evaluator.h"
 
+#include <algorithm>
+#include <optional>
+#include <utility>
+
 #include "data/batching/batcher.h"
 
 namespace deeppipe {
 
-Evaluator::Evaluator(Engine& engine)
+Evaluator::Evaluator(Engine& engine, std::function<bool()> stop_requested)
     : rank_(engine.rank()),
-      stages_(engine.stages()),
+      stages_(engine.evaluation().stages),
       last_stack_(engine.spec().last_stack()),
-      executor_(engine.MakeExecutor(engine.forward_plan())),
-      feed_(engine.MakeFeed()) {}
+      stop_requested_(std::move(stop_requested)),
+      executor_(engine.MakeExecutor(engine.evaluation().plan)),
+      feed_(engine.MakeFeed(engine.evaluation().spec)) {}
 
 void Evaluator::Run(const Examples& examples, FunctionRef<void(const Losses&)> each) {
-  OrderedBatcher batcher(examples, feed_->shape());
+  World& world = rank_.world;
+  std::optional<OrderedBatcher> batcher;
   const Replica replica = rank_.place.replica;
-  std::vector<double> entries;  // For each example: its loss, its nll and its tokens.
-  for (auto step = batcher.Next(); !step.empty(); step = batcher.Next()) {
+  // For each example: its loss, its nll and its tokens. Then, for each rank, whether it would stop.
+  std::vector<double> entries;
+  while (true) {
+    std::span<const Microbatch> step;
+    world.Together(
+        [&] {
+          if (!batcher) batcher.emplace(examples, feed_->shape());
+          step = batcher->Next();
+        },
+        "the text to evaluate");
+    if (step.empty()) return;
     feed_->Pack(step, 0);
     FeedRunner runner(stages_, {*feed_});
     executor_->Run(runner, feed_->count());
@@ -35,8 +50,12 @@ void Evaluator::Run(const Examples& examples, FunctionRef<void(const Losses&)> e
                        {losses.loss, losses.nll, static_cast<double>(losses.tokens)});
       }
     }
-    rank_.world.Merge(entries, "the losses of a forward pass");
-    for (size_t i = 0; i < entries.size(); i += 3) {
+    const size_t stops = entries.size();
+    entries.resize(stops + world.size());
+    entries[stops + world.rank()] = stop_requested_ && stop_requested_() ? 1 : 0;
+    world.Merge(entries, "the losses of a forward pass");
+    if (std::ranges::max(std::span(entries).subspan(stops)) > 0) throw EvaluationStopped();
+    for (size_t i = 0; i < stops; i += 3) {
       each({entries[i], entries[i + 1], static_cast<int64_t>(entries[i + 2])});
     }
   }

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -10,12 +12,17 @@
 
 namespace deeppipe {
 
+// Thrown on all ranks at once, when an evaluation was asked to stop.
+struct EvaluationStopped : std::exception {};
+
 // Both the constructor and the methods are collectives.
 class Evaluator {
  public:
-  explicit Evaluator(Engine& engine);
+  // `stop_requested` is polled after each pass through the pipeline.
+  explicit Evaluator(Engine& engine, std::function<bool()> stop_requested = {});
 
-  // Gives every rank the losses of each example that fits a micro-batch, in order.
+  // Gives every rank the losses of each example, in order. All must fit the engine's evaluation.
+  // If one cannot be read, it throws SharedError.
   void Run(const Examples& examples, FunctionRef<void(const Losses&)> each);
   Losses Total(const Examples& examples);
 
@@ -23,6 +30,7 @@ class Evaluator {
   RankContext rank_;
   Stages& stages_;
   Stack last_stack_;
+  std::function<bool()> stop_requested_;
   std::unique_ptr<Executor> executor_;
   std::unique_ptr<Feed> feed_;
 };

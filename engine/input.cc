@@ -1,5 +1,7 @@
 #include "engine/input.h"
 
+#include <algorithm>
+
 #include "model/spec.h"
 #include "runtime/error.h"
 #include "runtime/io/text_proto.h"
@@ -10,16 +12,21 @@ namespace {
 
 proto::Config OverStartingPoint(const proto::Config& keys, const StartingPoint& start) {
   if (start.stored == nullptr) return keys;
+  proto::Config others = keys;
+  // The vocabulary may grow by a tag, so it is checked against the data.
+  if (others.has_model()) others.mutable_model()->clear_vocab_size();
   return (start.resumes ? OverStoredConfig : OverInitialModel)(
-      keys, start.stored->manifest.config(), start.stored->checkpoint);
+      others, start.stored->manifest().config(), start.stored->checkpoint());
 }
 
 bool Translates(const proto::ModelConfig& model) {
   return model.encoder_layers() > 0 && model.decoder_layers() > 0;
 }
 
-Corpus OpenData(const std::string& data, const proto::Config& config) {
-  if (data != "synthetic") return OpenCorpus(data);
+Corpus OpenData(const std::string& data, const proto::Config& config, const StoredRun* stored) {
+  if (data != kSynthetic)
+    return OpenCorpus(data, stored != nullptr ? &stored->manifest().corpus() : nullptr);
+  RefuseCorpusNamedSynthetic("");
   return SyntheticCorpus(config.model().vocab_size(), Translates(config.model()),
                          config.train().microbatch_tokens());
 }
@@ -27,39 +34,35 @@ Corpus OpenData(const std::string& data, const proto::Config& config) {
 // Weights that were imported, or that a new run starts from, suit any sentences.
 void CheckSameData(const Corpus& corpus, const std::string& data, const StoredRun& stored,
                    bool resumes) {
-  const proto::CorpusInfo& before = stored.manifest.corpus();
-  if (corpus.spm_model != stored.manifest.spm_model()) {
+  const proto::CorpusInfo& before = stored.manifest().corpus();
+  if (corpus.spm_model != stored.manifest().spm_model()) {
     throw UserError(
         "--data={} has another vocabulary than the checkpoint {}; give that run's corpus, or start "
         "a new run, which can reuse the vocabulary through `prepare --spm`",
-        data, stored.checkpoint.string());
-  }
-  for (const auto& ours : corpus.info.target_languages()) {
-    for (const auto& theirs : before.target_languages()) {
-      if (!ours.has_tag_id() || ours.tag_id() != theirs.tag_id() || ours.name() == theirs.name())
-        continue;
-      throw UserError(
-          "--data={} gives {} the tag that the checkpoint {} has for {}; prepare it with --langs "
-          "in that run's order, and new languages last",
-          data, ours.name(), stored.checkpoint.string(), theirs.name());
-    }
+        data, stored.checkpoint().string());
   }
   if (resumes && before.has_train_fingerprint() &&
       corpus.info.train_fingerprint() != before.train_fingerprint()) {
     throw UserError(
         "--data={} has other sentences than the checkpoint {} was trained on; give that run's "
         "corpus, or fine-tune into another --out with train.init_from",
-        data, stored.checkpoint.string());
+        data, stored.checkpoint().string());
+  }
+  if (resumes && corpus.info.vocab_size() != before.vocab_size()) {
+    throw UserError(
+        "--data={} has a language for which the checkpoint {} has no tag; fine-tune into another "
+        "--out with train.init_from",
+        data, stored.checkpoint().string());
   }
 }
 
-void CheckModelSuits(const proto::ModelConfig& model, const proto::CorpusInfo& corpus,
-                     const std::string& data) {
-  if (model.has_vocab_size() && model.vocab_size() != corpus.vocab_size()) {
+void CheckModelSuits(const proto::ModelConfig& users, const Input& input, const std::string& data) {
+  const proto::CorpusInfo& corpus = input.corpus.info;
+  if (users.has_vocab_size() && users.vocab_size() != corpus.vocab_size()) {
     throw UserError("model.vocab_size is {}, but {} has {} pieces; leave the key out",
-                    model.vocab_size(), data, corpus.vocab_size());
+                    users.vocab_size(), data, corpus.vocab_size());
   }
-  if (!corpus.parallel() && Translates(model)) {
+  if (!corpus.parallel() && Translates(input.config.model())) {
     throw UserError(
         "{} has one language, but an encoder-decoder needs pairs; set model.encoder_layers=0 for a "
         "language model, or prepare with --langs=SOURCE-TARGET",
@@ -67,21 +70,47 @@ void CheckModelSuits(const proto::ModelConfig& model, const proto::CorpusInfo& c
   }
 }
 
+// Unless the user has chosen a size, no example is too long to train on.
+void FitCapacity(const Corpus& corpus, proto::TrainConfig& train) {
+  constexpr int kMultiple = 64;
+  const int longest =
+      std::max(corpus.train->LengthBound(), corpus.valid ? corpus.valid->LengthBound() : 0);
+  if (train.has_microbatch_tokens() || longest <= train.microbatch_tokens()) return;
+  train.set_microbatch_tokens(static_cast<int>(RoundUp(longest, kMultiple)));
+}
+
 }  // namespace
+
+void RefuseCorpusNamedSynthetic(const std::filesystem::path& folder) {
+  std::error_code absent;
+  if (!std::filesystem::exists(folder / kSynthetic / "corpus.txtpb", absent)) return;
+  throw UserError(
+      "`synthetic` means random tokens, but a prepared corpus has that name too; write ./synthetic "
+      "for the corpus, or rename it");
+}
 
 proto::Config ReadConfig(const std::string& file, std::span<const std::string> overrides) {
   proto::Config config;
   if (!file.empty()) MergeTextFile(file, config);
-  for (const std::string& assignment : overrides) ApplyOverride(assignment, config);
+  proto::Config arguments;
+  for (const std::string& assignment : overrides) {
+    const auto length = arguments.train().length_case();
+    ApplyOverride(assignment, arguments);
+    if (length != proto::TrainConfig::LENGTH_NOT_SET && length != arguments.train().length_case()) {
+      throw UserError("train.steps and train.epochs both give the run's length; leave one out");
+    }
+    ApplyOverride(assignment, config);
+  }
   return config;
 }
 
 Input ResolveInput(const proto::Config& keys, const std::string& data, const StartingPoint& start) {
   Input input = {.config = OverStartingPoint(keys, start)};
   CheckModel(input.config.model());
-  input.corpus = OpenData(data, input.config);
+  input.corpus = OpenData(data, input.config, start.stored);
   if (start.stored != nullptr) CheckSameData(input.corpus, data, *start.stored, start.resumes);
-  CheckModelSuits(input.config.model(), input.corpus.info, data);
+  CheckModelSuits(keys.model(), input, data);
+  FitCapacity(input.corpus, *input.config.mutable_train());
   input.config.mutable_model()->set_vocab_size(input.corpus.info.vocab_size());
   return input;
 }

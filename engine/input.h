@@ -15,6 +15,11 @@ namespace deeppipe {
 // UserError.
 proto::Config ReadConfig(const std::string& file, std::span<const std::string> overrides);
 
+// The name that stands for random tokens, in place of a prepared corpus.
+inline constexpr std::string_view kSynthetic = "synthetic";
+// Throws UserError if that name could also mean a corpus in `folder`.
+void RefuseCorpusNamedSynthetic(const std::filesystem::path& folder);
+
 struct Input {
   proto::Config config;
   Corpus corpus;
@@ -22,12 +27,13 @@ struct Input {
 
 // The checkpoint whose weights a job starts with, if there is one.
 struct StartingPoint {
-  const StoredRun* stored = nullptr;
+  StoredRun* stored = nullptr;
   bool resumes = false;  // If not, the job is a new run that takes only the weights.
 };
 
-// Lays the keys over the checkpoint's, takes the vocabulary's size from the data, and checks that
-// all three agree. `data` is a prepared corpus, or "synthetic". Throws UserError.
+// Lays the keys over the checkpoint's, takes the sizes of the vocabulary and of a micro-batch
+// from the data, and checks that all three agree. `data` is a prepared corpus, or "synthetic".
+// Throws UserError.
 Input ResolveInput(const proto::Config& keys, const std::string& data,
                    const StartingPoint& start = {});
 

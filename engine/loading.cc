@@ -1,13 +1,13 @@
 #include "engine/loading.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
-#include <list>
+#include <optional>
+#include <sstream>
+#include <stdexcept>
 
 #include "engine/messages.h"
-#include "runtime/error.h"
-#include "store/stored_run.h"
 
 namespace deeppipe {
 namespace {
@@ -16,94 +16,85 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kWhat = "the checkpoint to load";
 
-std::list<CheckpointReader> OpenNewest(const fs::path& run, int count) {
-  const std::vector<fs::path> folders = ListCheckpoints(run);
-  if (count < 1 || count > std::ssize(folders)) {
-    throw UserError(
-        "--average={}, but {} holds {} checkpoint(s); train.keep_checkpoints sets how many a run "
-        "keeps",
-        count, run.string(), folders.size());
-  }
-  return {folders.begin(), folders.begin() + count};
+// Thrown on all ranks at once.
+struct SharedDamage : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// The coordinator chooses, since the run may add a checkpoint at any time.
+std::vector<fs::path> ChooseTogether(World& world, const CheckpointChoice& choice,
+                                     std::span<const fs::path> damaged) {
+  std::string joined;
+  world.Together(
+      [&] {
+        if (!world.is_coordinator()) return;
+        for (const fs::path& folder : Choose(choice, damaged)) joined += folder.string() + '\0';
+      },
+      kWhat);
+  std::istringstream names(world.Broadcast(joined, kWhat));
+  std::vector<fs::path> chosen;
+  for (std::string name; std::getline(names, name, '\0');) chosen.emplace_back(name);
+  return chosen;
 }
 
-void ReadMean(std::list<CheckpointReader>& checkpoints, const std::string& name,
-              std::span<float> values) {
-  std::vector<double> sums(values.size());
-  for (CheckpointReader& checkpoint : checkpoints) {
-    checkpoint.Read(name, Field::kWeights, 0, values);
-    std::ranges::transform(sums, values, sums.begin(), std::plus());
-  }
-  std::ranges::transform(sums, values.begin(), [&](double sum) {
-    return static_cast<float>(sum / static_cast<double>(checkpoints.size()));
-  });
+bool RunHasRemovedOne(World& world, std::span<const fs::path> chosen) {
+  const auto is_gone = [](const fs::path& folder) {
+    return !fs::exists(fs::symlink_status(folder));
+  };
+  const bool gone = world.is_coordinator() && std::ranges::any_of(chosen, is_gone);
+  return !world.Broadcast(gone ? "gone" : "", kWhat).empty();
 }
 
 }  // namespace
 
-std::vector<fs::path> LoadNewestWhole(World& world, const fs::path& run,
-                                      FunctionRef<void(CheckpointReader&)> load) {
-  std::vector<fs::path> damaged;
-  std::vector<std::string> faults;
-  // The coordinator's list counts, since another job may add to it at any time.
-  const std::vector<fs::path> checkpoints = ListCheckpoints(run);
-  while (true) {
-    const fs::path checkpoint = world.Broadcast(
-        damaged.size() < checkpoints.size() ? checkpoints[damaged.size()] : "", kWhat);
-    std::string fault;
-    world.Together(
-        [&] {
-          if (checkpoint.empty()) RefuseDamagedRun(run, faults.empty() ? "" : faults.front());
-          try {
-            CheckpointReader reader(checkpoint);
-            load(reader);
-          } catch (const DamagedCheckpoint& damage) {
-            fault = damage.what();
-          }
-        },
-        kWhat);
-    fault = std::ranges::max(world.AllGather(fault, kWhat));
-    if (fault.empty()) {
-      for (const std::string& earlier : faults) {
-        Warn(world, "a checkpoint is damaged: {}. Falling back to {}", earlier,
-             checkpoint.string());
-      }
-      return damaged;
-    }
-    damaged.push_back(checkpoint);
-    faults.push_back(fault);
-  }
-}
-
-void ReadWeights(World& world, const fs::path& run, int average,
-                 FunctionRef<void(const proto::Manifest&, TensorSource)> use) {
-  if (average == 1) {
-    LoadNewestWhole(world, run, [&](CheckpointReader& checkpoint) {
-      use(checkpoint.manifest(), [&](const TensorInfo& tensor, std::span<float> values) {
-        checkpoint.Read(tensor.name, Field::kWeights, 0, values);
-      });
-    });
-    return;
-  }
-  std::vector<int64_t> steps;
+void ReadTogether(World& world, FunctionRef<void()> read) {
+  std::string fault;
   world.Together(
       [&] {
         try {
-          std::list<CheckpointReader> checkpoints = OpenNewest(run, average);
-          for (const auto& each : checkpoints) steps.push_back(each.manifest().progress().step());
-          use(checkpoints.front().manifest(),
-              [&](const TensorInfo& tensor, std::span<float> values) {
-                ReadMean(checkpoints, tensor.name, values);
-              });
+          read();
         } catch (const DamagedCheckpoint& damage) {
-          throw UserError("{}; move that checkpoint out of the run to average the others",
-                          damage.what());
+          fault = damage.what();
         }
       },
       kWhat);
-  const std::string list = fmt::format("{}", fmt::join(steps, ", "));
-  world.RequireSame(list, "list of checkpoints", "wait until the run has stopped saving");
-  Say(world, "averaging steps {}", list);
+  fault = std::ranges::max(world.AllGather(fault, kWhat));
+  if (!fault.empty()) throw SharedDamage(fault);
+}
+
+std::vector<fs::path> UseStoredRun(World& world, const CheckpointChoice& choice,
+                                   FunctionRef<void(StoredRun&)> use) {
+  std::vector<fs::path> damaged;
+  std::vector<std::string> faults;
+  while (true) {
+    const std::vector<fs::path> chosen = ChooseTogether(world, choice, damaged);
+    if (chosen.empty()) {
+      throw SharedError(
+          fmt::format("every checkpoint of {} is damaged ({}); restore one from a copy, or start a "
+                      "new run in another folder",
+                      choice.run.string(), faults.front()),
+          /*bad_input=*/true);
+    }
+    try {
+      std::optional<StoredRun> stored;
+      ReadTogether(world, [&] { stored.emplace(chosen); });
+      use(*stored);
+      for (const std::string& fault : faults) {
+        Warn(world, "a checkpoint is damaged: {}. Falling back to {}", fault, chosen[0].string());
+      }
+      if (chosen.size() > 1) Say(world, "averaging steps {}", fmt::join(stored->Steps(), ", "));
+      return damaged;
+    } catch (const SharedDamage& damage) {
+      if (RunHasRemovedOne(world, chosen)) continue;
+      if (!choice.falls_back()) {
+        throw SharedError(fmt::format("{}; move that checkpoint out of the run, or choose another",
+                                      damage.what()),
+                          /*bad_input=*/true);
+      }
+      damaged.push_back(chosen[0]);
+      faults.emplace_back(damage.what());
+    }
+  }
 }
 
 }  // namespace deeppipe

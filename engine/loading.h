@@ -1,25 +1,23 @@
-// Has all ranks read a run's newest checkpoint that is whole, on any layout.
+// Has all ranks open and read the same checkpoints, also while the run goes on saving.
 #pragma once
 
 #include <filesystem>
 #include <vector>
 
-#include "model/parameters/tensor_table.h"
 #include "parallel/comm/world.h"
 #include "runtime/function_ref.h"
-#include "store/checkpoint.h"
+#include "store/checkpoint_list.h"
+#include "store/stored_run.h"
 
 namespace deeppipe {
 
-// A collective. All ranks call `load` on each checkpoint, newest first, until none of them meets
-// damage. Returns the damaged ones, after a warning for each. If all are damaged, that is bad
-// input.
-std::vector<std::filesystem::path> LoadNewestWhole(World& world, const std::filesystem::path& run,
-                                                   FunctionRef<void(CheckpointReader&)> load);
+// A collective, which calls `use` on all ranks. If `use` meets damage in ReadTogether and the
+// choice falls back, it is called again with the checkpoint before, so that its config and its
+// weights are always of one checkpoint. Returns the damaged ones, after a warning for each.
+std::vector<std::filesystem::path> UseStoredRun(World& world, const CheckpointChoice& choice,
+                                                FunctionRef<void(StoredRun&)> use);
 
-// A collective. Gives `use` the newest manifest, and the mean weights of the newest `average`
-// checkpoints. With an average of one, it falls back as above, so `use` may run again.
-void ReadWeights(World& world, const std::filesystem::path& run, int average,
-                 FunctionRef<void(const proto::Manifest&, TensorSource)> use);
+// As World::Together, for the part of `use` that reads tensors.
+void ReadTogether(World& world, FunctionRef<void()> read);
 
 }  // namespace deeppipe

@@ -4,11 +4,11 @@
 #include <fmt/core.h>
 #include <glog/logging.h>
 
-#include <cstdio>
 #include <string>
 #include <utility>
 
 #include "parallel/comm/world.h"
+#include "runtime/io/console.h"
 
 namespace deeppipe {
 
@@ -16,7 +16,7 @@ template <typename... Args>
 void Say(const World& world, fmt::format_string<Args...> format, Args&&... args) {
   if (!world.is_coordinator()) return;
   const std::string line = fmt::format(format, std::forward<Args>(args)...);
-  fmt::print(stderr, "{}\n", line);
+  PrintToStderr("{}\n", line);
   LOG(INFO) << line;
 }
 

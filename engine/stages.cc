@@ -82,7 +82,10 @@ void Stages::Build(const proto::Plan& plan, const Options& options) {
       .precision = spec_.precision,
       .gradients = options.training,
       .shared_uses = static_cast<int>(EmbeddingUses(spec_).size())};
-  weights_.emplace(std::move(table), std::move(groups), buffers, backend_);
+  weights_ =
+      options.lender != nullptr
+          ? options.lender->weights_
+          : std::make_shared<Weights>(std::move(table), std::move(groups), buffers, backend_);
 }
 
 bool Stages::Holds(LayerId layer) const {

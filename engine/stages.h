@@ -3,7 +3,6 @@
 
 #include <map>
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "engine/feed.h"
@@ -25,8 +24,10 @@ class Stages {
   struct Options {
     int rank = 0;  // In the pipeline.
     bool training = true;
+    // Stages of the same model and layout at another capacity, whose weights these will use.
+    const Stages* lender = nullptr;
   };
-  // Allocates the weights and the scratch memory.
+  // Allocates the scratch memory, and the weights unless it borrows them.
   Stages(const ModelSpec& spec, const proto::Plan& plan, const Options& options, Backend& backend,
          Transport& transport);
 
@@ -59,7 +60,7 @@ class Stages {
   Transport& transport_;
   std::map<int, Stage> stages_;  // By number in the plan.
   bool has_head_ = false;
-  std::optional<Weights> weights_;
+  std::shared_ptr<Weights> weights_;
   Buffer scratch_memory_;
   Scratch scratch_;
   Buffer evaluation_slot_;  // A forward-only plan has no activation slots.

@@ -4,6 +4,8 @@
 #include <deque>
 #include <future>
 
+#include "runtime/work_clock.h"
+
 namespace deeppipe {
 
 void Weights::Initialise(uint64_t seed, size_t at_once) {
@@ -13,6 +15,7 @@ void Weights::Initialise(uint64_t seed, size_t at_once) {
     for (; drawn.size() < at_once && next != table_.tensors().end(); ++next) {
       const bool apart = at_once > 1 && next->size() >= kMaxSegmentSize;
       drawn.push_back(std::async(apart ? std::launch::async : std::launch::deferred, [next, seed] {
+        const WorkingThread working;
         std::vector<float> own(next->size());
         InitialValues(*next, seed, own);
         return own;

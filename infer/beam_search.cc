@@ -16,14 +16,18 @@ struct Candidate {
 
 }  // namespace
 
-BeamSearch::BeamSearch(const SearchOptions& options, int max_tokens)
-    : options_(options), max_tokens_(max_tokens) {}
+BeamSearch::BeamSearch(SearchOptions options, int max_tokens)
+    : options_(std::move(options)), max_tokens_(max_tokens) {}
 
-void BeamSearch::Finish(const Hypothesis& hypothesis, double log_prob) {
-  const double score = log_prob / std::pow(hypothesis.tokens.size() + 1, options_.length_penalty);
+double BeamSearch::Score(double log_prob, size_t tokens) const {
+  return log_prob / std::pow(tokens, options_.length_penalty);
+}
+
+void BeamSearch::Finish(const Hypothesis& hypothesis, double log_prob, bool cut) {
+  const double score = Score(log_prob, hypothesis.tokens.size() + 1);
   if (finished_++ > 0 && score <= best_score_) return;
   best_score_ = score;
-  best_ = hypothesis.tokens;
+  best_ = {.tokens = hypothesis.tokens, .cut = cut, .finite = std::isfinite(log_prob)};
 }
 
 // A parent's first child takes over its slot, and the others take those of childless hypotheses.
@@ -40,11 +44,20 @@ void BeamSearch::AssignSlots() {
   }
 }
 
+// A sentence may start with a lone space, but must then get some text if any is on offer.
+bool BeamSearch::Allows(const Hypothesis& parent, const Choices& choices, int choice) const {
+  if (!options_.gives_text || parent.has_text) return true;
+  if (choice == 0) return false;
+  return parent.tokens.empty() || options_.gives_text(choices.tokens[choice]) ||
+         std::ranges::none_of(choices.tokens.subspan(1), options_.gives_text);
+}
+
 void BeamSearch::Advance(std::span<const Choices> choices) {
   const bool must_end = std::ssize(live_.front().tokens) + 1 >= max_tokens_;
   std::vector<Candidate> candidates;
   for (int parent = 0; parent < std::ssize(live_); ++parent) {
     for (int choice = 0; choice < (must_end ? 1 : std::ssize(choices[parent].tokens)); ++choice) {
+      if (!must_end && !Allows(live_[parent], choices[parent], choice)) continue;
       const double sum = live_[parent].log_prob + choices[parent].log_probs[choice];
       candidates.push_back(
           {std::isnan(sum) ? -std::numeric_limits<double>::infinity() : sum, parent, choice});
@@ -57,14 +70,24 @@ void BeamSearch::Advance(std::span<const Choices> choices) {
     const Candidate& candidate = candidates[rank];
     const Hypothesis& parent = live_[candidate.parent];
     if (candidate.choice == 0) {
-      if (rank < options_.beam) Finish(parent, candidate.log_prob);
+      const std::span<const float> log_probs = choices[candidate.parent].log_probs;
+      const bool cut = must_end && log_probs[0] < log_probs[1];
+      if (rank < options_.beam) Finish(parent, candidate.log_prob, cut);
       continue;
     }
+    const int32_t token = choices[candidate.parent].tokens[candidate.choice];
     next.push_back(
-        {.tokens = parent.tokens, .log_prob = candidate.log_prob, .parent_slot = parent.slot});
-    next.back().tokens.push_back(choices[candidate.parent].tokens[candidate.choice]);
+        {.tokens = parent.tokens,
+         .log_prob = candidate.log_prob,
+         .has_text = parent.has_text || !options_.gives_text || options_.gives_text(token),
+         .parent_slot = parent.slot});
+    next.back().tokens.push_back(token);
   }
-  if (finished_ >= options_.beam) next.clear();
+  best_.reached_limit = must_end;
+  if (finished_ >= options_.beam && !next.empty() &&
+      Score(next[0].log_prob, next[0].tokens.size()) <= best_score_) {
+    next.clear();
+  }
   live_ = std::move(next);
   AssignSlots();
 }

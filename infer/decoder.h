@@ -17,10 +17,11 @@ class Decoder : private StageRunner {
  public:
   Decoder(Engine& engine, int32_t eos, const DecodingOptions& options);
 
-  // The tokens that follow each prompt, without the end of sentence.
-  std::vector<std::vector<int32_t>> Complete(std::span<const Prompt> prompts);
+  // What follows each prompt. The key-value cache grows to what these prompts need.
+  std::vector<Completion> Complete(std::span<const Prompt> prompts);
 
  private:
+  void ReserveCaches(std::span<const Prompt> prompts);
   void Pass();
   void Run(const Work& work) override;
   std::span<std::byte> TiedGradient(int /*use*/) override { return {}; }
@@ -28,6 +29,8 @@ class Decoder : private StageRunner {
   RankContext rank_;
   Stages& stages_;
   const proto::Plan& plan_;
+  int64_t allowed_bytes_;
+  int64_t spare_bytes_;  // Of those, what the model leaves.
   std::vector<std::unique_ptr<SearchBatch>> batches_;
   std::unique_ptr<Executor> executor_;
   std::vector<SearchBatch*> busy_;  // By micro-batch of this pass.

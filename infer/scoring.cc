@@ -30,9 +30,8 @@ void FitLongestLine(const Examples& examples, const ScoringFiles& files, proto::
 }
 
 // A language model reads the target alone, whatever its corpus was.
-std::unique_ptr<Examples> ReadInput(const StoredModel& model, const ScoringFiles& files) {
-  const proto::Manifest& manifest = model.manifest;
-  if (model.config.model().encoder_layers() > 0) {
+std::unique_ptr<Examples> ReadInput(const proto::Manifest& manifest, const ScoringFiles& files) {
+  if (manifest.config().model().encoder_layers() > 0) {
     return ReadScoringInput(files, manifest.corpus(), manifest.spm_model());
   }
   proto::CorpusInfo corpus = manifest.corpus();
@@ -51,19 +50,16 @@ std::string Fingerprint(const Examples& examples) {
 }  // namespace
 
 void Score(World& world, const ScoringRequest& request) {
-  StoredModel model;
   std::unique_ptr<Examples> examples;
-  world.Together(
-      [&] {
-        model = StoredModel::Open(request.model, request.overrides);
-        examples = ReadInput(model, request.files);
-        FitLongestLine(*examples, request.files, model.config);
-      },
-      "the input to be read");
+  const StoredModel model(world, request.model, request.overrides,
+                          [&](const proto::Manifest& manifest, proto::Config& config) {
+                            // A pipe can be read only once.
+                            if (!examples) examples = ReadInput(manifest, request.files);
+                            FitLongestLine(*examples, request.files, config);
+                          });
   world.RequireSame(Fingerprint(*examples), "input",
                     "give --src and --tgt as files that all hosts see");
-  const std::unique_ptr<Engine> engine = model.Load(world, request.average);
-  Evaluator(*engine).Run(*examples, [&](const Losses& losses) {
+  Evaluator(model.engine()).Run(*examples, [&](const Losses& losses) {
     if (!world.is_coordinator()) return;
     world.AwaitUser([&] { fmt::print("{:.6f}\t{}\n", -losses.nll, losses.tokens); });
   });

@@ -1,19 +1,18 @@
 // Prints the log-probability that a trained model gives each line of a file.
 #pragma once
 
-#include <filesystem>
 #include <span>
 #include <string>
 
 #include "data/scoring_input.h"
 #include "parallel/comm/world.h"
+#include "store/checkpoint_list.h"
 
 namespace deeppipe {
 
 struct ScoringRequest {
-  std::filesystem::path model;
+  CheckpointChoice model;
   std::span<const std::string> overrides;
-  int average = 1;
   ScoringFiles files;
 };
 

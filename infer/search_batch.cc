@@ -22,15 +22,14 @@ int HistoryCapacity(const ModelSpec& spec, const DecodingOptions& options) {
 
 // Only this rank's layers get memory.
 std::vector<LayerCache> BindCaches(Arena& arena, const SearchBatch::Model& model,
-                                   const DecodingOptions& options) {
+                                   SearchBatch::CacheRows rows) {
   const ModelSpec& spec = model.spec;
   std::vector<LayerCache> caches(spec.depth.decoder);
   const CacheWidths widths = ModelDescription(spec).DecoderCacheWidths();
-  const int history_rows = HistoryCapacity(spec, options);
   for (int layer = 0; layer < spec.depth.decoder; ++layer) {
     if (!model.stages.Holds({Stack::kDecoder, layer})) continue;
-    caches[layer] = {arena.Take(spec.precision, history_rows, widths.history),
-                     arena.Take(spec.precision, spec.capacity, widths.source)};
+    caches[layer] = {arena.Take(spec.precision, rows.history, widths.history),
+                     arena.Take(spec.precision, rows.source, widths.source)};
   }
   return caches;
 }
@@ -49,22 +48,42 @@ SearchBatch::Input SearchBatch::Input::Bind(Arena& arena, int capacity) {
           arena.Take<RowMove>(capacity), arena.Take<RowMove>(capacity)};
 }
 
-int64_t SearchBatch::CacheBytes(const Model& model, const DecodingOptions& options) {
+SearchBatch::CacheRows SearchBatch::RowsFor(std::span<const Prompt> prompts) const {
+  int64_t history = 0;
+  int64_t source = 0;
+  for (const Prompt& prompt : prompts) {
+    history += int64_t{options_.beam} * prompt.HistoryRows();
+    source += std::ssize(prompt.source);
+  }
+  const int source_rows =
+      backend_.RowsToCompute(static_cast<int>(std::min<int64_t>(source, capacity_)), capacity_);
+  return {static_cast<int>(std::clamp<int64_t>(history, cache_rows_.history, history_capacity_)),
+          std::max(source_rows, cache_rows_.source)};
+}
+
+int64_t SearchBatch::CacheBytes(CacheRows rows) const {
   Arena counter;
-  BindCaches(counter, model, options);
+  BindCaches(counter, model_, rows);
   return counter.used();
 }
 
+void SearchBatch::Reserve(CacheRows rows) {
+  if (rows.history == cache_rows_.history && rows.source == cache_rows_.source) return;
+  cache_memory_ = {};
+  cache_memory_ = backend_.Allocate(CacheBytes(rows), "the key-value cache");
+  Arena cache(cache_memory_.span());
+  caches_ = BindCaches(cache, model_, rows);
+  decoding_.caches = caches_;
+  cache_rows_ = rows;
+}
+
 SearchBatch::SearchBatch(const Model& model, const DecodingOptions& options, Backend& backend)
-    : backend_(backend),
+    : model_(model),
+      backend_(backend),
       options_(options.search),
       capacity_(model.spec.capacity),
       history_capacity_(HistoryCapacity(model.spec, options)),
-      width_(std::min(options.search.beam + 1, model.spec.vocabulary)),
-      cache_memory_(backend_.Allocate(CacheBytes(model, options), "the key-value cache")) {
-  Arena cache(cache_memory_.span());
-  caches_ = BindCaches(cache, model, options);
-
+      width_(std::min(options.search.beam + 1, model.spec.vocabulary)) {
   Arena counter;
   Input::Bind(counter, capacity_);
   host_memory_ = backend_.AllocateHost(counter.used(), "a search's tokens");
@@ -81,8 +100,7 @@ SearchBatch::SearchBatch(const Model& model, const DecodingOptions& options, Bac
   const auto rows = [&](DType dtype) {
     return Tensor::Dense(device_choices_.data(), dtype, capacity_, 2 * width_);
   };
-  decoding_ = {.caches = caches_,
-               .histories = device_.histories,
+  decoding_ = {.histories = device_.histories,
                .inherited = {device_.inherited},
                .appended = {device_.appended},
                .top = {.first_token = model.eos,
@@ -90,7 +108,7 @@ SearchBatch::SearchBatch(const Model& model, const DecodingOptions& options, Bac
                        .log_probs = rows(DType::kF32).Cols(width_, width_)}};
 }
 
-bool SearchBatch::TryAdd(const Prompt& prompt, std::vector<int32_t>& result) {
+bool SearchBatch::TryAdd(const Prompt& prompt, Completion& result) {
   if (idle()) {
     used_ = {};
     started_ = false;

@@ -38,12 +38,21 @@ class SearchBatch {
   };
   SearchBatch(const Model& model, const DecodingOptions& options, Backend& backend);
 
-  // What this rank's caches take.
-  static int64_t CacheBytes(const Model& model, const DecodingOptions& options);
+  // The rows that a layer's cache has.
+  struct CacheRows {
+    int history = 0;
+    int source = 0;
+  };
+  // Enough for any batch of these prompts, and no less than it has.
+  CacheRows RowsFor(std::span<const Prompt> prompts) const;
+  // What this rank's caches would take.
+  int64_t CacheBytes(CacheRows rows) const;
+  // The batch must be idle.
+  void Reserve(CacheRows rows);
 
   // Starts a search that will write `result`, unless the batch is too full. It must be idle or not
   // yet have run, and the arguments must outlive the search.
-  bool TryAdd(const Prompt& prompt, std::vector<int32_t>& result);
+  bool TryAdd(const Prompt& prompt, Completion& result);
   bool idle() const { return searches_.empty(); }
 
   // One pass: upload it, run the stages on it, download on the head's rank, and advance.
@@ -57,7 +66,7 @@ class SearchBatch {
  private:
   struct Search {
     const Prompt* prompt;
-    std::vector<int32_t>* result;
+    Completion* result;
     BeamSearch beam;
     int source_row;
     int history_row;
@@ -79,11 +88,13 @@ class SearchBatch {
   void PackSources();
   void PackHypotheses();
 
+  Model model_;
   Backend& backend_;
   SearchOptions options_;
   int capacity_;
   int history_capacity_;
   int width_;  // Choices for each row.
+  CacheRows cache_rows_;
   Buffer cache_memory_;
   std::vector<LayerCache> caches_;
   Buffer host_memory_;

@@ -1,8 +1,6 @@
 #include "infer/translator.h"
 
 #include <algorithm>
-#include <cmath>
-#include <cstdio>
 #include <exception>
 #include <optional>
 #include <sstream>
@@ -12,40 +10,28 @@
 #include "data/vocabulary.h"
 #include "engine/messages.h"
 #include "infer/decoder.h"
+#include "infer/passages.h"
 #include "infer/stored_model.h"
 #include "runtime/error.h"
 
 namespace deeppipe {
 namespace {
 
-StoredModel OpenModel(const World& world, const DecodingRequest& request, bool translates) {
-  if (request.search.beam < 1) throw UserError("--beam must be at least 1");
-  if (request.max_tokens < 0) throw UserError("--max_tokens must be at least 1");
-  if (!std::isfinite(request.search.length_penalty)) {
-    throw UserError("--length_penalty must be a finite number, such as 1");
-  }
-  StoredModel model = StoredModel::OpenForDecoding(request.model, request.overrides, world.size());
-  if ((model.config.model().encoder_layers() > 0) != translates) {
-    throw UserError("{} is {}", request.model.string(),
-                    translates ? "a language model; use `deeppipe generate`"
-                               : "an encoder-decoder; use `deeppipe translate`");
-  }
-  return model;
-}
+constexpr LineOptions kInputLines = {.max_bytes = kMaxInputLineBytes};
 
-void Print(const World& world, const std::string& text) {
-  if (!world.is_coordinator()) return;
-  world.AwaitUser([&] {
-    fmt::print("{}", text);
-    if (std::fflush(stdout) != 0) throw std::runtime_error("cannot write to standard output");
-  });
+// The most tokens on a side that the model can have seen in training.
+int LongestLearnt(const proto::Manifest& manifest) {
+  const proto::CorpusInfo& corpus = manifest.corpus();
+  return corpus.has_longest_side() ? corpus.longest_side()
+                                   : manifest.config().train().microbatch_tokens();
 }
 
 // Reads lines in blocks, which end early when the input pauses.
 class BlockReader {
  public:
   explicit BlockReader(const std::filesystem::path& input)
-      : reader_(input.empty() ? LineReader::StandardInput() : LineReader(input)) {}
+      : reader_(input.empty() ? LineReader::StandardInput(kInputLines)
+                              : LineReader(input, kInputLines)) {}
 
   // Clean lines, each with its LF; none at the end. A bad line throws only once those before it
   // have been returned.
@@ -73,58 +59,111 @@ class BlockReader {
 
 class Translator {
  public:
-  Translator(Engine& engine, const DecodingRequest& request, const StoredModel& model,
-             std::optional<int32_t> tag)
-      : world_(engine.rank().world),
-        capacity_(engine.spec().capacity),
-        eos_(model.manifest.corpus().eos_id()),
+  Translator(const StoredModel& model, const DecodingRequest& request, std::optional<int32_t> tag)
+      : capacity_(model.engine().spec().capacity),
+        eos_(model.manifest().corpus().eos_id()),
+        learnt_(LongestLearnt(model.manifest())),
         max_tokens_(request.max_tokens),
-        longest_(max_tokens_ > 0 ? std::min(max_tokens_, capacity_) : capacity_),
-        vocabulary_(model.manifest.spm_model(), "the model's vocabulary"),
+        vocabulary_(model.manifest().spm_model(), "the model's vocabulary"),
         tag_(tag),
-        decoder_(engine, eos_, {request.search, longest_}) {}
+        decoder_(model.engine(), eos_, {NeverEmpty(request.search), Limited(capacity_)}) {}
 
   std::string Run(const std::string& block) {
     std::vector<Prompt> prompts;
-    std::vector<bool> blank;
+    std::vector<size_t> ends;  // Of each line's prompts.
     std::istringstream lines(block);
-    for (std::string line; std::getline(lines, line);) {
-      ++lines_;
-      blank.push_back(line.empty());
-      if (!line.empty()) prompts.push_back(PromptFor(line));
-    }
-    const std::vector<std::vector<int32_t>> results = decoder_.Complete(prompts);
-    auto result = results.begin();
+    for (std::string line; std::getline(lines, line); ends.push_back(prompts.size()))
+      AddPrompts(line, prompts);
+    const std::vector<Completion> completions = Complete(prompts);
     std::string text;
-    for (const bool skip : blank) text += (skip ? "" : vocabulary_.Decode(*result++)) + "\n";
+    size_t next = 0;
+    for (const size_t end : ends) {
+      bool cut = false;
+      for (const char* gap = ""; next < end; ++next, gap = " ") {
+        text += gap + vocabulary_.Decode(completions[next].tokens);
+        cut = cut || completions[next].cut;
+      }
+      text += '\n';
+      ++lines_;
+      if (cut && cut_lines_++ == 0) first_cut_line_ = lines_;
+    }
     return text;
   }
 
- private:
-  Prompt PromptFor(const std::string& line) const {
-    std::vector<int32_t> pieces = vocabulary_.Encode(line);
-    const int most = capacity_ - (tag_ ? 2 : 1);
-    if (std::ssize(pieces) > most) {
-      Warn(world_,
-           "line {} is cropped from {} pieces to {}; split it, or raise train.microbatch_tokens",
-           lines_, pieces.size(), most);
-      pieces.resize(most);
-    }
-    Prompt prompt = {.source = FrameSide(tag_, pieces, eos_), .prefix = {eos_}};
-    const int usual = 2 * static_cast<int>(prompt.source.size()) + 10;
-    prompt.max_tokens = max_tokens_ > 0 ? longest_ : std::min(usual, longest_);
-    return prompt;
+  void WarnOfCuts(const World& world) const {
+    if (cut_lines_ == 0) return;
+    Warn(world,
+         "the translation of {} line(s) was cut at the limit of its length, first at line {}; "
+         "--max_tokens raises that limit",
+         cut_lines_, first_cut_line_);
   }
 
-  const World& world_;
+ private:
+  SearchOptions NeverEmpty(SearchOptions options) const {
+    options.gives_text = [this](int32_t token) { return vocabulary_.GivesText(token); };
+    return options;
+  }
+
+  // The user's limit, or else this one.
+  int Limited(int tokens) const { return std::min(max_tokens_.value_or(tokens), capacity_); }
+
+  // A model drops most of a source that is far longer than any that it has learnt from.
+  void AddPrompts(const std::string& line, std::vector<Prompt>& prompts) const {
+    constexpr int kNeverSplit = 100;
+    const int frame = tag_ ? 2 : 1;
+    const auto add = [&](const std::vector<int32_t>& pieces) {
+      if (std::ssize(pieces) + frame > capacity_) {
+        throw SharedError(
+            fmt::format(
+                "train.microbatch_tokens={} cannot hold one character of the input; raise it",
+                capacity_),
+            /*bad_input=*/true);
+      }
+      prompts.push_back({.source = FrameSide(tag_, pieces, eos_), .prefix = {eos_}});
+    };
+    if (line.empty()) return;
+    const std::vector<int32_t> whole = vocabulary_.Encode(line);
+    if (std::ssize(whole) + frame <= std::min(std::max(learnt_ * 3 / 2, kNeverSplit), capacity_))
+      return add(whole);
+    const auto fits = [&](std::string_view passage) {
+      return std::ssize(vocabulary_.Encode(passage)) + frame <= std::min(learnt_, capacity_);
+    };
+    for (const std::string_view passage : Passages(line, fits)) add(vocabulary_.Encode(passage));
+  }
+
+  // A search sets its cache aside in advance. So each first gets room for a translation of the
+  // usual length, and only those that run out of it are repeated with more.
+  std::vector<Completion> Complete(std::vector<Prompt>& prompts) {
+    const auto usual = [](const Prompt& prompt) {
+      return 2 * static_cast<int>(prompt.source.size()) + 10;
+    };
+    const auto most = [&](const Prompt& prompt) {
+      return Limited(std::max(usual(prompt), 2 * learnt_));
+    };
+    for (Prompt& prompt : prompts) prompt.max_tokens = std::min(usual(prompt), most(prompt));
+    std::vector<Completion> completions = decoder_.Complete(prompts);
+    std::vector<Prompt> again;
+    std::vector<size_t> places;
+    for (size_t i = 0; i < prompts.size(); ++i) {
+      if (!completions[i].reached_limit || prompts[i].max_tokens == most(prompts[i])) continue;
+      again.emplace_back(prompts[i]).max_tokens = most(prompts[i]);
+      places.push_back(i);
+    }
+    std::vector<Completion> longer = decoder_.Complete(again);
+    for (size_t i = 0; i < places.size(); ++i) completions[places[i]] = std::move(longer[i]);
+    return completions;
+  }
+
   int capacity_;
   int32_t eos_;
-  int max_tokens_;
-  int longest_;  // Of any output.
+  int learnt_;
+  std::optional<int> max_tokens_;
   Vocabulary vocabulary_;
   std::optional<int32_t> tag_;
   Decoder decoder_;
   int64_t lines_ = 0;
+  int64_t cut_lines_ = 0;
+  int64_t first_cut_line_ = 0;
 };
 
 }  // namespace
@@ -132,18 +171,20 @@ class Translator {
 void Translate(World& world, const DecodingRequest& request, const std::filesystem::path& input,
                const std::string& language) {
   constexpr std::string_view kWhat = "the input to be read";
-  StoredModel model;
   std::optional<int32_t> tag;
   std::optional<BlockReader> reader;
-  world.Together(
-      [&] {
-        model = OpenModel(world, request, true);
-        tag = TargetTag(model.manifest.corpus(), language);
-        if (world.is_coordinator()) world.AwaitUser([&] { reader.emplace(input); });
-      },
-      kWhat);
-  const std::unique_ptr<Engine> engine = model.Load(world, request.average);
-  Translator translator(*engine, request, model, tag);
+  const auto open_input = [&](const proto::Manifest& manifest, proto::Config& config) {
+    if (config.model().encoder_layers() == 0) {
+      throw UserError("{} is a language model; use `deeppipe generate`",
+                      request.model.run.string());
+    }
+    const int longest = std::max(manifest.corpus().longest_side(), request.max_tokens.value_or(0));
+    ConfigureSearch(request, world.size(), longest, config);
+    tag = TargetTag(manifest.corpus(), language);
+    if (world.is_coordinator() && !reader) world.AwaitUser([&] { reader.emplace(input); });
+  };
+  const StoredModel model(world, request.model, request.overrides, open_input);
+  Translator translator(model, request, tag);
   while (true) {
     std::string block;
     world.Together(
@@ -152,38 +193,10 @@ void Translate(World& world, const DecodingRequest& request, const std::filesyst
         },
         kWhat);
     block = world.Broadcast(block, kWhat);
-    if (block.empty()) return;
-    Print(world, translator.Run(block));
+    if (block.empty()) break;
+    PrintResult(world, translator.Run(block));
   }
-}
-
-void Generate(World& world, const DecodingRequest& request, const std::string& text) {
-  StoredModel model;
-  std::optional<Vocabulary> vocabulary;
-  Prompt prompt;
-  world.Together(
-      [&] {
-        model = OpenModel(world, request, false);
-        if (!IsUtf8Text(text)) throw UserError("--prompt is not UTF-8; convert it with iconv");
-        vocabulary.emplace(model.manifest.spm_model(), "the model's vocabulary");
-        prompt.prefix = vocabulary->Encode(CleanText(text));
-        prompt.prefix.insert(prompt.prefix.begin(), model.manifest.corpus().eos_id());
-        const int capacity = model.config.train().microbatch_tokens();
-        const int room = capacity - static_cast<int>(prompt.prefix.size()) + 1;
-        if (room < 2) {
-          throw UserError("--prompt has {} pieces; shorten it, or raise train.microbatch_tokens={}",
-                          prompt.prefix.size() - 1, capacity);
-        }
-        prompt.max_tokens = request.max_tokens > 0 ? std::min(request.max_tokens, room) : room;
-      },
-      "the prompt to be read");
-  const std::unique_ptr<Engine> engine = model.Load(world, request.average);
-  std::vector<int32_t> tokens =
-      Decoder(*engine, prompt.prefix.front(), {request.search, prompt.HistoryRows()})
-          .Complete({&prompt, 1})
-          .front();
-  tokens.insert(tokens.begin(), prompt.prefix.begin() + 1, prompt.prefix.end());
-  Print(world, vocabulary->Decode(tokens) + "\n");
+  translator.WarnOfCuts(world);
 }
 
 }  // namespace deeppipe

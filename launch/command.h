@@ -2,6 +2,7 @@
 // runs it.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,6 +24,13 @@ struct Flag {
   bool may_be_empty = false;
 };
 
+// Who runs a command that a launcher has started on several ranks.
+enum class Ranks : uint8_t {
+  kFirstAlone,   // The first, without MPI. The others end at once.
+  kCoordinator,  // The first, while the others wait in the same world.
+  kAll
+};
+
 struct Command {
   std::string_view name;
   std::string_view summary;
@@ -30,8 +38,7 @@ struct Command {
   std::vector<Flag> flags;
   bool takes_overrides = false;
   bool lists_keys = false;  // Its help explains every key of the config.
-  // Whether all ranks run it. If not, the coordinator runs it alone.
-  bool all_ranks = false;
+  Ranks ranks = Ranks::kFirstAlone;
   // Runs before MPI starts, which can take a while.
   void (*before_start)() = nullptr;
   // Returns the exit status. On all ranks, whatever may find bad input goes in World::Together.

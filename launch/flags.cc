@@ -9,6 +9,7 @@
 
 // Each command gives its own help for a flag, in its Command.
 DEFINE_int32(average, 1, "");
+DEFINE_string(checkpoint, "last", "");
 DEFINE_string(config, "", "");
 DEFINE_string(data, "", "");
 DEFINE_bool(json, false, "");
@@ -29,17 +30,19 @@ const Flag& FindFlag(const Command& command, std::string name) {
   std::vector<std::string> names;
   for (const Flag& flag : command.flags) {
     if (flag.name == name) return flag;
-    names.emplace_back(flag.name);
+    names.push_back(fmt::format("--{}", flag.name));
   }
   if (command.takes_overrides && name.find('.') != std::string::npos) {
     throw UserError("--{0} is not a flag; write a config key without dashes, as {0}=VALUE", name);
   }
-  throw UserError("{0} has no flag --{1}; the nearest is --{2}{3}. See `deeppipe {0} --help`",
-                  command.name, name, Nearest(name, names),
+  throw UserError("{0} has no flag --{1}; {2}`deeppipe {0} --help` lists the flags{3}",
+                  command.name, name, DidYouMean("--" + name.substr(0, 100), names),
                   command.takes_overrides ? ", and config keys are written as train.steps=10" : "");
 }
 
 }  // namespace
+
+CheckpointChoice ChosenModel() { return {FLAGS_model, FLAGS_checkpoint, FLAGS_average}; }
 
 std::vector<std::string> ParseArguments(const Command& command,
                                         std::span<const std::string> arguments) {

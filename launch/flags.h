@@ -8,19 +8,23 @@
 #include <vector>
 
 #include "launch/command.h"
+#include "store/checkpoint_list.h"
 
-DECLARE_int32(average);
 DECLARE_string(config);
 DECLARE_string(data);
 DECLARE_bool(json);
-DECLARE_string(model);
 DECLARE_string(out);
 DECLARE_int32(ranks);
 DECLARE_string(to);
 
 namespace deeppipe {
 
-inline constexpr Flag kAverageFlag = {"average", "K", "Use the mean of the newest K checkpoints."};
+inline constexpr Flag kCheckpointFlag = {"checkpoint", "best|last|STEP",
+                                         "Which of the run's checkpoints to use (default last)."};
+inline constexpr Flag kAverageFlag = {
+    "average", "K", "Use the mean of that one and the K - 1 periodic ones before it."};
+// What --model and those two flags ask for.
+CheckpointChoice ChosenModel();
 
 // Sets the command's flags and returns its `key=value` arguments. Throws UserError, where gflags'
 // own parser would accept any command's flags and exit with 1 on every rank.

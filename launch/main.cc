@@ -1,8 +1,10 @@
 // Picks the command, runs it, and turns errors into one message and an exit status.
 #include <fmt/core.h>
 #include <glog/logging.h>
+#include <sys/resource.h>
 
 #include <algorithm>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
@@ -40,8 +42,8 @@ const Command& FindCommand(const std::string& name) {
     if (command.name == name) return command;
     names.emplace_back(command.name);
   }
-  throw UserError("there is no command \"{}\"; did you mean {}? See `deeppipe --help`", name,
-                  Nearest(name, names));
+  throw UserError("there is no command \"{}\"; {}`deeppipe --help` lists the commands", name,
+                  DidYouMean(name, names));
 }
 
 bool AsksForHelp(const std::string& argument) { return argument == "--help" || argument == "-h"; }
@@ -70,7 +72,7 @@ int Dispatch(World& world, std::span<const std::string> arguments) {
         invocation.overrides = ParseArguments(*command, arguments.subspan(1));
       },
       "the command line to be read");
-  if (command == nullptr || !(command->all_ranks || world.is_coordinator())) return 0;
+  if (command == nullptr || !(command->ranks == Ranks::kAll || world.is_coordinator())) return 0;
   const int status = command->run(invocation);
   if (std::fflush(stdout) != 0) throw std::runtime_error("cannot write to standard output");
   return status;
@@ -79,7 +81,6 @@ int Dispatch(World& world, std::span<const std::string> arguments) {
 // Does what cannot wait for MPI's start, and returns the timeout, which bounds that start too. Any
 // mistake is reported afterwards, when the ranks can agree on one message.
 double BeforeStart(std::span<const std::string> arguments) {
-  if (arguments.empty()) return World::kDefaultTimeoutSeconds;
   try {
     const Command& command = FindCommand(arguments[0]);
     if (command.before_start != nullptr) command.before_start();
@@ -94,8 +95,37 @@ double BeforeStart(std::span<const std::string> arguments) {
   }
 }
 
+// Null if the arguments name no command, or only ask for its help.
+const Command* CommandToRun(std::span<const std::string> arguments) {
+  if (arguments.empty() || std::ranges::any_of(arguments, AsksForHelp)) return nullptr;
+  const auto command = std::ranges::find(AllCommands(), arguments[0], &Command::name);
+  return command == AllCommands().end() ? nullptr : &*command;
+}
+
+// A command whose result is a file outlives a closed pipe, since what it prints is only a log. An
+// empty handler, unlike an ignored signal, is not passed on to other programs.
+void SurviveFailedWrites(const Command& command) {
+  const auto is_out = [](const Flag& flag) { return flag.name == "out" && flag.required; };
+  std::signal(SIGXFSZ, [](int /*signal*/) {});
+  if (std::ranges::any_of(command.flags, is_out)) std::signal(SIGPIPE, [](int /*signal*/) {});
+}
+
+// A checkpoint is read with all of its ranks' files open.
+void AllowManyOpenFiles() {
+  constexpr rlim_t kEnough = 1 << 16;
+  rlimit files = {};
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0 || files.rlim_cur >= kEnough) return;
+  files.rlim_cur = std::min(files.rlim_max, kEnough);
+  setrlimit(RLIMIT_NOFILE, &files);
+}
+
 int Run(std::span<const std::string> arguments) {
-  World world(BeforeStart(arguments));
+  const Command* command = CommandToRun(arguments);
+  if (command != nullptr) SurviveFailedWrites(*command);
+  AllowManyOpenFiles();
+  const bool alone = command == nullptr || command->ranks == Ranks::kFirstAlone;
+  if (alone && World::IsLaterRank()) return 0;
+  World world = alone ? World(World::Alone()) : World(BeforeStart(arguments));
   try {
     return Dispatch(world, arguments);
   } catch (const SharedError& error) {

@@ -1,7 +1,11 @@
 #include "store/checkpoint.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <bit>
+#include <cerrno>
+#include <cmath>
 #include <cstring>
 #include <map>
 #include <regex>
@@ -10,6 +14,7 @@
 #include "runtime/error.h"
 #include "runtime/io/checksum.h"
 #include "runtime/io/files.h"
+#include "store/upgrade.h"
 
 namespace deeppipe {
 namespace {
@@ -34,6 +39,12 @@ uint32_t ManifestChecksum(const std::string& file) {
   return Crc32(std::as_bytes(std::span(file)).subspan(offsetof(ManifestHeader, version)));
 }
 
+bool AllFinite(std::span<const float> values) {
+  return std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
+}
+
+}  // namespace
+
 void WriteManifest(const fs::path& checkpoint, const proto::Manifest& manifest) {
   ManifestHeader header;
   std::string file(sizeof(header), '\0');
@@ -43,8 +54,6 @@ void WriteManifest(const fs::path& checkpoint, const proto::Manifest& manifest) 
   std::memcpy(file.data(), &header, sizeof(header));
   WriteFile(checkpoint / kManifestName, file);
 }
-
-}  // namespace
 
 fs::path CheckpointPath(const fs::path& run, int64_t step) {
   return run / "checkpoints" / fmt::format("step-{:08}", step);
@@ -61,7 +70,7 @@ fs::path RankFilePath(const fs::path& checkpoint, int rank) {
 std::vector<fs::path> ListCheckpoints(const fs::path& run) {
   std::error_code absent;
   if (fs::exists(run / kManifestName, absent)) return {run};
-  const std::regex finished(R"(step-(\d{1,18}))");
+  const std::regex finished(R"(step-(\d{8,18}))");
   std::map<int64_t, fs::path, std::greater<>> by_step;
   for (const fs::path& path : fs::directory_iterator(run / "checkpoints", absent)) {
     const std::string name = path.filename();
@@ -81,7 +90,11 @@ void RankFile::Append(const std::string& name, int64_t first,
   piece.set_first(first);
   piece.set_offset(index_.bytes());
   for (const Field field : kFields) {
-    const std::span<const std::byte> bytes = std::as_bytes(values(field));
+    const std::span<const float> numbers = values(field);
+    if (field == Field::kWeights && !AllFinite(numbers)) {
+      throw UserError("{} has weights that are not finite", name);
+    }
+    const std::span<const std::byte> bytes = std::as_bytes(numbers);
     piece.set_count(std::ssize(bytes) / int64_t{sizeof(float)});
     piece.add_crc32(Crc32(bytes));
     file_.Write(bytes);
@@ -97,19 +110,33 @@ proto::RankFile RankFile::Commit() {
 void CommitCheckpoint(const fs::path& run, const proto::Manifest& manifest) {
   const int64_t step = manifest.progress().step();
   WriteManifest(PartialPath(run, step), manifest);
-  // A run reaches a step that it has saved before only if that checkpoint was damaged.
   const fs::path folder = CheckpointPath(run, step);
-  fs::path aside = folder;
-  while (fs::exists(aside)) aside += ".damaged";
-  if (aside != folder) fs::rename(folder, aside);
   fs::rename(PartialPath(run, step), folder);
   SyncFolder(folder.parent_path());
 }
 
+void SetAside(const fs::path& checkpoint) {
+  fs::path aside = checkpoint;
+  while (fs::exists(aside)) aside += ".damaged";
+  fs::rename(checkpoint, aside);
+}
+
+// Renamed first, so that a crash cannot leave part of a checkpoint under a finished one's name.
+void RemoveCheckpoint(const fs::path& checkpoint) {
+  const fs::path doomed = checkpoint.string() + ".partial";
+  fs::rename(checkpoint, doomed);
+  fs::remove_all(doomed);
+}
+
 proto::Manifest ReadManifest(const fs::path& checkpoint) {
   const fs::path path = checkpoint / kManifestName;
-  if (!fs::exists(path)) throw DamagedCheckpoint(path, "is missing");
-  const std::string file = ReadFile(path, kMaxManifestBytes);
+  std::string file;
+  try {
+    file = ReadFile(path, kMaxManifestBytes);
+  } catch (const UserError&) {
+    if (fs::exists(path)) throw;
+    throw DamagedCheckpoint(path, "is missing");
+  }
   ManifestHeader header;
   if (file.size() < sizeof(header)) throw DamagedCheckpoint(path, "is cut short");
   std::memcpy(&header, file.data(), sizeof(header));
@@ -124,6 +151,7 @@ proto::Manifest ReadManifest(const fs::path& checkpoint) {
   if (!manifest.ParseFromString(file.substr(sizeof(header)))) {
     throw DamagedCheckpoint(path, "cannot be parsed");
   }
+  UpgradeManifest(manifest);
   return manifest;
 }
 
@@ -132,10 +160,14 @@ CheckpointReader::CheckpointReader(fs::path folder)
   for (int rank = 0; rank < manifest_.rank_files_size(); ++rank) {
     const fs::path path = RankFilePath(folder_, rank);
     const int64_t expected = manifest_.rank_files(rank).bytes();
-    if (!fs::exists(path)) throw DamagedCheckpoint(path, "is missing");
-    if (std::cmp_not_equal(fs::file_size(path), expected)) {
-      throw DamagedCheckpoint(path,
-                              fmt::format("has {} bytes, not {}", fs::file_size(path), expected));
+    std::FILE* const file = files_.emplace_back(std::fopen(path.c_str(), "rbe"), std::fclose).get();
+    if (file == nullptr && errno == ENOENT) throw DamagedCheckpoint(path, "is missing");
+    struct stat status {};
+    if (file == nullptr || fstat(fileno(file), &status) != 0) {
+      throw UserError("cannot read {}: {}", path.string(), std::strerror(errno));
+    }
+    if (status.st_size != expected) {
+      throw DamagedCheckpoint(path, fmt::format("has {} bytes, not {}", status.st_size, expected));
     }
     for (const proto::Piece& piece : manifest_.rank_files(rank).pieces()) {
       if (piece.count() < 0 || piece.count() > expected || piece.first() < 0 ||
@@ -149,17 +181,20 @@ CheckpointReader::CheckpointReader(fs::path folder)
 
 void CheckpointReader::ReadPiece(const Location& location, Field field) {
   const proto::Piece& piece = *location.piece;
-  if (std::exchange(open_rank_, location.rank) != location.rank) {
-    file_ = std::ifstream(RankFilePath(folder_, location.rank), std::ios::binary);
-  }
+  const auto damage = [&](const char* fault) {
+    return DamagedCheckpoint(RankFilePath(folder_, location.rank), fault + piece.name());
+  };
   piece_values_.resize(piece.count());
-  const std::span<const std::byte> bytes = std::as_bytes(std::span(piece_values_));
-  file_.seekg(piece.offset() + static_cast<int>(field) * std::ssize(bytes));
-  file_.read(reinterpret_cast<char*>(piece_values_.data()), std::ssize(bytes));
-  if (!file_ || Crc32(bytes) != piece.crc32(static_cast<int>(field))) {
-    throw DamagedCheckpoint(
-        RankFilePath(folder_, location.rank),
-        (file_ ? "fails its checksum in " : "cannot be read at ") + piece.name());
+  const std::span<std::byte> bytes = std::as_writable_bytes(std::span(piece_values_));
+  std::FILE* const file = files_[location.rank].get();
+  if (piece.offset() < 0 || piece.offset() > manifest_.rank_files(location.rank).bytes() ||
+      fseeko(file, piece.offset() + static_cast<int>(field) * std::ssize(bytes), SEEK_SET) != 0 ||
+      std::fread(bytes.data(), 1, bytes.size(), file) != bytes.size()) {
+    throw damage("cannot be read at ");
+  }
+  if (Crc32(bytes) != piece.crc32(static_cast<int>(field))) throw damage("fails its checksum in ");
+  if (field == Field::kWeights && !AllFinite(piece_values_)) {
+    throw damage("has weights that are not finite in ");
   }
 }
 

@@ -2,8 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdio>
 #include <filesystem>
-#include <fstream>
+#include <memory>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -35,7 +36,7 @@ std::filesystem::path RankFilePath(const std::filesystem::path& checkpoint, int 
 // A run's finished checkpoints, newest first. A checkpoint's own folder gives that one.
 std::vector<std::filesystem::path> ListCheckpoints(const std::filesystem::path& run);
 
-// Failures throw std::system_error.
+// Weights that are not finite throw UserError, and other failures std::system_error.
 class RankFile {
  public:
   explicit RankFile(std::filesystem::path path) : file_(std::move(path)) {}
@@ -52,13 +53,20 @@ class RankFile {
 
 // Adds the manifest to the partial folder of its step, and gives the folder its lasting name.
 void CommitCheckpoint(const std::filesystem::path& run, const proto::Manifest& manifest);
+// Replaces the manifest of a checkpoint, in one step.
+void WriteManifest(const std::filesystem::path& checkpoint, const proto::Manifest& manifest);
+// Renames a damaged checkpoint, so that no command takes it for one of the run's.
+void SetAside(const std::filesystem::path& checkpoint);
+void RemoveCheckpoint(const std::filesystem::path& checkpoint);
 // Throws DamagedCheckpoint, or UserError if its format is newer than this build's.
 proto::Manifest ReadManifest(const std::filesystem::path& checkpoint);
 
+// It keeps all the files open, so it can go on reading when a live run removes the checkpoint.
 class CheckpointReader {
  public:
   explicit CheckpointReader(std::filesystem::path folder);
 
+  const std::filesystem::path& folder() const { return folder_; }
   const proto::Manifest& manifest() const { return manifest_; }
 
   // Reads a tensor's elements from `first` on, and checks them. Throws DamagedCheckpoint.
@@ -74,8 +82,7 @@ class CheckpointReader {
   std::filesystem::path folder_;
   proto::Manifest manifest_;
   std::unordered_multimap<std::string_view, Location> pieces_;
-  std::ifstream file_;
-  int open_rank_ = -1;
+  std::vector<std::unique_ptr<std::FILE, int (*)(std::FILE*)>> files_;  // By rank.
   std::vector<float> piece_values_;
 };
 

@@ -5,25 +5,25 @@
 
 namespace deeppipe {
 
-namespace fs = std::filesystem;
+void ExportModel(StoredRun& stored, const OutputFolder& out) {
+  const proto::Manifest& manifest = stored.manifest();
+  const FileNames earlier = FilesOfExport(out.path());
+  // Even a model without a vocabulary must not come to stand beside another's.
+  out.RequireFree({kExportedWeights, kExportedConfig, kExportedVocabulary}, earlier);
 
-void ExportModel(const proto::Manifest& manifest, TensorSource read, const fs::path& folder) {
   const std::vector<ExportedTensor> tensors = ListForExport(ModelSpec::From(manifest.config()));
-  CreateOutputFolder(folder);
-  SafetensorsWriter out(folder / "model.safetensors", ExportedShapes(tensors));
+  SafetensorsWriter weights(out.Draft() / kExportedWeights, ExportedShapes(tensors));
   std::vector<float> values;
   for (const ExportedTensor& tensor : tensors) {
     values.resize(tensor.stored.size());
-    read(tensor.stored, values);
-    out.Append(std::as_bytes(std::span(values)));
+    stored.ReadWeights(tensor.stored, values);
+    weights.Append(std::as_bytes(std::span(values)));
   }
-  out.Commit();
-  WriteFile(folder / "config.json", ConfigJson(manifest));
-  if (manifest.spm_model().empty()) {
-    fs::remove(folder / "spm.model");  // An earlier export's.
-  } else {
-    WriteFile(folder / "spm.model", manifest.spm_model());
-  }
+  weights.Commit();
+  WriteFile(out.Draft() / kExportedConfig, ConfigJson(manifest));
+  if (!manifest.spm_model().empty())
+    WriteFile(out.Draft() / kExportedVocabulary, manifest.spm_model());
+  out.Commit(earlier);
 }
 
 }  // namespace deeppipe

@@ -1,5 +1,6 @@
 #include "store/export_format.h"
 
+#include <fmt/ranges.h>
 #include <glog/logging.h>
 #include <google/protobuf/util/json_util.h>
 
@@ -7,8 +8,10 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "data/vocabulary.h"
 #include "model/section.h"
 #include "runtime/error.h"
+#include "runtime/io/checksum.h"
 #include "runtime/io/files.h"
 #include "runtime/io/text_proto.h"
 #include "store/stored_config.h"
@@ -20,6 +23,7 @@ namespace pb = google::protobuf;
 using Json = nlohmann::ordered_json;
 
 constexpr int kExportVersion = 1;
+constexpr const char* kSpmChecksum = "spm_crc32";
 constexpr int64_t kMaxConfigBytes = 1 << 20;
 
 // config.json is flat: the model's keys, the corpus's, and a few for other readers.
@@ -55,6 +59,88 @@ void CheckAlpha(const Json& json, const char* key, double alpha, const std::stri
                   key, given.dump(), alpha);
 }
 
+Json ReadJson(const std::filesystem::path& path) {
+  const std::string origin = path.string();
+  const auto shallow = [&](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
+    if (depth > 8) throw UserError("{} is nested too deeply to be a model's config", origin);
+    return true;
+  };
+  Json json;
+  try {
+    json = Json::parse(ReadFile(path, kMaxConfigBytes), shallow);
+  } catch (const Json::exception& error) {
+    throw UserError("{} is not JSON in UTF-8: {}", origin, error.what());
+  }
+  if (!json.is_object()) throw UserError("{} must hold one JSON object", origin);
+  return json;
+}
+
+void CheckVersion(const Json& json, const std::string& origin) {
+  const Json version = json.value("format_version", Json(kExportVersion));
+  if (!version.is_number()) {
+    throw UserError("{}: format_version must be a number without quotes; write {}", origin,
+                    kExportVersion);
+  }
+  if (version > kExportVersion) {
+    throw UserError("{} has format version {}, but this deeppipe reads up to {}; use a newer one",
+                    origin, version.dump(), kExportVersion);
+  }
+}
+
+// A key that we do not know may well say that the model computes something else.
+void CheckKeys(const Json& json, const std::string& origin) {
+  std::vector<std::string> missing;
+  // No tensor's shape would show that a default is wrong for one of these.
+  for (const char* key : {"heads", "norm", "activation"}) {
+    if (json.value(key, Json()).is_null()) missing.push_back(fmt::format("\"{}\"", key));
+  }
+  const Json ours = Json::parse(ConfigJson({}));
+  std::vector<std::string> unknown;
+  for (const auto& entry : json.items()) {
+    const std::string& key = entry.key();
+    if (ours.contains(key) || proto::CorpusInfo::descriptor()->FindFieldByName(key) != nullptr)
+      continue;
+    if (unknown.size() < 12) unknown.push_back(fmt::format("\"{:.40}\"", key));
+  }
+  std::vector<std::string> faults;
+  if (!missing.empty())
+    faults.push_back(fmt::format("lacks the key(s) {}", fmt::join(missing, ", ")));
+  if (!unknown.empty())
+    faults.push_back(fmt::format("has the unknown key(s) {}", fmt::join(unknown, ", ")));
+  if (faults.empty()) return;
+  throw UserError(
+      "{} {}. Describe the model with the `model` keys of `deeppipe train --help`, and remove any "
+      "key that does not change what it computes",
+      origin, fmt::join(faults, ", and "));
+}
+
+Json ChecksumOf(std::string_view spm_model) {
+  return spm_model.empty() ? Json() : Json(Crc32(std::as_bytes(std::span(spm_model))));
+}
+
+// A run on synthetic data exports no vocabulary.
+void AddVocabulary(const std::filesystem::path& path, const Json& json, proto::Manifest& manifest) {
+  if (!std::filesystem::exists(path)) return;
+  manifest.set_spm_model(ReadFile(path, kMaxSpmBytes));
+  const Vocabulary vocabulary(manifest.spm_model(), path.string());
+  const proto::CorpusInfo own = vocabulary.Describe({}, true);
+  proto::CorpusInfo& corpus = *manifest.mutable_corpus();
+  if (!corpus.has_eos_id()) corpus.set_eos_id(own.eos_id());
+  if (!corpus.has_unk_id()) corpus.set_unk_id(own.unk_id());
+  // Only the end of sentence and the tags may come after the pieces.
+  int size = std::max(vocabulary.pieces(), corpus.eos_id() == own.eos_id() ? own.vocab_size() : 0);
+  for (const auto& language : corpus.target_languages())
+    size += language.tag_id() >= vocabulary.pieces() ? 1 : 0;
+  if (size != corpus.vocab_size()) {
+    throw UserError("{} has {} pieces, but config.json has vocab_size {}; give the model's own",
+                    path.string(), vocabulary.pieces(), corpus.vocab_size());
+  }
+  const Json checksum = json.value(kSpmChecksum, Json());
+  if (checksum.is_null() || checksum == ChecksumOf(manifest.spm_model())) return;
+  throw UserError("{} is not the one that was exported with this model; give the model's own",
+                  path.string());
+}
+
 }  // namespace
 
 std::vector<ExportedTensor> ListForExport(const ModelSpec& spec) {
@@ -83,29 +169,31 @@ std::string ConfigJson(const proto::Manifest& manifest) {
   json["eos_id"] = corpus.eos_id();
   json["unk_id"] = corpus.unk_id();
   json["target_languages"] = ToJson(corpus).value("target_languages", Json::array());
+  if (corpus.has_default_target()) json["default_target"] = corpus.default_target();
+  if (corpus.has_longest_side()) json["longest_side"] = corpus.longest_side();
+  json[kSpmChecksum] = ChecksumOf(manifest.spm_model());
   return json.dump(2) + "\n";
 }
 
-proto::Manifest ReadConfigJson(const std::filesystem::path& path) {
-  const std::string origin = path.string();
-  const auto shallow = [&](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
-    if (depth > 8) throw UserError("{} is nested too deeply to be a model's config", origin);
-    return true;
-  };
-  Json json;
+FileNames FilesOfExport(const std::filesystem::path& folder) {
+  FileNames files;
   try {
-    json = Json::parse(ReadFile(path, kMaxConfigBytes), shallow);
-  } catch (const Json::exception& error) {
-    throw UserError("{} is not JSON in UTF-8: {}", origin, error.what());
+    const Json json = ReadJson(folder / kExportedConfig);
+    if (!json.contains("format_version") || !json.contains("decoder_alpha")) return {};
+    files = {kExportedConfig, kExportedWeights};
+    const Json checksum = ChecksumOf(ReadFile(folder / kExportedVocabulary, kMaxSpmBytes));
+    if (json.value(kSpmChecksum, checksum) == checksum) files.insert(kExportedVocabulary);
+    return files;
+  } catch (const UserError&) {
+    return files;
   }
-  if (!json.is_object()) throw UserError("{} must hold one JSON object", origin);
-  if (const Json version = json.value("format_version", Json(1)); version > kExportVersion) {
-    throw UserError("{} has format version {}, but this deeppipe reads up to {}; use a newer one",
-                    origin, version.dump(), kExportVersion);
-  }
+}
 
-  // No tensor's shape would show that this one is wrong.
-  if (!json.contains("heads")) throw UserError("{} lacks the key \"heads\"; add it", origin);
+proto::Manifest ReadExportedModel(const std::filesystem::path& folder) {
+  const std::string origin = folder / kExportedConfig;
+  const Json json = ReadJson(origin);
+  CheckVersion(json, origin);
+  CheckKeys(json, origin);
 
   proto::Manifest manifest;
   proto::Config unchecked;
@@ -120,6 +208,7 @@ proto::Manifest ReadConfigJson(const std::filesystem::path& path) {
   FromJson(json, origin, corpus);
   corpus.set_vocab_size(spec.vocabulary);
   corpus.set_parallel(spec.depth.has_both());
+  AddVocabulary(folder / kExportedVocabulary, json, manifest);
   CheckIds(corpus, origin);
   return manifest;
 }

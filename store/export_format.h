@@ -8,9 +8,14 @@
 
 #include "model/parameters/tensor_table.h"
 #include "proto/checkpoint.pb.h"
+#include "runtime/io/output_folder.h"
 #include "store/safetensors.h"
 
 namespace deeppipe {
+
+inline constexpr const char* kExportedWeights = "model.safetensors";
+inline constexpr const char* kExportedConfig = "config.json";
+inline constexpr const char* kExportedVocabulary = "spm.model";
 
 struct ExportedTensor {
   NamedShape exported;
@@ -22,7 +27,11 @@ std::vector<NamedShape> ExportedShapes(const std::vector<ExportedTensor>& tensor
 
 std::string ConfigJson(const proto::Manifest& manifest);
 
-// Gives the model's keys and the corpus's ids. Throws UserError.
-proto::Manifest ReadConfigJson(const std::filesystem::path& path);
+// The files in a folder that `export` has written.
+FileNames FilesOfExport(const std::filesystem::path& folder);
+
+// Gives the model's keys, its vocabulary and its special ids. Throws UserError for whatever it
+// would have to guess.
+proto::Manifest ReadExportedModel(const std::filesystem::path& folder);
 
 }  // namespace deeppipe

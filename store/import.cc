@@ -1,14 +1,13 @@
 #include "store/import.h"
 
 #include <algorithm>
-#include <cstring>
 #include <map>
 #include <set>
 
-#include "data/vocabulary.h"
 #include "model/stack.h"
 #include "runtime/error.h"
 #include "store/checkpoint.h"
+#include "store/checkpoint_list.h"
 #include "store/export_format.h"
 #include "store/run_folder.h"
 #include "store/safetensors.h"
@@ -20,18 +19,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A run on synthetic data exports none.
-std::string ReadVocabulary(const fs::path& path, const proto::CorpusInfo& corpus) {
-  if (!fs::exists(path)) return "";
-  std::string model = ReadFile(path, kMaxSpmBytes);
-  const int pieces = Vocabulary(model, path.string()).pieces();
-  if (pieces > corpus.vocab_size()) {
-    throw UserError("{} has {} pieces, but config.json has vocab_size {}; give the model's own",
-                    path.string(), pieces, corpus.vocab_size());
-  }
-  return model;
-}
-
 // Another program's tensor that we would ignore, but that changes what its layers compute.
 bool BelongsToTheLayers(const std::string& name) {
   const auto in_stack = [&](Stack stack) { return name.starts_with(LayerId::LayersPrefix(stack)); };
@@ -41,7 +28,7 @@ bool BelongsToTheLayers(const std::string& name) {
 std::vector<std::string> UnusedTensors(const SafetensorsReader& weights,
                                        const std::vector<ExportedTensor>& tensors) {
   std::set<std::string> unused = weights.Names();
-  for (const ExportedTensor& tensor : tensors) unused.erase(tensor.exported.name);
+  for (const ExportedTensor& tensor : tensors) unused.erase(weights.StoredAs(tensor.exported.name));
   for (const std::string& name : unused) {
     if (!BelongsToTheLayers(name)) continue;
     throw UserError(
@@ -51,27 +38,36 @@ std::vector<std::string> UnusedTensors(const SafetensorsReader& weights,
   return {unused.begin(), unused.end()};
 }
 
-// Keeps the first use of the shared embeddings, once the others are known to equal it.
-std::vector<ExportedTensor> WithoutCopies(SafetensorsReader& weights,
+// Each stored tensor once, under a name by which the file has it. A file may hold shared embeddings
+// once for all their uses, or else as copies, which must be equal.
+std::vector<ExportedTensor> WithoutCopies(const SafetensorsReader& weights,
                                           const std::vector<ExportedTensor>& tensors) {
+  const std::set<std::string> names = weights.Names();
   std::vector<ExportedTensor> kept;
-  std::map<std::string_view, const NamedShape*> originals;
+  std::map<std::string_view, size_t> places;
   for (const ExportedTensor& tensor : tensors) {
-    const auto [entry, is_first] = originals.emplace(tensor.stored.name, &tensor.exported);
-    if (is_first) {
-      kept.push_back(tensor);
-      continue;
-    }
-    const std::vector<float> first = weights.Read(*entry->second);
-    if (std::memcmp(first.data(), weights.Read(tensor.exported).data(), 4 * first.size()) != 0) {
-      throw UserError("{}: {} differs from {}; set share_embeddings to false in config.json",
-                      weights.path().string(), tensor.exported.name, entry->second->name);
-    }
+    const NamedShape found = {weights.StoredAs(tensor.exported.name), tensor.exported.shape};
+    const auto [place, is_first] = places.emplace(tensor.stored.name, kept.size());
+    if (is_first) kept.push_back({found, tensor.stored});
+    NamedShape& original = kept[place->second].exported;
+    if (!names.contains(found.name)) continue;
+    if (!names.contains(original.name)) original = found;
+    if (found.name == original.name || weights.Read(found) == weights.Read(original)) continue;
+    throw UserError("{}: {} differs from {}; set share_embeddings to false in config.json",
+                    weights.path().string(), found.name, original.name);
   }
+  for (const ExportedTensor& tensor : kept) weights.Require(tensor.exported);
   return kept;
 }
 
-proto::RankFile WriteRankFile(SafetensorsReader& weights,
+// Whether the run is this very import, and nothing more.
+bool HoldsOnly(const fs::path& run, const proto::Manifest& manifest) {
+  const std::vector<ListedCheckpoint> list = ReadCheckpointList(run);
+  return list.size() == 1 &&
+         ReadManifest(list[0].folder).SerializeAsString() == manifest.SerializeAsString();
+}
+
+proto::RankFile WriteRankFile(const SafetensorsReader& weights,
                               const std::vector<ExportedTensor>& tensors, const fs::path& path) {
   const std::vector<float> zeros(kMaxSliceElements);
   RankFile file(path);
@@ -90,21 +86,26 @@ proto::RankFile WriteRankFile(SafetensorsReader& weights,
 }  // namespace
 
 std::vector<std::string> ImportModel(const fs::path& folder, const fs::path& run) {
-  RunFolder lock(run);
-  proto::Manifest manifest = ReadConfigJson(folder / "config.json");
+  const RunFolder out(run);
+  proto::Manifest manifest = ReadExportedModel(folder);
   manifest.mutable_config()->mutable_train()->set_precision("fp32");
-  manifest.set_spm_model(ReadVocabulary(folder / "spm.model", manifest.corpus()));
-  SafetensorsReader weights(folder / "model.safetensors");
+  manifest.mutable_progress()->set_periodic(true);
+  const SafetensorsReader weights(folder / kExportedWeights);
   const ModelSpec spec = ModelSpec::From(manifest.config());
   const std::vector<ExportedTensor> tensors = ListForExport(spec);
-  for (const ExportedTensor& tensor : tensors) weights.Require(tensor.exported);
-  std::vector<std::string> unused = UnusedTensors(weights, tensors);
   const std::vector<ExportedTensor> distinct = WithoutCopies(weights, tensors);
+  std::vector<std::string> unused = UnusedTensors(weights, tensors);
+  const fs::path drafted = RankFilePath(out.Draft(), 0);
+  *manifest.add_rank_files() = WriteRankFile(weights, distinct, drafted);
 
-  lock.Claim(ConfigToStore(manifest.config(), spec), /*resumes=*/false);
+  if (HoldsOnly(run, manifest)) return unused;
+  if (!ListCheckpoints(run).empty() || fs::exists(run / "metrics.jsonl")) {
+    throw UserError("{} already holds a run; choose another --out", run.string());
+  }
+  out.Tidy({});
   fs::create_directories(PartialPath(run, 0));
-  *manifest.add_rank_files() =
-      WriteRankFile(weights, distinct, RankFilePath(PartialPath(run, 0), 0));
+  fs::rename(drafted, RankFilePath(PartialPath(run, 0), 0));
+  out.StoreConfig(ConfigToStore(manifest.config(), spec));
   CommitCheckpoint(run, manifest);
   return unused;
 }

@@ -8,7 +8,7 @@
 namespace deeppipe {
 
 // The run has one checkpoint, of step 0. Returns the names of the tensors that were left out. Bad
-// input throws UserError before anything is written.
+// input throws UserError and leaves `run` as it was.
 std::vector<std::string> ImportModel(const std::filesystem::path& folder,
                                      const std::filesystem::path& run);
 

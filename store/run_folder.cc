@@ -1,57 +1,77 @@
 #include "store/run_folder.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <unistd.h>
-
-#include <cerrno>
-#include <chrono>
-#include <thread>
+#include <fstream>
+#include <string>
 #include <utility>
 
 #include "runtime/error.h"
+#include "runtime/io/console.h"
 #include "runtime/io/files.h"
 #include "runtime/io/text_proto.h"
 #include "store/checkpoint.h"
 
 namespace deeppipe {
+namespace {
 
 namespace fs = std::filesystem;
 
-RunFolder::RunFolder(fs::path path) : path_(std::move(path)) { Lock(false); }
+constexpr const char* kConfig = "config.txtpb";
 
-RunFolder::~RunFolder() {
-  if (lock_ >= 0) close(lock_);
-}
-
-void RunFolder::Lock(bool create) {
-  if (lock_ >= 0) return;
-  lock_ = open((path_ / ".lock").c_str(), O_RDWR | O_CLOEXEC | (create ? O_CREAT : 0), 0666);
-  if (lock_ < 0) return;
-  // A job that was just killed can take a moment to go. A file system without locks gives another
-  // error than EWOULDBLOCK, and the run goes on unguarded.
-  constexpr int kTries = 30;
-  for (int tries = 1; flock(lock_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK; ++tries) {
-    if (tries == kTries) {
-      close(std::exchange(lock_, -1));
-      throw UserError("another job is writing to {}; wait for it to end, or choose another --out",
-                      path_.string());
-    }
-    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+// A stored config has every default written out, in our own layout.
+bool IsStoredConfig(const fs::path& file) {
+  constexpr int64_t kMostBytes = 16 << 20;
+  try {
+    const std::string text = ReadFile(file, kMostBytes);
+    proto::Config config;
+    MergeText(text, file, config);
+    return config.has_format_version() && config.optimizer().has_eps() && ToText(config) == text;
+  } catch (const UserError&) {
+    return false;
   }
 }
 
-void RunFolder::Claim(const proto::Config& config, bool resumes) {
-  CreateOutputFolder(path_);
-  Lock(true);
-  if (!resumes && !ListCheckpoints(path_).empty()) {
-    throw UserError("{} already holds a run; choose another --out", path_.string());
+// A run that has not saved yet is known by its other files.
+bool HoldsRun(const fs::path& folder) {
+  if (!ListCheckpoints(folder).empty()) return true;
+  std::string step;
+  std::getline(std::ifstream(folder / "metrics.jsonl"), step);
+  return IsStoredConfig(folder / kConfig) &&
+         (step.empty() || step.find("\"bubble\":") != std::string::npos);
+}
+
+}  // namespace
+
+RunFolder::RunFolder(fs::path path) : out_(std::move(path)) {
+  if (HoldsRun(out_.path())) return;
+  FileNames names = {kConfig, "metrics.jsonl", "probes.jsonl"};
+  for (const std::string& log : FilesMatching(out_.path() / "logs", R"(rank-\d+\.log)")) {
+    // A link or a pipe is the user's way to send the log elsewhere.
+    if (fs::is_regular_file(fs::symlink_status(out_.path() / "logs" / log)))
+      names.insert("logs/" + log);
   }
-  CreateOutputFolder(path_ / "checkpoints");
-  for (const fs::path& entry : fs::directory_iterator(path_ / "checkpoints")) {
-    if (entry.extension() == ".partial") fs::remove_all(entry);
+  out_.RequireFree(names);
+}
+
+void RunFolder::Tidy(std::span<const fs::path> damaged) const {
+  const fs::path checkpoints = out_.path() / "checkpoints";
+  for (const std::string& name : FilesMatching(checkpoints, R"(step-\d{8,18}\.partial)")) {
+    fs::remove_all(checkpoints / name);
   }
-  WriteFile(path_ / "config.txtpb", ToText(config));
+  for (const fs::path& checkpoint : damaged) SetAside(checkpoint);
+}
+
+void RunFolder::StoreConfig(const proto::Config& config) const {
+  const fs::path file = out_.path() / kConfig;
+  if (fs::exists(file) && !IsStoredConfig(file)) {
+    fs::path aside = file;
+    while (fs::exists(aside)) aside += ".edited";
+    fs::copy_file(file, Draft() / aside.filename());
+    PrintToStderr("note: {} was edited, and that version is now {}\n", file.string(),
+                  aside.string());
+  }
+  CreateOutputFolder(out_.path() / "checkpoints");
+  WriteFile(Draft() / kConfig, ToText(config));
+  out_.Commit({kConfig});
 }
 
 }  // namespace deeppipe

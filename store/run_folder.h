@@ -1,31 +1,30 @@
-// Locks a run's folder, so that only one job writes to it at a time.
+// Takes a folder for a run, and keeps the run's config in it.
 #pragma once
 
 #include <filesystem>
+#include <span>
 
 #include "proto/config.pb.h"
+#include "runtime/io/output_folder.h"
 
 namespace deeppipe {
 
-// The lock is the kernel's, so it ends with the process, and a dead job never blocks the next.
+// Until Tidy, the folder is left as it was found, so that bad input leaves no trace.
 class RunFolder {
  public:
-  // Takes the lock if the folder has been a run's before. It changes nothing, so that bad input
-  // leaves no trace. Throws UserError if another job has the lock.
+  // Takes the lock. Throws UserError if another job has it, or if the run's files would take the
+  // place of somebody else's.
   explicit RunFolder(std::filesystem::path path);
-  ~RunFolder();
-  RunFolder(const RunFolder&) = delete;
-  RunFolder& operator=(const RunFolder&) = delete;
 
-  // Creates and locks the folder, clears away unfinished checkpoints, and stores the config.
-  // Unless the job resumes, the folder must hold no checkpoint.
-  void Claim(const proto::Config& config, bool resumes);
+  // A hidden folder on the same disk. It must be empty again by StoreConfig.
+  std::filesystem::path Draft() const { return out_.Draft(); }
+  // Clears away what killed jobs have left, and sets the damaged checkpoints aside.
+  void Tidy(std::span<const std::filesystem::path> damaged) const;
+  // If the user has edited the stored config, their version is kept under another name.
+  void StoreConfig(const proto::Config& config) const;
 
  private:
-  void Lock(bool create);
-
-  std::filesystem::path path_;
-  int lock_ = -1;
+  OutputFolder out_;
 };
 
 }  // namespace deeppipe

@@ -1,8 +1,7 @@
-// Reads and writes fp32 tensors in the safetensors format, one at a time.
+// Reads and writes tensors in the safetensors format, one at a time. In memory they are fp32.
 #pragma once
 
 #include <filesystem>
-#include <fstream>
 #include <functional>
 #include <map>
 #include <numeric>
@@ -39,6 +38,7 @@ class SafetensorsWriter {
 // The constructor and the methods throw UserError.
 class SafetensorsReader {
  public:
+  // Where `path` is missing, it reads the shards that `path`.index.json lists.
   explicit SafetensorsReader(std::filesystem::path path);
 
   const std::filesystem::path& path() const { return path_; }
@@ -46,22 +46,26 @@ class SafetensorsReader {
   const std::vector<int64_t>& ShapeOf(const std::string& name) const {
     return entries_.at(name).shape;
   }
-  // That the file holds the tensor, in fp32 and in its shape.
+  // The tensor that is stored in place of this one, because the two were tied. That is its own name
+  // unless the file's metadata says otherwise.
+  std::string StoredAs(const std::string& name) const;
+  // That the file holds the tensor, in its shape and as floating-point numbers.
   void Require(const NamedShape& tensor) const;
-  std::vector<float> Read(const NamedShape& tensor);
+  std::vector<float> Read(const NamedShape& tensor) const;
 
  private:
   struct Entry {
+    std::filesystem::path file;
     std::string dtype;
     std::vector<int64_t> shape;
     uint64_t begin = 0;  // In the file.
     uint64_t bytes = 0;
   };
-  [[noreturn]] void Refuse(std::string_view fault) const;
+  void ReadHeader(const std::filesystem::path& file);
 
   std::filesystem::path path_;
-  std::ifstream file_;
   std::map<std::string, Entry> entries_;
+  std::map<std::string, std::string> metadata_;
 };
 
 }  // namespace deeppipe

@@ -1,5 +1,6 @@
 #include "store/stored_config.h"
 
+#include <fmt/ranges.h>
 #include <google/protobuf/text_format.h>
 
 #include "proto/rule.pb.h"
@@ -15,6 +16,22 @@ std::string ValueOf(const pb::Message& section, const pb::FieldDescriptor& field
   std::string text;
   pb::TextFormat::PrintFieldValueToString(section, &field, -1, &text);
   return text;
+}
+
+// As a user would write it.
+std::string Shown(const pb::Message& section, const pb::FieldDescriptor& field) {
+  const pb::Reflection& access = *section.GetReflection();
+  if (field.is_repeated()) {
+    std::vector<std::string> values(access.FieldSize(section, &field));
+    for (int i = 0; i < std::ssize(values); ++i) {
+      pb::TextFormat::PrintFieldValueToString(section, &field, i, &values[i]);
+    }
+    return values.empty() ? "unset" : fmt::format("{}", fmt::join(values, ","));
+  }
+  const bool has_default = field.has_default_value() && field.containing_oneof() == nullptr;
+  if (!has_default && !access.HasField(section, &field)) return "unset";
+  const bool is_text = field.cpp_type() == pb::FieldDescriptor::CPPTYPE_STRING;
+  return is_text ? access.GetString(section, &field) : ValueOf(section, field);
 }
 
 void SetDefaults(pb::Message& section) {
@@ -43,19 +60,20 @@ void RequireStoredKeys(const proto::Config& user, const proto::Config& stored, F
   user.GetReflection()->ListFields(user, &sections);
   for (const pb::FieldDescriptor* section : sections) {
     if (section->message_type() == nullptr) continue;
-    // An imported model has not been trained here, so no key of training is fixed yet.
-    if (section->number() == proto::Config::kTrainFieldNumber && !stored.train().has_seed())
-      continue;
+    // An imported model has not been trained here, so only its origin is fixed yet.
+    const bool imported =
+        section->number() == proto::Config::kTrainFieldNumber && !stored.train().has_seed();
     const pb::Message& ours = user.GetReflection()->GetMessage(user, section);
     const pb::Message& theirs = user.GetReflection()->GetMessage(stored, section);
     std::vector<const pb::FieldDescriptor*> keys;
     ours.GetReflection()->ListFields(ours, &keys);
     for (const pb::FieldDescriptor* key : keys) {
       if (FixedOf(*key, FixedOf(*section, proto::Rule::NEVER)) < least) continue;
+      if (imported && key->number() != proto::TrainConfig::kInitFromFieldNumber) continue;
       if (ValueOf(ours, *key) == ValueOf(theirs, *key)) continue;
       throw UserError(
           "{}.{} is {}, but the checkpoint {} has {}; leave the key out, or start a new run",
-          section->name(), key->name(), ValueOf(ours, *key), origin, ValueOf(theirs, *key));
+          section->name(), key->name(), Shown(ours, *key), origin, Shown(theirs, *key));
     }
   }
 }
@@ -67,6 +85,25 @@ void RequireGrowth(std::string_view key, int layers, int initial, const std::str
 }
 
 }  // namespace
+
+std::vector<KeyChange> ChangedKeys(const proto::Config& before, const proto::Config& after) {
+  std::vector<KeyChange> changes;
+  const pb::Descriptor& root = *proto::Config::descriptor();
+  for (int i = 0; i < root.field_count(); ++i) {
+    const pb::FieldDescriptor& section = *root.field(i);
+    if (section.message_type() == nullptr) continue;
+    for (int j = 0; j < section.message_type()->field_count(); ++j) {
+      const pb::FieldDescriptor& key = *section.message_type()->field(j);
+      const auto shown = [&](const proto::Config& config) {
+        return Shown(config.GetReflection()->GetMessage(config, &section), key);
+      };
+      KeyChange change = {fmt::format("{}.{}", section.name(), key.name()), shown(before),
+                          shown(after)};
+      if (change.before != change.after) changes.push_back(std::move(change));
+    }
+  }
+  return changes;
+}
 
 proto::Config OverStoredConfig(const proto::Config& user, const proto::Config& stored,
                                const std::string& origin) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "model/spec.h"
 #include "proto/config.pb.h"
@@ -12,6 +13,13 @@ namespace deeppipe {
 // Sets every key that fixes the model or its training, so that a later change of a default, or of
 // the hardware, cannot change a stored run.
 proto::Config ConfigToStore(proto::Config config, const ModelSpec& spec);
+
+struct KeyChange {
+  std::string key;
+  std::string before;
+  std::string after;
+};
+std::vector<KeyChange> ChangedKeys(const proto::Config& before, const proto::Config& after);
 
 // These two throw UserError. `origin` names the checkpoint in their messages.
 

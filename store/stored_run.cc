@@ -1,30 +1,27 @@
 #include "store/stored_run.h"
 
-#include "runtime/error.h"
-#include "store/checkpoint.h"
+#include <algorithm>
+#include <functional>
+#include <vector>
 
 namespace deeppipe {
-namespace fs = std::filesystem;
 
-void RefuseDamagedRun(const fs::path& run, const std::string& fault) {
-  throw UserError(
-      "every checkpoint of {} is damaged ({}); restore one from a copy, or start a new "
-      "run in another folder",
-      run.string(), fault);
+std::vector<int64_t> StoredRun::Steps() const {
+  std::vector<int64_t> steps;
+  for (const CheckpointReader& each : readers_) steps.push_back(each.manifest().progress().step());
+  return steps;
 }
 
-StoredRun OpenStoredRun(const fs::path& run) {
-  std::string fault;
-  for (const fs::path& checkpoint : ListCheckpoints(run)) {
-    try {
-      return {checkpoint, ReadManifest(checkpoint)};
-    } catch (const DamagedCheckpoint& damage) {
-      fault = damage.what();
-    }
+void StoredRun::ReadWeights(const TensorInfo& tensor, std::span<float> values) {
+  if (readers_.size() == 1) return reader().Read(tensor.name, Field::kWeights, 0, values);
+  std::vector<double> sums(values.size());
+  for (CheckpointReader& each : readers_) {
+    each.Read(tensor.name, Field::kWeights, 0, values);
+    std::ranges::transform(sums, values, sums.begin(), std::plus());
   }
-  if (!fault.empty()) RefuseDamagedRun(run, fault);
-  throw UserError("{} holds no checkpoint; name the --out folder of `deeppipe train`",
-                  run.string());
+  std::ranges::transform(sums, values.begin(), [&](double sum) {
+    return static_cast<float>(sum / static_cast<double>(readers_.size()));
+  });
 }
 
 }  // namespace deeppipe

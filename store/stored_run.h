@@ -1,22 +1,32 @@
-// Finds the checkpoint that describes a run.
+// The open checkpoints from which a command takes its model: one, or several to average.
 #pragma once
 
 #include <filesystem>
-#include <string>
+#include <list>
+#include <span>
 
-#include "proto/checkpoint.pb.h"
+#include "model/parameters/tensor_table.h"
+#include "store/checkpoint.h"
 
 namespace deeppipe {
 
-struct StoredRun {
-  std::filesystem::path checkpoint;
-  proto::Manifest manifest;
+// The constructor and ReadWeights throw DamagedCheckpoint.
+class StoredRun {
+ public:
+  explicit StoredRun(std::span<const std::filesystem::path> newest_first)
+      : readers_(newest_first.begin(), newest_first.end()) {}
+
+  // These three are of the newest.
+  CheckpointReader& reader() { return readers_.front(); }
+  const std::filesystem::path& checkpoint() const { return readers_.front().folder(); }
+  const proto::Manifest& manifest() const { return readers_.front().manifest(); }
+
+  std::vector<int64_t> Steps() const;
+  // The mean over the checkpoints.
+  void ReadWeights(const TensorInfo& tensor, std::span<float> values);
+
+ private:
+  std::list<CheckpointReader> readers_;
 };
-
-// Opens the newest checkpoint whose manifest is sound. Throws UserError if there is none.
-StoredRun OpenStoredRun(const std::filesystem::path& run);
-
-// Throws the UserError for a run that has only damaged checkpoints.
-[[noreturn]] void RefuseDamagedRun(const std::filesystem::path& run, const std::string& fault);
 
 }  // namespace deeppipe

@@ -20,13 +20,13 @@ std::optional<std::string> OldName(const TensorInfo& tensor, Depth old_depth, De
 }  // namespace
 
 void StartFrom(CheckpointReader& checkpoint, Depth depth, uint64_t seed, Weights& weights) {
-  const Depth old_depth = ModelSpec::From(checkpoint.manifest().config()).depth;
+  const ModelSpec old = ModelSpec::From(checkpoint.manifest().config());
   weights.Set([&](const TensorInfo& tensor, std::span<float> values) {
-    if (const auto name = OldName(tensor, old_depth, depth)) {
-      checkpoint.Read(*name, Field::kWeights, 0, values);
-    } else {
-      InitialValues(tensor, seed, values);
-    }
+    const std::optional<std::string> name = OldName(tensor, old.depth, depth);
+    const bool is_table = tensor.role == Role::kEmbeddings;
+    const size_t kept = !name ? 0 : is_table ? int64_t{old.vocabulary} * old.hidden : values.size();
+    if (kept < values.size()) InitialValues(tensor, seed, values);
+    if (name) checkpoint.Read(*name, Field::kWeights, 0, values.first(kept));
   });
 }
 

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <utility>
 
+#include "runtime/error.h"
 #include "train/optimizer/learning_rate.h"
 
 namespace deeppipe {
@@ -42,6 +43,16 @@ double Sum(std::span<const double> values) {
   return std::accumulate(values.begin(), values.end(), 0.0);
 }
 
+void RequireMostFit(const Batcher& batcher, const Examples& examples,
+                    const proto::TrainConfig& train) {
+  if (2 * batcher.skipped() <= examples.size()) return;
+  throw UserError(
+      "{} of the {} training pairs are longer than train.microbatch_tokens={}, and would be "
+      "skipped; "
+      "raise it to {}",
+      batcher.skipped(), examples.size(), train.microbatch_tokens(), examples.LengthBound());
+}
+
 // Lets each stage's gradients leave for the other replicas while the pipeline still drains.
 class SharingRunner final : public FeedRunner {
  public:
@@ -71,6 +82,7 @@ Trainer::Trainer(Engine& engine, const proto::Config& config, Optimizer& optimiz
         batcher_ = std::make_unique<Batcher>(
             examples, BatchShape{train.microbatch_tokens(), train.microbatches()}, train.seed(),
             DataCursor{progress_.epoch(), progress_.position()});
+        RequireMostFit(*batcher_, examples, train);
         // To count the steps is to pack every epoch, so only the schedule that needs it waits for
         // that.
         estimates_total_ = train.has_epochs() && !NeedsTotalSteps(config.optimizer());
@@ -81,7 +93,8 @@ Trainer::Trainer(Engine& engine, const proto::Config& config, Optimizer& optimiz
           total_steps_ = train.has_epochs() ? first_step_ + batcher_->StepsUntil(train.epochs())
                                             : train.steps();
         }
-        feeds_ = {engine.MakeFeed(), engine.MakeFeed()};
+        SetEnd(config.optimizer(), total_steps_, progress_);
+        feeds_ = {engine.MakeFeed(engine.spec()), engine.MakeFeed(engine.spec())};
         Prefetch(progress_.step() + 1);
       },
       "the first batch");
@@ -122,7 +135,7 @@ void Trainer::Report(const Feed& feed, const ControlFlags& flags) {
   report.phase_seconds[rank] = times.phase_seconds;
   report.peak_flops[rank] = own_peak_flops_;
   report.memory_bytes[rank] = static_cast<double>(device_.UsedBytes());
-  report.stops[rank] = flags.stop;
+  report.stops[rank] = data_fault_.empty() ? flags.stop : 1;
   report.saves[rank] = flags.save;
   report.files_written[rank] = flags.file_written;
   rank_.world.Merge(report_, "the step's gradient norm");
@@ -155,7 +168,7 @@ const StepMetrics& Trainer::Step(const StepHooks& hooks) {
   const Feed& feed = *feeds_[step % 2];
   metrics_.step = step;
   metrics_.epoch = progress_.epoch() + 1;
-  metrics_.lr = LearningRate(config_.optimizer(), step, total_steps_);
+  metrics_.lr = NextRate(config_.optimizer(), progress_);
 
   SharingRunner runner(stages_, {feed, mode_}, optimizer_);
   executor_->Run(runner, feed.count());
@@ -165,7 +178,11 @@ const StepMetrics& Trainer::Step(const StepHooks& hooks) {
   progress_.set_step(step);
   progress_.set_epoch(batcher_->cursor().epoch);
   progress_.set_position(batcher_->cursor().position);
-  Prefetch(step + 1);
+  try {
+    Prefetch(step + 1);
+  } catch (const UserError& error) {
+    data_fault_ = error.what();
+  }
   rank_.transport.Finish();
 
   Report(feed, hooks.flags());

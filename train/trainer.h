@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "data/batching/batcher.h"
@@ -43,6 +44,8 @@ class Trainer {
   // Where the run will end. With `train.epochs` it may be an estimate until the last step is next.
   int64_t total_steps() const { return total_steps_; }
   int64_t skipped_examples() const { return batcher_->skipped(); }
+  // Why this rank could not read the next step's examples, if it could not. It then asks to stop.
+  const std::string& data_fault() const { return data_fault_; }
   // Of the last step: the sum of all ranks' flags, and each segment's squared gradient norm.
   const ControlFlags& flags() const { return flags_; }
   std::span<const double> squares() const;
@@ -77,6 +80,7 @@ class Trainer {
   ControlFlags flags_;
   double peak_flops_ = 0;  // Of all ranks.
   int bad_microbatch_ = -1;
+  std::string data_fault_;
 };
 
 }  // namespace deeppipe

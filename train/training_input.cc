@@ -1,29 +1,26 @@
 #include "train/training_input.h"
 
-#include <optional>
+#include <algorithm>
 
 #include "runtime/error.h"
-#include "store/checkpoint.h"
 #include "train/optimizer/learning_rate.h"
 
 namespace deeppipe {
 namespace {
 
-TrainingInput Read(const TrainingRequest& request) {
-  const bool resumes = !ListCheckpoints(request.out).empty();
-  std::optional<StoredRun> stored;
-  if (resumes) {
-    stored = OpenStoredRun(request.out);
-    if (stored->checkpoint == request.out) {
+TrainingInput Read(const TrainingRequest& request, const StartingPoint& start) {
+  TrainingInput input = {ResolveInput(request.config, request.data, start)};
+  if (start.resumes) {
+    if (start.stored->checkpoint() == request.out) {
       throw UserError("--out={} is one checkpoint; name the run's folder, two levels up",
                       request.out.string());
     }
-  } else if (!request.config.train().init_from().empty()) {
-    stored = OpenStoredRun(request.config.train().init_from());
+    input.resumed = start.stored->manifest().config();
   }
-  TrainingInput input = {
-      ResolveInput(request.config, request.data, {stored ? &*stored : nullptr, resumes}), nullptr,
-      resumes};
+  proto::CorpusInfo& info = input.corpus.info;
+  const int longest =
+      std::min(input.corpus.train->LengthBound(), input.config.train().microbatch_tokens());
+  info.set_longest_side(std::max(info.longest_side(), longest));
   if (!input.config.optimizer().has_lr()) {
     input.config.mutable_optimizer()->set_lr(DefaultRate(input.config.model()));
   }
@@ -37,11 +34,10 @@ TrainingInput Read(const TrainingRequest& request) {
 
 }  // namespace
 
-TrainingInput ReadTrainingInput(World& world, const TrainingRequest& request) {
+TrainingInput ReadTrainingInput(World& world, const TrainingRequest& request,
+                                const StartingPoint& start) {
   TrainingInput input;
-  world.Together([&] { input = Read(request); }, "the config and the corpus to be read");
-  world.RequireSame(input.resumes ? "resumes" : "starts", "view of --out",
-                    "put the run's folder on a file system that all hosts share");
+  world.Together([&] { input = Read(request, start); }, "the config and the corpus to be read");
   // Hosts may well differ in their threads and memory.
   proto::Config shared = input.config;
   shared.clear_runtime();

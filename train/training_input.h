@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "engine/input.h"
 #include "train/training_run.h"
@@ -9,13 +10,14 @@
 namespace deeppipe {
 
 struct TrainingInput : Input {
-  std::unique_ptr<Examples> resampled;  // At train.temperature, unless that changes nothing.
-  bool resumes = false;
+  std::unique_ptr<Examples> resampled;   // At train.temperature, unless that changes nothing.
+  std::optional<proto::Config> resumed;  // The checkpoint's, if the job resumes.
 
   const Examples& examples() const { return resampled ? *resampled : *corpus.train; }
 };
 
 // A collective. Bad input throws SharedError.
-TrainingInput ReadTrainingInput(World& world, const TrainingRequest& request);
+TrainingInput ReadTrainingInput(World& world, const TrainingRequest& request,
+                                const StartingPoint& start);
 
 }  // namespace deeppipe

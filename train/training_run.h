@@ -19,7 +19,7 @@ struct TrainingRequest {
   std::filesystem::path cluster;    // If set, its costs steer the plan.
   std::filesystem::path trace;      // If set, receives the last step's timeline.
   bool time_operations = false;     // Print each rank's time by operation at the end.
-  // Polled once a step. If it holds on any rank, all of them save and stop.
+  // Polled once a step, and during validation. If it holds on any rank, all of them save and stop.
   std::function<bool()> stop_requested;
 };
 

@@ -1,23 +1,25 @@
 #include "train/validator.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "data/batching/packer.h"
 #include "data/batching/shuffle.h"
 #include "data/stored_examples.h"
 #include "data/wrong_sources.h"
-#include "engine/messages.h"
 
 namespace deeppipe {
 namespace {
 
 constexpr int64_t kSamplePairs = 256;
+constexpr std::string_view kReading = "the validation text to be read";
 
-StoredExamples Sample(const Examples& examples, int64_t count) {
+StoredExamples Sample(const Examples& examples, int64_t count, int capacity) {
   StoredExamples sample;
   const Shuffle order(examples.size(), /*key=*/0);
   for (int64_t place = 0; place < std::min(count, examples.size()); ++place) {
+    if (!Fits(examples.Lengths(order(place)), capacity)) continue;
     Example example;
     examples.AppendTo(order(place), example);
     sample.Add(std::move(example));
@@ -38,31 +40,37 @@ std::optional<double> Validator::Sums::source_gain() const {
   return gain_tokens > 0 ? std::optional(gain / gain_tokens) : std::nullopt;
 }
 
+int Validator::LongestSide(const proto::TrainConfig& train, const Corpus& corpus) {
+  return corpus.valid != nullptr && train.validate_every() > 0 ? corpus.valid->LengthBound() : 0;
+}
+
 Validator::Validator(Engine& engine, const proto::TrainConfig& train, const Corpus& corpus,
-                     const PieceCounts* counts)
-    : spec_(engine.spec()), corpus_(corpus) {
-  if (corpus.valid != nullptr && train.validate_every() > 0) {
-    int64_t skipped = 0;
-    for (int64_t index = 0; index < corpus.valid->size(); ++index) {
-      if (!Fits(corpus.valid->Lengths(index), train.microbatch_tokens())) ++skipped;
-    }
-    if (skipped > 0) {
-      Warn(engine.rank().world,
-           "skipping {} validation pair(s) longer than train.microbatch_tokens={}", skipped,
-           train.microbatch_tokens());
-    }
-    enabled_ = skipped < corpus.valid->size();
+                     const PieceCounts* counts, std::function<bool()> stop_requested)
+    : world_(engine.rank().world),
+      spec_(engine.evaluation().spec),
+      corpus_(corpus),
+      enabled_(LongestSide(train, corpus) > 0) {
+  if (enabled_) world_.Together([&] { baseline_ = counts->Nll(*corpus.valid); }, kReading);
+  if (enabled_ || train.save() || (counts != nullptr && spec_.depth.has_both())) {
+    evaluator_.emplace(
+        engine, [this, requested = std::move(stop_requested)] { return may_stop_ && requested(); });
   }
-  if (counts == nullptr) return;
-  if (enabled_) baseline_ = counts->Nll(*corpus.valid, train.microbatch_tokens());
-  if (enabled_ || spec_.depth.has_both()) evaluator_.emplace(engine);
+}
+
+bool Validator::WeightsWork() {
+  constexpr int kPairs = 4;
+  const Corpus made_up = SyntheticCorpus(spec_.vocabulary, spec_.depth.has_both(), spec_.capacity);
+  may_stop_ = false;
+  const double loss = evaluator_->Total(Sample(*made_up.train, kPairs, spec_.capacity)).nll;
+  may_stop_ = true;
+  return std::isfinite(loss);
 }
 
 Validator::Sums Validator::Measure(const Examples& pairs) {
   const Losses right = evaluator_->Total(pairs);
   Sums sums = {.nll = right.nll, .tokens = static_cast<double>(right.tokens)};
   if (!spec_.depth.has_both()) return sums;
-  const WrongSources exchanged(pairs, spec_.capacity);
+  const WrongSources exchanged(pairs);
   if (exchanged.size() == 0) return sums;
   sums.gain = evaluator_->Total(exchanged).nll - right.nll;
   sums.gain_tokens = sums.tokens;
@@ -91,7 +99,11 @@ std::optional<double> Validator::SampleSourceGain() {
   const int64_t each = std::max<int64_t>(2, kSamplePairs / std::ssize(directions));
   Sums total;
   for (const StoredDirection& direction : directions) {
-    total.Add(Measure(Sample(*OneDirection(examples, direction), each)));
+    StoredExamples sample;
+    world_.Together(
+        [&] { sample = Sample(*OneDirection(examples, direction), each, spec_.capacity); },
+        kReading);
+    total.Add(Measure(sample));
   }
   return total.source_gain();
 }

@@ -1,6 +1,7 @@
 // Measures the loss on held-out text, and how much worse that loss is with the wrong sources.
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "data/corpus.h"
@@ -10,12 +11,16 @@
 
 namespace deeppipe {
 
-// The constructor and the methods that run the model are collectives.
+// The constructor and the methods that run the model are collectives. Those methods throw
+// EvaluationStopped once `stop_requested` holds on any rank, and SharedError for a damaged corpus.
 class Validator {
  public:
   // `counts` is null for synthetic data.
   Validator(Engine& engine, const proto::TrainConfig& train, const Corpus& corpus,
-            const PieceCounts* counts);
+            const PieceCounts* counts, std::function<bool()> stop_requested);
+
+  // The tokens on a side that the engine's evaluation must hold, so that no pair is left out.
+  static int LongestSide(const proto::TrainConfig& train, const Corpus& corpus);
 
   // False if the run does not validate, or has nothing to validate on.
   bool enabled() const { return enabled_; }
@@ -23,6 +28,9 @@ class Validator {
   // The source gain on a few pairs, which are training pairs unless the run validates. It is empty
   // unless the model is a translator.
   std::optional<double> SampleSourceGain();
+  // Whether the weights give a finite loss on a few made-up pairs. It neither stops nor reads the
+  // corpus, and needs `train.save`.
+  bool WeightsWork();
 
  private:
   // Sums over pairs. `gain` is the loss with the wrong sources minus the loss with the right ones.
@@ -39,9 +47,11 @@ class Validator {
   // The pairs are of one direction, so that a wrong source keeps its language and its tag.
   Sums Measure(const Examples& pairs);
 
+  World& world_;
   const ModelSpec& spec_;
   const Corpus& corpus_;
-  bool enabled_ = false;
+  bool enabled_;
+  bool may_stop_ = true;
   std::optional<double> baseline_;
   std::optional<Evaluator> evaluator_;
 };

@@ -42,6 +42,32 @@ void Gather(const Examples& examples, const Bin& bin, Microbatch& microbatch) {
     examples.AppendTo(pair.index, microbatch.tokens);
     microbatch.lengths.push_back(pair.lengths);
   }
+  if (std::ssize(microbatch.tokens.source) != bin.used.source ||
+      std::ssize(microbatch.tokens.target) != bin.used.target) {
+    throw UserError("the corpus changed while it was being read; copy it again");
+  }
+}
+
+// Gives each bin of the next step to `take`, with its number, and returns how many there are. It
+// may start again from the first.
+template <typename Take>
+size_t PackStep(Packer& packer, int64_t pairs, size_t most_bins, Take take) {
+  const auto pack = [&] {
+    size_t count = 0;
+    for (; count < most_bins && !packer.done(); ++count) {
+      take(packer.Next(/*look_ahead=*/count + 1 < most_bins), count);
+    }
+    return count;
+  };
+  const int64_t start = packer.position();
+  size_t count = pack();
+  if (packer.done() || 2 * (pairs - packer.position()) >= packer.position() - start) return count;
+  // A tiny step would move the weights as far as any other, on the evidence of a few pairs. So the
+  // epoch's last two steps get half of what is left each.
+  packer.Seek(packer.order(), start, start + (pairs - start + 1) / 2);
+  count = pack();
+  packer.Seek(packer.order(), packer.position());
+  return count;
 }
 
 }  // namespace
@@ -72,9 +98,9 @@ std::span<const Microbatch> Batcher::Next() {
   if (whole) {
     for (const Bin& bin : whole_) Gather(*examples_, bin, step_[count++]);
   } else {
-    for (; count < step_.size() && !packer_.done(); ++count) {
-      Gather(*examples_, packer_.Next(/*look_ahead=*/count + 1 < step_.size()), step_[count]);
-    }
+    count = PackStep(packer_, examples_->size(), step_.size(), [&](const Bin& bin, size_t number) {
+      Gather(*examples_, bin, step_[number]);
+    });
   }
   at_start_ = false;
   if (whole || packer_.done()) StartNextEpoch();
@@ -102,7 +128,7 @@ int64_t Batcher::StepsInEpoch(DataCursor start) const {
   packer.Seek(EpochOrder(*examples_, seed_, start.epoch), start.position);
   int64_t steps = 0;
   for (; !packer.done(); ++steps) {
-    for (size_t i = 0; i < step_.size(); ++i) packer.Next(/*look_ahead=*/i + 1 < step_.size());
+    PackStep(packer, examples_->size(), step_.size(), [](const Bin& /*bin*/, size_t /*number*/) {});
   }
   return steps;
 }
@@ -123,10 +149,7 @@ int64_t Batcher::StepsUntil(int64_t epochs) const {
 }
 
 OrderedBatcher::OrderedBatcher(const Examples& examples, BatchShape shape)
-    : examples_(&examples),
-      skipped_(CountTooLong(examples, shape.tokens)),
-      packer_(examples, shape.tokens),
-      step_(ReserveStep(examples, shape)) {}
+    : examples_(&examples), packer_(examples, shape.tokens), step_(ReserveStep(examples, shape)) {}
 
 std::span<const Microbatch> OrderedBatcher::Next() {
   size_t count = 0;
@@ -135,7 +158,5 @@ std::span<const Microbatch> OrderedBatcher::Next() {
   }
   return std::span(step_).first(count);
 }
-
-int64_t OrderedBatcher::skipped() const { return skipped_; }
 
 }  // namespace deeppipe

@@ -30,8 +30,8 @@ class Batcher {
   // Throws UserError if no pair fits.
   Batcher(const Examples& examples, BatchShape shape, uint64_t seed, DataCursor cursor);
 
-  // The next step, valid until the next call. A step never crosses an epoch's end, so the last of
-  // an epoch may have fewer micro-batches. None is empty.
+  // The next step, valid until the next call. A step never crosses an epoch's end, so the last two
+  // of an epoch may have fewer micro-batches, down to about half. None is empty.
   std::span<const Microbatch> Next();
   // Where the next step starts.
   DataCursor cursor() const;
@@ -64,11 +64,9 @@ class OrderedBatcher {
 
   // As Batcher::Next, and empty at the end.
   std::span<const Microbatch> Next();
-  int64_t skipped() const;
 
  private:
   const Examples* examples_;
-  int64_t skipped_;
   Packer packer_;
   std::vector<Microbatch> step_;
 };

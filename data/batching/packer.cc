@@ -85,9 +85,10 @@ Packer::Packer(const Examples& examples, int capacity)
   Peek();
 }
 
-void Packer::Seek(Shuffle order, int64_t position) {
+void Packer::Seek(Shuffle order, int64_t position, std::optional<int64_t> end) {
+  end_ = end.value_or(size_);
   order_ = order;
-  position_ = std::clamp<int64_t>(position, 0, size_);
+  position_ = std::clamp<int64_t>(position, 0, end_);
   ahead_.pairs.clear();
   ahead_.used = {};
   Peek();
@@ -106,7 +107,7 @@ const Bin& Packer::Next(bool look_ahead) {
 }
 
 void Packer::Peek() {
-  for (; position_ < size_; ++position_) {
+  for (; position_ < end_; ++position_) {
     next_.index = order_(position_);
     next_.lengths = examples_->Lengths(next_.index);
     if (Fits(next_.lengths, capacity_)) return;
@@ -114,7 +115,7 @@ void Packer::Peek() {
 }
 
 void Packer::Fill(Bin& bin) {
-  while (position_ < size_ && Fits(bin.used + next_.lengths, capacity_)) {
+  while (position_ < end_ && Fits(bin.used + next_.lengths, capacity_)) {
     Put(next_, bin);
     ++position_;
     Peek();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "data/batching/shuffle.h"
@@ -29,14 +30,16 @@ class Packer {
  public:
   Packer(const Examples& examples, int capacity);
 
-  void Seek(Shuffle order, int64_t position);
+  // It will pack from `position` to `end`, or else to the order's end.
+  void Seek(Shuffle order, int64_t position, std::optional<int64_t> end = {});
 
   // The next bin, valid until the next call. With `look_ahead` it trades pairs with the bin after
   // it to fill up. Without, the bins so far hold exactly the pairs before position().
   const Bin& Next(bool look_ahead);
 
-  bool done() const { return position_ == size_ && ahead_.pairs.empty(); }
+  bool done() const { return position_ == end_ && ahead_.pairs.empty(); }
   int64_t position() const { return position_; }
+  const Shuffle& order() const { return order_; }
 
  private:
   // Moves to the first pair from position_ on that is not too long.
@@ -47,6 +50,7 @@ class Packer {
 
   const Examples* examples_;
   int64_t size_;
+  int64_t end_ = size_;
   int capacity_;
   Shuffle order_;
   int64_t position_ = 0;

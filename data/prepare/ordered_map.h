@@ -8,6 +8,8 @@
 #include <future>
 #include <utility>
 
+#include "runtime/work_clock.h"
+
 namespace deeppipe {
 
 // Runs `work` on each value that `produce` gives before its first empty optional, and hands the
@@ -17,8 +19,12 @@ void OrderedMap(Produce produce, Work work, Consume consume) {
   cpu_set_t cores;
   const int threads = sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
   std::deque<std::future<decltype(work(*produce()))>> running;
+  const auto counted = [&work](auto input) {
+    const WorkingThread working;
+    return work(std::move(input));
+  };
   while (auto input = produce()) {
-    running.push_back(std::async(std::launch::async | std::launch::deferred, work,  //
+    running.push_back(std::async(std::launch::async | std::launch::deferred, counted,  //
                                  std::move(*input)));
     if (std::ssize(running) > threads) {
       consume(running.front().get());

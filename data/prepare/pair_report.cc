@@ -81,19 +81,6 @@ std::string FormatWarnings(const PairReport& report) {
         "of {}\n",
         *line, report.files);
   }
-  if (report.heading) {
-    text += fmt::format(
-        "warning: line 1 of {0} was kept as a pair, with \"{1:.40}\" as {3} and \"{2:.40}\" as "
-        "{4}; if it is a header, name the columns {3} and {4}\n",
-        report.files, report.heading->source, report.heading->target, report.direction.source,
-        report.direction.target);
-  }
-  if (report.quoted > 0) {
-    text += fmt::format(
-        "warning: {} row(s) of {} have a cell in double quotes, which stay in the text; if a "
-        "spreadsheet added them, export without quoting\n",
-        report.quoted, report.files);
-  }
   if (report.no_break > 0) {
     text += fmt::format(
         "note: {} line(s) of {} have a no-break space (U+00A0), which stays in the text and does "

@@ -48,12 +48,10 @@ struct PairReport {
   int64_t kept = 0;
   int64_t empty = 0;
   int64_t overlong = 0;
-  int64_t quoted = 0;    // Kept rows of a table that have a cell in double quotes.
   int64_t no_break = 0;  // Kept pairs that have a no-break space.
   SideCounts source;
   SideCounts target;
   AlignmentCheck alignment;
-  std::optional<TextPair> heading;  // A table's first line, if it was kept but looks like a header.
   TextPair last;  // Kept. It shows swapped sides, and a line that one of them has lost.
 };
 

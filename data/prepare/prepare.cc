@@ -122,13 +122,7 @@ void CountPieces(const Vocabulary& vocabulary, std::span<const int32_t> pieces, 
   }
 }
 
-bool InQuotes(const std::string& text) { return text.starts_with('"') && text.ends_with('"'); }
 bool HasNoBreakSpace(const std::string& text) { return text.find("\u00A0") != std::string::npos; }
-
-bool LooksLikeHeader(const TextPair& row) {
-  const auto is_label = [](const std::string& cell) { return std::ranges::count(cell, ' ') < 2; };
-  return row.line == 1 && is_label(row.source) && is_label(row.target);
-}
 
 void CheckRange(std::string_view flag, int value, int least, int most) {
   if (value >= least && value <= most) return;
@@ -142,7 +136,7 @@ class Preparer {
         tell_(tell),
         sources_(FindSources(options.sources)),
         spm_model_(options.spm.empty() ? "" : ReadFile(options.spm, kMaxSpmBytes)),
-        draft_(options.out, spm_model_) {
+        draft_({.out = options.out, .own_spm = spm_model_, .overwrite = options.overwrite}) {
     for (const PairSource& source : sources_) {
       Intern(source.direction.target, targets_);
       if (options.sources.both_directions) Intern(source.direction.source, targets_);
@@ -244,9 +238,7 @@ class Preparer {
       if (writers.size() > 1) write(1, target, source);
       CountPieces(vocabulary, source, report.source);
       CountPieces(vocabulary, target, report.target);
-      if (files.table && (InQuotes(row.text.source) || InQuotes(row.text.target))) ++report.quoted;
       if (HasNoBreakSpace(row.text.source) || HasNoBreakSpace(row.text.target)) ++report.no_break;
-      if (files.table && LooksLikeHeader(row.text)) report.heading = row.text;
       report.last = row.text;
       report.alignment.Add(row.text.line, {.source = static_cast<int>(source.size()),
                                            .target = static_cast<int>(target.size())});

@@ -17,6 +17,7 @@ struct PrepareOptions {
   SourceOptions sources;
   std::filesystem::path out;
   std::filesystem::path spm;  // The user's own model. Without it, one is learnt.
+  bool overwrite = false;     // Whether a different corpus in `out` may be replaced.
   int vocab_size = 8000;
   int max_pieces = 1024;  // A pair with a longer side is dropped.
   int sample_mib = 32;    // Of text, to learn the vocabulary from.

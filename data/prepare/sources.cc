@@ -68,19 +68,32 @@ std::string WithPair(std::string prefix, const Direction& direction) {
   return prefix;
 }
 
+// One side of a pair may well be JSON, but a language model's text seldom is.
+void RefuseRecords(const std::filesystem::path& file) {
+  std::string line;
+  LineReader(file).Next(line);
+  line = CleanText(line);
+  if (!line.starts_with("{\"") || !line.ends_with('}')) return;
+  throw UserError(
+      "{} holds JSON records, where one sentence on each line is needed; take out their text, as "
+      "in: jq -r .text",
+      file.string());
+}
+
 std::optional<PairFiles> FilesAt(const std::string& prefix, const Direction& direction,
                                  bool named_in_reverse) {
   const std::filesystem::path target = PlainOrGzipped(prefix + "." + direction.target);
   if (!direction.parallel()) {
     const std::filesystem::path file = target.empty() ? PlainOrGzipped(prefix) : target;
-    return file.empty() ? std::nullopt : std::optional(PairFiles{.target = file});
+    if (file.empty()) return std::nullopt;
+    RefuseRecords(file);
+    return PairFiles{.target = file};
   }
   const std::filesystem::path source = PlainOrGzipped(prefix + "." + direction.source);
   if (!source.empty() && !target.empty()) return PairFiles{.source = source, .target = target};
   for (const std::string& name : {prefix + ".tsv", prefix}) {
     if (const std::filesystem::path table = PlainOrGzipped(name); !table.empty()) {
-      return PairFiles{.target = table,
-                       .table = {{.direction = direction, .target_first = named_in_reverse}}};
+      return PairFiles{.target = table, .table = Table(table, direction, named_in_reverse)};
     }
   }
   if (source.empty() && target.empty()) return std::nullopt;
@@ -128,16 +141,19 @@ UserError NoFiles(std::string_view flag, const std::string& prefix, const Direct
   return UserError("there is no {}, plain or with .gz; check --{} and --langs", expected, flag);
 }
 
-// Several pairs cannot share one table, which says nothing of its languages.
+// Without a header, a table says nothing of its languages, so two pairs would read the same text.
 void CheckTablesDiffer(const PairSource& a, const PairSource& b) {
-  const auto same = [](const PairFiles& x, const PairFiles& y) {
-    return x.table && y.table && x.target == y.target &&
-           x.table->target_first == y.table->target_first;
+  const auto same = [&](const PairFiles& x, const PairFiles& y) {
+    if (!x.table || !y.table || x.target != y.target) return false;
+    const bool reversed = a.direction == b.direction.Reversed() &&
+                          x.table->source_column() == y.table->target_column();
+    return !reversed && (x.table->header_line() == 0 || y.table->header_line() == 0);
   };
   const bool train = same(a.train, b.train);
   if (!train && !(a.valid && b.valid && same(*a.valid, *b.valid))) return;
   throw UserError(
-      "{} cannot hold both {} and {}; put {{pair}} in its name, or use --both_directions",
+      "{} cannot hold both {} and {} without a header row that names its languages; add one, put "
+      "{{pair}} in its name, or use --both_directions",
       (train ? a.train : *a.valid).Name(), a.direction.Name(), b.direction.Name());
 }
 

@@ -41,8 +41,11 @@ deeppipe=$root/build/deeppipe
   "$deeppipe" prepare --train="$text/train" --valid="$text/val" "${corpus[@]}" --out="$out/data"
 mpirun -n "${RANKS:-2}" "$deeppipe" train --config="$here/$config" --data="$out/data" \
   --out="$out/run" "${keys[@]}" "${@:4}"
-checkpoints=("$out"/run/checkpoints/step-*)
-average=$((${#checkpoints[@]} < 10 ? ${#checkpoints[@]} : 10))
+# The average is over all the periodic checkpoints that the run has kept.
+stored() { sed -n "s/^ *$1: //p" "$out/run/config.txtpb"; }
+every=$(stored checkpoint_every) keep=$(stored keep_checkpoints)
+saves=$((every > 0 ? ($(wc -l <"$out/run/metrics.jsonl") + every - 1) / every : 1))
+average=$((saves > keep ? keep : saves > 0 ? saves : 1))
 for direction in "${directions[@]}"; do
   from=${direction%-*} to=${direction#*-} set=${SET:-test2016}
   "$deeppipe" translate --model="$out/run" --average="$average" --to="$to" \

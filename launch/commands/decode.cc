@@ -1,4 +1,7 @@
 // `deeppipe translate` and `deeppipe generate`
+#include <optional>
+
+#include "infer/generator.h"
 #include "infer/translator.h"
 #include "launch/command.h"
 #include "launch/flags.h"
@@ -12,30 +15,23 @@ DEFINE_double(length_penalty, deeppipe::SearchOptions().length_penalty, "");
 namespace deeppipe {
 namespace {
 
-template <typename Value>
-Value OrDefault(const char* flag, Value value, Value fallback) {
-  return gflags::GetCommandLineFlagInfoOrDie(flag).is_default ? fallback : value;
+bool IsGiven(const char* flag) { return !gflags::GetCommandLineFlagInfoOrDie(flag).is_default; }
+
+DecodingRequest RequestOf(const Invocation& invocation, int default_beam) {
+  return {.model = ChosenModel(),
+          .overrides = invocation.overrides,
+          .search = {IsGiven("beam") ? FLAGS_beam : default_beam, FLAGS_length_penalty},
+          .max_tokens = IsGiven("max_tokens") ? std::optional(FLAGS_max_tokens) : std::nullopt};
 }
 
 int RunTranslate(const Invocation& invocation) {
-  Translate(invocation.world,
-            {.model = FLAGS_model,
-             .overrides = invocation.overrides,
-             .average = FLAGS_average,
-             .search = {OrDefault("beam", FLAGS_beam, 5), FLAGS_length_penalty},
-             .max_tokens = FLAGS_max_tokens},
-            FLAGS_input == "-" ? "" : FLAGS_input, FLAGS_to);
+  Translate(invocation.world, RequestOf(invocation, 5), FLAGS_input == "-" ? "" : FLAGS_input,
+            FLAGS_to);
   return 0;
 }
 
 int RunGenerate(const Invocation& invocation) {
-  Generate(invocation.world,
-           {.model = FLAGS_model,
-            .overrides = invocation.overrides,
-            .average = FLAGS_average,
-            .search = {OrDefault("beam", FLAGS_beam, 1), FLAGS_length_penalty},
-            .max_tokens = OrDefault("max_tokens", FLAGS_max_tokens, 200)},
-           FLAGS_prompt);
+  Generate(invocation.world, RequestOf(invocation, 1), FLAGS_prompt);
   return 0;
 }
 
@@ -51,10 +47,12 @@ const CommandRegistration kTranslate({
               {"beam", "N", "Hypotheses to keep (default 5). 1 is greedy."},
               {"to", "LANG", "The target language, if the model has several."},
               kPenaltyFlag,
-              {"max_tokens", "N", "The longest output (default: twice the source, plus 10)."},
+              {"max_tokens", "N",
+               "The longest output (default: longer than any that the model has learnt)."},
+              kCheckpointFlag,
               kAverageFlag},
     .takes_overrides = true,
-    .all_ranks = true,
+    .ranks = Ranks::kAll,
     .run = RunTranslate,
 });
 
@@ -70,9 +68,10 @@ const CommandRegistration kGenerate({
               {"beam", "N", "Hypotheses to keep (default 1, which is greedy)."},
               kPenaltyFlag,
               {"max_tokens", "N", "The most to add, with the end of sentence (default 200)."},
+              kCheckpointFlag,
               kAverageFlag},
     .takes_overrides = true,
-    .all_ranks = true,
+    .ranks = Ranks::kAll,
     .run = RunGenerate,
 });
 

@@ -29,6 +29,11 @@ constexpr double kTimeoutSeconds = 30;
 // Ten-gigabit Ethernet gives over twice this, and one-gigabit a quarter of it.
 constexpr double kSlowBytesPerSecond = 4e8;
 
+// To try mpirun, this command starts itself under it, with this variable set. It then only prints
+// how many ranks have joined.
+constexpr const char* kTrialVariable = "DEEPPIPE_DOCTOR_TRIAL";
+std::string TrialLine(int ranks) { return fmt::format("a world of {} rank(s)\n", ranks); }
+
 bool IsSet(const char* variable) { return std::getenv(variable) != nullptr; }
 
 class Doctor {
@@ -76,18 +81,16 @@ class Doctor {
     }
   }
 
-  // Ranks that have joined print the version once; lone copies print it once each.
   void CheckMpirun() {
     if (!IsOnPath("mpirun")) {
       return Problem("mpirun", "it is not on PATH; install openmpi-bin, or load your MPI module");
     }
     const ProcessResult trial =
         RunProcess({.command = {"mpirun", "-n", "2", "--oversubscribe", "--allow-run-as-root",
-                                ThisProgram(), "--version"},
+                                ThisProgram(), "doctor"},
+                    .more_variables = {fmt::format("{}=1", kTrialVariable)},
                     .timeout_seconds = kTimeoutSeconds});
-    const size_t first = trial.output.find(VersionText());
-    if (trial.status == 0 && first != std::string::npos &&
-        first == trial.output.rfind(VersionText())) {
+    if (trial.status == 0 && trial.output.find(TrialLine(2)) != std::string::npos) {
       Print("ok", "mpirun", "it starts two ranks; run doctor under it to check hosts and links");
     } else if (trial.output.find("plm_rsh_agent") != std::string::npos) {
       Problem("mpirun", "it finds no ssh; install that, or export OMPI_MCA_plm_rsh_agent=false");
@@ -167,6 +170,10 @@ class Doctor {
 
 int RunDoctor(const Invocation& invocation) {
   World& world = invocation.world;
+  if (IsSet(kTrialVariable)) {
+    fmt::print("{}", TrialLine(world.size()));
+    return 0;
+  }
   proto::RuntimeConfig runtime;
   world.Together([&] { runtime = ReadConfig("", invocation.overrides).runtime(); },
                  "the config to be read");
@@ -181,7 +188,7 @@ const CommandRegistration kDoctor({
     .example = "srun --mpi=pmix deeppipe doctor --out=/scratch/runs runtime.device=cuda",
     .flags = {{"out", "FOLDER", "Also check that all ranks share this folder."}},
     .takes_overrides = true,
-    .all_ranks = true,
+    .ranks = Ranks::kAll,
     .run = RunDoctor,
 });
 

@@ -12,13 +12,13 @@ namespace {
 
 int Export(const Invocation& invocation) {
   World& world = invocation.world;
-  world.Together([] { OpenStoredRun(FLAGS_model); }, "the checkpoint to open");
-  ReadWeights(world, FLAGS_model, FLAGS_average,
-              [&](const proto::Manifest& manifest, TensorSource read) {
-                if (!world.is_coordinator()) return;
-                ExportModel(manifest, read, FLAGS_out);
-                Say(world, "exported step {} to {}", manifest.progress().step(), FLAGS_out);
-              });
+  const OutputFolder out(FLAGS_out);
+  int64_t step = 0;
+  UseStoredRun(world, ChosenModel(), [&](StoredRun& stored) {
+    ReadTogether(world, [&] { ExportModel(stored, out); });
+    step = stored.manifest().progress().step();
+  });
+  Say(world, "exported step {} to {}", step, FLAGS_out);
   return 0;
 }
 
@@ -28,8 +28,8 @@ const CommandRegistration kExport({
     .example = "deeppipe export --model=run --out=exported",
     .flags = {{"model", "RUN", "A run's folder, or one of its checkpoints.", true},
               {"out", "DIR", "Receives model.safetensors, config.json and spm.model.", true},
+              kCheckpointFlag,
               kAverageFlag},
-    .all_ranks = true,
     .run = Export,
 });
 

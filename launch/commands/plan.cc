@@ -91,7 +91,7 @@ const CommandRegistration kPlan({
               {"out", "PLAN.txtpb", "Write the plan, to edit or to use as pipeline.plan."},
               {"trace", "FILE.json", "Write the predicted step's timeline, for Perfetto."}},
     .takes_overrides = true,
-    .all_ranks = true,
+    .ranks = Ranks::kAll,
     .run = Plan,
 });
 

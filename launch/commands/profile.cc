@@ -85,7 +85,7 @@ const CommandRegistration kProfile({
               {"out", "CLUSTER.txtpb", "The file to write, for --cluster of plan and train.", true},
               {"seconds", "S", "How long to measure each sample (default 3)."}},
     .takes_overrides = true,
-    .all_ranks = true,
+    .ranks = Ranks::kAll,
     .run = Profile,
 });
 

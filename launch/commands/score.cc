@@ -11,9 +11,8 @@ namespace deeppipe {
 namespace {
 
 int RunScore(const Invocation& invocation) {
-  Score(invocation.world, {.model = FLAGS_model,
+  Score(invocation.world, {.model = ChosenModel(),
                            .overrides = invocation.overrides,
-                           .average = FLAGS_average,
                            .files = {FLAGS_src, FLAGS_tgt, FLAGS_to}});
   return 0;
 }
@@ -26,9 +25,10 @@ const CommandRegistration kScore({
               {"src", "FILE", "Source sentences, one a line. A language model ignores them."},
               {"tgt", "FILE", "Target sentences, one a line.", true},
               {"to", "LANG", "The target language, if the model has several."},
+              kCheckpointFlag,
               kAverageFlag},
     .takes_overrides = true,
-    .all_ranks = true,
+    .ranks = Ranks::kAll,
     .run = RunScore,
 });
 

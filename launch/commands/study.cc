@@ -45,6 +45,7 @@ const CommandRegistration kStudy({
     .flags = {{"config", "FILE.txtpb", "The sweeps; see proto/study.proto.", true},
               {"out", "DIR", "The folder for the report. A study that is there resumes.", true},
               {"part", "I/N", "Do only every N-th point, from number I, as a job array's task."}},
+    .ranks = Ranks::kCoordinator,
     .run = Study,
 });
 

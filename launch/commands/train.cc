@@ -1,14 +1,11 @@
 // `deeppipe train`
-#include <unistd.h>
-
-#include <csignal>
-#include <string_view>
-#include <tuple>
+#include <utility>
 
 #include "engine/input.h"
 #include "launch/command.h"
 #include "launch/flags.h"
 #include "launch/output_file.h"
+#include "launch/stop_signals.h"
 #include "train/training_run.h"
 
 DEFINE_string(cluster, "", "");
@@ -21,26 +18,6 @@ namespace {
 
 constexpr int kExitStopped = 75;  // EX_TEMPFAIL: run the same command again.
 
-volatile std::sig_atomic_t stop_signalled = 0;
-volatile std::sig_atomic_t announces_stop = 0;
-
-// A step may outlast the user's patience, or the two seconds that mpirun grants after Ctrl-C.
-void RequestStop(int signal) {
-  stop_signalled = 1;
-  if (signal == SIGINT) std::signal(SIGINT, SIG_DFL);
-  if (announces_stop == 0 || signal == SIGUSR1) return;
-  const std::string_view note =
-      signal == SIGINT
-          ? "\ndeeppipe: stopping after this step. Ctrl-C again loses the unsaved steps\n"
-          : "\ndeeppipe: stopping after this step. If the launcher does not wait, the unsaved "
-            "steps are lost; SIGUSR1 has no such limit\n";
-  std::ignore = write(STDERR_FILENO, note.data(), note.size());
-}
-
-void CatchSignals() {
-  for (const int signal : {SIGINT, SIGUSR1, SIGTERM}) std::signal(signal, RequestStop);
-}
-
 int Train(const Invocation& invocation) {
   TrainingRequest request = {.data = FLAGS_data,
                              .out = FLAGS_out,
@@ -48,9 +25,9 @@ int Train(const Invocation& invocation) {
                              .cluster = FLAGS_cluster,
                              .trace = FLAGS_trace,
                              .time_operations = FLAGS_time_operations,
-                             .stop_requested = [] { return stop_signalled != 0; }};
+                             .stop_requested = StopSignalled};
   World& world = invocation.world;
-  announces_stop = world.is_coordinator() ? 1 : 0;
+  if (world.is_coordinator()) AnnounceStops();
   world.Together(
       [&] {
         request.config = ReadConfig(FLAGS_config, invocation.overrides);
@@ -82,8 +59,8 @@ const CommandRegistration kTrain({
               {"time_operations", "", "Print each operation's time and rate, beside the ceiling."}},
     .takes_overrides = true,
     .lists_keys = true,
-    .all_ranks = true,
-    .before_start = CatchSignals,
+    .ranks = Ranks::kAll,
+    .before_start = CatchStopSignals,
     .run = Train,
 });
 

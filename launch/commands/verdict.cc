@@ -70,9 +70,13 @@ int Verdict(const Invocation& invocation) {
                            .tiny = FLAGS_tiny};
   std::vector<Part> parts;
   world.Together([&] { parts = ChosenParts(FLAGS_parts); }, "the verdict's parts");
-  world.Together([&] { CreateOutputFolder(options.out); }, "the verdict's folder");
+  Report report;
+  world.Together(
+      [&] {
+        world.is_coordinator() ? report.WriteTo(options.out) : CreateOutputFolder(options.out);
+      },
+      "the verdict's folder");
   Jobs jobs(world, options);
-  Report report(world.is_coordinator() ? options.out : "");
   for (const Part& part : parts) report.Set(part.name, {Status::kSkipped, "not reached"});
 
   for (const Part& part : parts) {
@@ -106,7 +110,7 @@ const CommandRegistration kVerdict({
               {"operations", "FILE", "The operation tests: build/tests/cuda/gpu_test."},
               {"peer", "FILE", "The script that times torchscale: tools/benchmarks/gpu_peer.py."},
               {"tiny", "", "Use tiny models. It checks the set-up, and its speeds mean nothing."}},
-    .all_ranks = true,
+    .ranks = Ranks::kAll,
     .run = Verdict,
 });
 

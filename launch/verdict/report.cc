@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "runtime/io/files.h"
@@ -18,15 +19,26 @@ std::string_view NameOf(Status status) {
   return kNames.at(static_cast<size_t>(status));
 }
 
+FileNames Files() { return {"verdict.txt", "verdict.json"}; }
+
 }  // namespace
+
+void Report::WriteTo(const std::filesystem::path& folder) {
+  folder_.emplace(folder);
+  const auto earlier = nlohmann::json::parse(std::ifstream(folder / "verdict.json"), nullptr,
+                                             /*allow_exceptions=*/false);
+  if (!earlier.contains("format_version") || !earlier.contains("parts"))
+    folder_->RequireFree(Files());
+}
 
 void Report::Set(std::string_view part, Finding finding, double seconds) {
   auto row = std::ranges::find(rows_, part, &Row::part);
   if (row == rows_.end()) row = rows_.emplace(row);
   *row = {part, std::move(finding), seconds};
-  if (folder_.empty()) return;
-  WriteFile(folder_ / "verdict.txt", Table());
-  WriteFile(folder_ / "verdict.json", Json());
+  if (!folder_) return;
+  WriteFile(folder_->Draft() / "verdict.txt", Table());
+  WriteFile(folder_->Draft() / "verdict.json", Json());
+  folder_->Commit(Files());
 }
 
 int Report::Count(Status status) const {

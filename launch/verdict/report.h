@@ -4,10 +4,13 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
+
+#include "runtime/io/output_folder.h"
 
 namespace deeppipe::verdict {
 
@@ -21,8 +24,8 @@ struct Finding {
 
 class Report {
  public:
-  // It writes no files if `folder` is empty.
-  explicit Report(std::filesystem::path folder) : folder_(std::move(folder)) {}
+  // Until this is called, it writes no files. Throws UserError if the folder cannot be taken.
+  void WriteTo(const std::filesystem::path& folder);
 
   // Adds or replaces the part's row, and writes both files anew.
   void Set(std::string_view part, Finding finding, double seconds = 0);
@@ -40,7 +43,7 @@ class Report {
   int Count(Status status) const;
   std::string Json() const;
 
-  std::filesystem::path folder_;
+  std::optional<OutputFolder> folder_;
   std::vector<Row> rows_;
 };
 

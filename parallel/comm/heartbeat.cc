@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <ctime>
 #include <utility>
 
 namespace deeppipe {
@@ -15,12 +14,6 @@ using Seconds = std::chrono::duration<double>;
 constexpr int kTag = 0;
 constexpr double kLongestInterval = 0.5;
 constexpr double kGraceSeconds = 1;
-
-double SecondsOn(clockid_t clock) {
-  timespec time = {};
-  clock_gettime(clock, &time);
-  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
-}
 
 bool HasEnded(MPI_Request& request) {
   int ended = 0;
@@ -59,10 +52,9 @@ void Heartbeat::ThrowAnyFault() {
   if (!fault_.empty()) throw std::runtime_error(fault_);
 }
 
-// Any of the process's other threads counts: the one that writes a checkpoint, too.
 bool Heartbeat::HasWorked() {
   constexpr double kNoiseSeconds = 1e-3;
-  const double used = SecondsOn(CLOCK_PROCESS_CPUTIME_ID) - SecondsOn(CLOCK_THREAD_CPUTIME_ID);
+  const double used = WorkingThread::TotalSeconds();
   const bool ran = used > cpu_seconds_ + kNoiseSeconds;
   if (ran) cpu_seconds_ = used;
   return std::exchange(changed_, false) || state_ == State::kAwaitingUser ||

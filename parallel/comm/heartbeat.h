@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "parallel/comm/world.h"
+#include "runtime/work_clock.h"
 
 namespace deeppipe {
 
@@ -58,6 +59,7 @@ class Heartbeat {
   std::string Awaited() const;
 
   const World& world_;
+  WorkingThread main_thread_;
   MPI_Comm channel_ = MPI_COMM_NULL;
 
   // The thread's own.

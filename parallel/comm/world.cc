@@ -5,9 +5,9 @@
 #include <mpi.h>
 #include <unistd.h>
 
-#include <array>
 #include <chrono>
 #include <cstdlib>
+#include <fstream>
 #include <numeric>
 #include <thread>
 
@@ -15,30 +15,38 @@
 #include "parallel/comm/end_launcher.h"
 #include "parallel/comm/heartbeat.h"
 #include "runtime/error.h"
+#include "runtime/io/console.h"
+#include "runtime/io/process.h"
 
 namespace deeppipe {
 namespace {
 
+bool UnderMpirun() { return std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr; }
+
+// In the shell of `srun --pty`, the step's other tasks run nothing. A step that is started from
+// that shell inherits the variable, but has no terminal.
+bool InInteractiveStep() {
+  return std::getenv("SLURM_PTY_PORT") != nullptr && !UnderMpirun() &&
+         std::ifstream("/dev/tty").is_open();
+}
+
 // mpirun and `srun --mpi=pmix` set the first of these; `srun --mpi=pmi2` and other MPIs set the
 // second.
 const char* LauncherRank() {
-  const char* rank = std::getenv("PMIX_RANK");
+  if (InInteractiveStep()) return nullptr;
+  if (const char* rank = std::getenv("PMIX_RANK")) return rank;
+#ifdef OPEN_MPI
   // Open MPI crashes in its start under `srun --mpi=pmi2`, so those tasks are taken as lone copies.
-  if (rank != nullptr || std::getenv("SLURM_STEP_NUM_TASKS") != nullptr) return rank;
+  if (std::getenv("SLURM_STEP_NUM_TASKS") != nullptr) return nullptr;
+#endif
   return std::getenv("PMI_RANK");
-}
-
-std::string HostName() {
-  std::array<char, 256> name = {};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
 }
 
 // Plain `srun` starts each task as a world of one, and all would write the same files.
 void CheckSlurmTasks(int world_size) {
   const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
-  const bool under_mpirun = std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr;
-  if (tasks == nullptr || under_mpirun || std::atoi(tasks) == world_size) return;
+  if (tasks == nullptr || UnderMpirun() || InInteractiveStep() || std::atoi(tasks) == world_size)
+    return;
   throw UserError(
       "srun started {} tasks, but MPI joins only {} of them; use `srun --mpi=pmix`, or mpirun "
       "where SLURM has no PMIx",
@@ -85,9 +93,17 @@ void Complete(const World& world, MPI_Request& request, std::string_view what) {
 }  // namespace
 
 void ReportError(std::string_view message) {
-  fmt::print(stderr, "deeppipe: error: {}\n", message);
+  PrintToStderr("deeppipe: error: {}\n", message);
   LOG(ERROR) << message;
 }
+
+bool World::IsLaterRank() {
+  const char* rank = LauncherRank();
+  return rank != nullptr && std::atoi(rank) > 0;
+}
+
+World::World(Alone /*unused*/)
+    : uses_mpi_(false), hosts_{HostName()}, timeout_seconds_(kDefaultTimeoutSeconds) {}
 
 World::World(double timeout_seconds)
     : uses_mpi_(LauncherRank() != nullptr), hosts_{HostName()}, timeout_seconds_(timeout_seconds) {

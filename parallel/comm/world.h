@@ -32,6 +32,11 @@ class World {
  public:
   static constexpr double kDefaultTimeoutSeconds = 600;
   explicit World(double timeout_seconds = kDefaultTimeoutSeconds);
+  // A world of one, whatever started the process.
+  struct Alone {};
+  explicit World(Alone);
+  // Whether a launcher started this process as another rank than the first.
+  static bool IsLaterRank();
   ~World();
   World(const World&) = delete;
   World& operator=(const World&) = delete;

@@ -1,6 +1,7 @@
 #include "runtime/io/files.h"
 
 #include <fcntl.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include <array>
@@ -8,10 +9,12 @@
 #include <cstdio>
 #include <cstring>
 #include <memory>
+#include <random>
 #include <system_error>
 #include <utility>
 
 #include "runtime/error.h"
+#include "runtime/io/console.h"
 
 namespace deeppipe {
 
@@ -44,9 +47,11 @@ std::string ReadFile(const fs::path& path, int64_t max_bytes) {
 
 AtomicFile::AtomicFile(fs::path path)
     : path_(std::move(path)),
-      partial_(path_.string() + ".partial"),
+      // Two commands may be writing the same file, on different hosts.
+      partial_(path_.parent_path() /
+               fmt::format(".deeppipe-{:08x}.partial", std::random_device()())),
       buffer_(1 << 18),
-      file_(std::fopen(partial_.c_str(), "wb")) {
+      file_(std::fopen(partial_.c_str(), "wbx")) {
   if (file_ == nullptr) Fail();
   std::setvbuf(file_, buffer_.data(), _IOFBF, buffer_.size());
 }
@@ -89,21 +94,47 @@ void WriteFile(const fs::path& path, std::string_view contents) {
   file.Commit();
 }
 
-AppendedFile::AppendedFile(fs::path path)
-    : path_(std::move(path)), file_(std::fopen(path_.c_str(), "ab"), std::fclose) {
-  Check(file_ != nullptr);
+AppendedFile::AppendedFile(fs::path path) : path_(std::move(path)) { Append(""); }
+
+AppendedFile::~AppendedFile() {
+  if (descriptor_ >= 0) close(descriptor_);
 }
 
 void AppendedFile::Append(std::string_view bytes) {
-  Check(std::fwrite(bytes.data(), 1, bytes.size(), file_.get()) == bytes.size() &&
-        std::fflush(file_.get()) == 0);
+  waiting_ += bytes;
+  if (descriptor_ < 0) {
+    descriptor_ = open(path_.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666);
+  }
+  while (descriptor_ >= 0 && !waiting_.empty()) {
+    const ssize_t written = write(descriptor_, waiting_.data(), waiting_.size());
+    if (written < 0) break;
+    waiting_.erase(0, written);
+  }
+  if ((descriptor_ >= 0 && waiting_.empty()) || std::exchange(warned_, true)) return;
+  PrintToStderr("deeppipe: warning: cannot write {}: {}. The run goes on, and will try again\n",
+                path_.string(), std::strerror(errno));
 }
 
-void AppendedFile::Sync() { Check(fsync(fileno(file_.get())) == 0); }
+void AppendedFile::Sync() {
+  Append("");
+  fsync(descriptor_);
+}
 
-void AppendedFile::Check(bool succeeded) const {
-  if (succeeded) return;
-  throw std::system_error(errno, std::generic_category(), "cannot write " + path_.string());
+bool HasRoom(const fs::path& folder, int64_t bytes) {
+  struct statvfs disk {};
+  const bool tells_its_size = statvfs(folder.c_str(), &disk) == 0 && disk.f_blocks > 0;
+  // Root may also use the blocks that are kept in reserve.
+  const uint64_t free_blocks = geteuid() == 0 ? disk.f_bfree : disk.f_bavail;
+  if (tells_its_size && std::cmp_less(free_blocks * disk.f_frsize, bytes)) return false;
+  // Only asking for the room shows a quota.
+  std::string name = folder / ".deeppipe-XXXXXX";
+  const int descriptor = mkstemp(name.data());
+  if (descriptor < 0) return errno != ENOSPC && errno != EDQUOT;
+  unlink(name.c_str());
+  const bool refused =
+      fallocate(descriptor, 0, 0, bytes) != 0 && (errno == ENOSPC || errno == EDQUOT);
+  close(descriptor);
+  return !refused;
 }
 
 void SyncFolder(const fs::path& folder) {

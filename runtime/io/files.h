@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <cstdio>
 #include <filesystem>
-#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -41,10 +40,14 @@ class AtomicFile {
 
 void WriteFile(const std::filesystem::path& path, std::string_view contents);
 
-// Appends to a file, and throws std::system_error if it cannot.
+// A log, which never ends the work that it records. If it cannot be written, it warns once, and
+// keeps the bytes for the next try.
 class AppendedFile {
  public:
   explicit AppendedFile(std::filesystem::path path);
+  ~AppendedFile();
+  AppendedFile(const AppendedFile&) = delete;
+  AppendedFile& operator=(const AppendedFile&) = delete;
 
   // The bytes are with the operating system when this returns.
   void Append(std::string_view bytes);
@@ -52,11 +55,14 @@ class AppendedFile {
   void Sync();
 
  private:
-  void Check(bool succeeded) const;
-
   std::filesystem::path path_;
-  std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_;
+  int descriptor_ = -1;
+  std::string waiting_;
+  bool warned_ = false;
 };
+
+// Whether the folder's disk, and the user's quota on it, have room for that many more bytes.
+bool HasRoom(const std::filesystem::path& folder, int64_t bytes);
 
 // Makes the names in a folder durable.
 void SyncFolder(const std::filesystem::path& folder);

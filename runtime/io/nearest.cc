@@ -1,6 +1,7 @@
 #include "runtime/io/nearest.h"
 
 #include <algorithm>
+#include <iterator>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -23,15 +24,28 @@ size_t EditDistance(std::string_view a, std::string_view b) {
 
 std::string_view AfterLastDot(std::string_view name) { return name.substr(name.rfind('.') + 1); }
 
+// A slip of the fingers, or a name that was shortened or lengthened.
+bool IsNear(std::string_view word, std::string_view name) {
+  const auto [shorter, longer] =
+      std::minmax({word, name}, [](auto a, auto b) { return a.size() < b.size(); });
+  const size_t slips = std::clamp<size_t>((longer.size() + 1) / 3, 1, 3);
+  return EditDistance(word, name) <= slips ||
+         (shorter.size() >= 3 && longer.find(shorter) != std::string_view::npos);
+}
+
 }  // namespace
 
-std::string Nearest(std::string_view word, std::span<const std::string> candidates) {
+std::string DidYouMean(std::string_view word, std::span<const std::string> candidates) {
   // The last part of a dotted name counts most, so that `train.lr` finds `optimizer.lr`.
   const auto distance = [&](const std::string& candidate) {
     return 8 * EditDistance(AfterLastDot(word), AfterLastDot(candidate)) +
            EditDistance(word, candidate);
   };
-  return candidates.empty() ? "" : *std::ranges::min_element(candidates, {}, distance);
+  std::vector<std::string> near;
+  std::ranges::copy_if(candidates, std::back_inserter(near), [&](const std::string& candidate) {
+    return IsNear(AfterLastDot(word), AfterLastDot(candidate));
+  });
+  return near.empty() ? "" : "did you mean " + *std::ranges::min_element(near, {}, distance) + "? ";
 }
 
 }  // namespace deeppipe

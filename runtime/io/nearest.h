@@ -7,7 +7,8 @@
 
 namespace deeppipe {
 
-// The candidate at the least edit distance from `word`.
-std::string Nearest(std::string_view word, std::span<const std::string> candidates);
+// "did you mean X? ", where X is the candidate nearest to `word`. It is empty if none is near
+// enough to be what was meant.
+std::string DidYouMean(std::string_view word, std::span<const std::string> candidates);
 
 }  // namespace deeppipe

@@ -40,5 +40,6 @@ bool StartDetached(std::vector<std::string> command);
 bool IsOnPath(const std::string& program);
 
 std::filesystem::path ThisProgram();
+std::string HostName();
 
 }  // namespace deeppipe

@@ -2,9 +2,11 @@
 
 #include <fmt/format.h>
 #include <google/protobuf/io/tokenizer.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <google/protobuf/text_format.h>
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 #include <optional>
 #include <regex>
@@ -52,7 +54,10 @@ std::string UnknownKey(std::string_view key, const pb::Descriptor& root, bool wi
   std::vector<std::string> keys;
   ListKeys(root, "", with_sections, keys);
   key = key.substr(0, kMaxQuotedBytes);
-  return fmt::format("unknown key {}; did you mean {}?", key, Nearest(key, keys));
+  const std::string hint = DidYouMean(key, keys);
+  const std::string list =
+      root.name() == "Config" ? "`deeppipe train --help`" : std::string(root.file()->name());
+  return fmt::format("unknown key {}; {}{} lists the keys", key, hint, list);
 }
 
 // The dotted path from `type` to its section of the named type, with a final dot.
@@ -165,6 +170,35 @@ void CheckVersion(const std::string& text, const std::string& origin, pb::Messag
   }
 }
 
+// Protobuf reads a number that starts with 0 as octal, which nobody means by it.
+void RefuseOctal(const std::string& text, const std::string& origin) {
+  pb::io::ArrayInputStream stream(text.data(), static_cast<int>(text.size()));
+  FirstError ignored;
+  pb::io::Tokenizer tokens(&stream, &ignored);
+  tokens.set_comment_style(pb::io::Tokenizer::SH_COMMENT_STYLE);
+  while (tokens.Next()) {
+    const pb::io::Tokenizer::Token& token = tokens.current();
+    if (token.type != pb::io::Tokenizer::TYPE_INTEGER || token.text.size() < 2) continue;
+    if (token.text[0] != '0' || std::isdigit(token.text[1]) == 0) continue;
+    throw UserError("{}:{}: {:.30} would be read as an octal number; leave out its leading zeros",
+                    origin, token.line + 1, token.text);
+  }
+}
+
+// A shell's `seq -w` and `printf %04d` write such numbers.
+std::string WithoutLeadingZeros(std::string_view numbers) {
+  std::string plain;
+  for (const char c : numbers) {
+    const size_t size = plain.size();
+    const bool after_lone_zero =
+        plain.ends_with('0') &&
+        (size == 1 || std::string_view("[, -").find(plain[size - 2]) != std::string_view::npos);
+    if (after_lone_zero && c >= '0' && c <= '9') plain.pop_back();
+    plain += c;
+  }
+  return plain;
+}
+
 std::string_view Expected(const pb::FieldDescriptor& field) {
   if (field.is_repeated()) return "a list such as 3,4,5";
   if (field.cpp_type() == pb::FieldDescriptor::CPPTYPE_BOOL) return "true or false";
@@ -176,6 +210,7 @@ void SetField(pb::Message& message, const pb::FieldDescriptor& field, std::strin
               std::string value) {
   const pb::Reflection& access = *message.GetReflection();
   access.ClearField(&message, &field);
+  if (field.cpp_type() != pb::FieldDescriptor::CPPTYPE_STRING) value = WithoutLeadingZeros(value);
   if (field.is_repeated() && !value.starts_with('[')) value = "[" + value + "]";
   FirstError ignored;
   pb::TextFormat::Parser parser;
@@ -210,6 +245,7 @@ void MergeText(std::string_view text, const std::string& origin, pb::Message& me
   }
   const std::unique_ptr<pb::Message> parsed(message.New());
   CheckVersion(contents, origin, *parsed);
+  RefuseOctal(contents, origin);
 
   FirstError error;
   pb::TextFormat::ParseInfoTree places;

@@ -12,6 +12,7 @@
 #include "parallel/comm/link_check.h"
 #include "runtime/cpu/cpu.h"
 #include "runtime/cuda/cuda.h"
+#include "runtime/work_clock.h"
 #include "study/forecast/unit_timer.h"
 
 namespace deeppipe {
@@ -119,6 +120,7 @@ std::vector<UnitTimes> MeasureOnThreads(const proto::Config& config, const Examp
   running.reserve(workers);
   for (const auto& backend : backends) {
     running.push_back(std::async(std::launch::async, [&] {
+      const WorkingThread working;
       return UnitTimer(config, examples, *backend).Measure(seconds);
     }));
   }

@@ -108,7 +108,9 @@ bool PointRunner::IsDone(const SweepPoints& swept, const Point& point) const {
                           !CanMeasure(swept, point, point.result->ranks()));
 }
 
-fs::path PointRunner::WorkFolder(const Point& point) const { return folder_ / "runs" / point.key; }
+fs::path PointRunner::WorkFolder(const Point& point) const {
+  return folder_ / "runs" / point.key / "work";
+}
 
 void PointRunner::Launch(const Point& point, int world_size,
                          std::vector<std::string> arguments) const {

@@ -21,9 +21,11 @@ class PointRunner {
   // std::runtime_error, and leaves in `point` whatever was found before.
   void Run(const SweepPoints& swept, Point& point) const;
 
+  // Run empties it. It lies in a folder of the point's own.
+  std::filesystem::path WorkFolder(const Point& point) const;
+
  private:
   bool CanMeasure(const SweepPoints& swept, const Point& point, int ranks) const;
-  std::filesystem::path WorkFolder(const Point& point) const;
   void Launch(const Point& point, int world_size, std::vector<std::string> arguments) const;
   proto::Cluster Profile(const Point& point, int devices) const;
   Forecast Simulate(const SweepPoints& swept, const Point& point, int ranks) const;

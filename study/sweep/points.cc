@@ -204,7 +204,11 @@ StudyPoints ReadStudy(const std::filesystem::path& file) {
     throw UserError("{} has no `sweeps`; add one, such as sweeps {{ depth: [12, 100] ranks: 2 }}",
                     file.string());
   }
-  if (study.data() != "synthetic") study.set_data(file.parent_path() / study.data());
+  if (study.data() == kSynthetic) {
+    RefuseCorpusNamedSynthetic(file.parent_path());
+  } else {
+    study.set_data(file.parent_path() / study.data());
+  }
   int64_t points = 0;
   for (proto::Sweep sweep : study.sweeps()) {
     if (sweep.name().empty()) sweep.set_name(fmt::format("Sweep {}", listed.sweeps.size() + 1));

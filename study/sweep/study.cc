@@ -1,12 +1,12 @@
 #include "study/sweep/study.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <unistd.h>
+#include <chrono>
+#include <fstream>
 
 #include "engine/messages.h"
 #include "runtime/error.h"
 #include "runtime/io/files.h"
+#include "runtime/io/output_folder.h"
 #include "runtime/io/text_proto.h"
 #include "study/forecast/forecast_report.h"
 #include "study/sweep/plots.h"
@@ -18,20 +18,25 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Parts of a study take turns at the files that they share.
-class FolderTurn {
- public:
-  explicit FolderTurn(const fs::path& folder)
-      : descriptor_(open((folder / ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)) {
-    flock(descriptor_, LOCK_EX);
-  }
-  ~FolderTurn() { close(descriptor_); }
-  FolderTurn(const FolderTurn&) = delete;
-  FolderTurn& operator=(const FolderTurn&) = delete;
+// Parts of a study take turns at what they share.
+constexpr FolderLock::IfBusy kTakeTurns = FolderLock::IfBusy::kWait;
 
- private:
-  int descriptor_;
-};
+// A study's files are known by the head of its table.
+FileNames EarlierReport(const fs::path& out) {
+  std::string head;
+  std::getline(std::ifstream(out / "results.csv"), head);
+  if (!head.starts_with("sweep,cluster,")) return {};
+  return FilesMatching(out, R"(results\.csv|report\.html|sweep\d+\.svg)");
+}
+
+std::string PlotName(size_t sweep) { return fmt::format("sweep{}.svg", sweep + 1); }
+
+void RequireFolder(const fs::path& out, const StudyPoints& listed) {
+  FileNames names = {"results.csv", "report.html"};
+  for (size_t i = 0; i < listed.sweeps.size(); ++i) names.insert(PlotName(i));
+  const OutputFolder folder(out, kTakeTurns);
+  folder.RequireFree(names, EarlierReport(out));
+}
 
 fs::path ResultPath(const fs::path& out, const Point& point) {
   return out / "points" / (point.key + ".txtpb");
@@ -54,13 +59,14 @@ void LoadResults(const fs::path& out, StudyPoints& listed) {
 }
 
 void Publish(const fs::path& out, StudyPoints& listed) {
-  const FolderTurn turn(out);
+  const OutputFolder folder(out, kTakeTurns);
   LoadResults(out, listed);
-  WriteFile(out / "results.csv", StudyCsv(listed));
-  WriteFile(out / "report.html", StudyHtml(listed));
+  WriteFile(folder.Draft() / "results.csv", StudyCsv(listed));
+  WriteFile(folder.Draft() / "report.html", StudyHtml(listed));
   for (size_t i = 0; i < listed.sweeps.size(); ++i) {
-    WriteFile(out / fmt::format("sweep{}.svg", i + 1), PlotSweep(listed.sweeps[i]));
+    WriteFile(folder.Draft() / PlotName(i), PlotSweep(listed.sweeps[i]));
   }
+  folder.Commit(EarlierReport(out));
 }
 
 std::string Outcome(const proto::PointResult& result) {
@@ -70,44 +76,55 @@ std::string Outcome(const proto::PointResult& result) {
   return simulated + ", measured " + FormatSeconds(result.measured().step_seconds());
 }
 
+// Returns false if the point could not be run.
+bool DoPoint(const World& world, const PointRunner& runner, const fs::path& out,
+             const SweepPoints& swept, Point& point) {
+  if (runner.IsDone(swept, point)) return true;
+  // Another job may be at the same point.
+  const FolderLock turn(runner.WorkFolder(point).parent_path(), kTakeTurns);
+  point.result.reset();
+  LoadResult(out, point);
+  if (runner.IsDone(swept, point)) return true;
+  const std::string name =
+      fmt::format("{}: {} {}, {}", swept.sweep.name(), swept.x_name, point.x, point.series);
+  bool ran = true;
+  try {
+    runner.Run(swept, point);
+    Say(world, "{}: {}", name, Outcome(*point.result));
+  } catch (const std::runtime_error& error) {
+    ran = false;
+    Warn(world, "{}: {}", name, error.what());
+    if (point.result) point.result->set_note(error.what());
+  }
+  if (point.result) WriteFile(ResultPath(out, point), ToText(*point.result));
+  return ran;
+}
+
 }  // namespace
 
 int RunStudy(World& world, const StudyRequest& request) {
+  using Clock = std::chrono::steady_clock;
   StudyPoints listed = ReadStudy(request.config);
   const fs::path out = fs::absolute(request.out);
-  std::error_code absent;
-  for (const char* name : {"results.csv", "report.html"}) {
-    if (fs::exists(out / name, absent) && !fs::exists(out / ".lock", absent)) {
-      throw UserError("{} is not a study's, and would be overwritten; choose another --out",
-                      (out / name).string());
-    }
-  }
+  RequireFolder(out, listed);
   LoadResults(out, listed);
   CreateOutputFolder(out / "points");
   const PointRunner runner(world, listed.study, out);
   int number = 0;
   int failures = 0;
+  // The report has every sweep, so writing it after each would cost the square of their number.
+  constexpr int kWorkPerReport = 20;
+  Clock::time_point next_report = Clock::now() + std::chrono::seconds(5);
   for (SweepPoints& swept : listed.sweeps) {
     for (Point& point : swept.points) {
       if (number++ % request.parts != request.part) continue;
-      LoadResult(out, point);
-      if (runner.IsDone(swept, point)) continue;
-      const std::string name =
-          fmt::format("{}: {} {}, {}", swept.sweep.name(), swept.x_name, point.x, point.series);
-      try {
-        runner.Run(swept, point);
-        Say(world, "{}: {}", name, Outcome(*point.result));
-      } catch (const std::runtime_error& error) {
-        ++failures;
-        Warn(world, "{}: {}", name, error.what());
-        if (point.result) point.result->set_note(error.what());
-      }
-      const FolderTurn turn(out);
-      if (point.result) WriteFile(ResultPath(out, point), ToText(*point.result));
+      if (!DoPoint(world, runner, out, swept, point)) ++failures;
     }
+    const Clock::time_point start = Clock::now();
+    if (start < next_report && &swept != &listed.sweeps.back()) continue;
     Publish(out, listed);
+    next_report = Clock::now() + kWorkPerReport * (Clock::now() - start);
   }
-  fs::remove(out / "runs", absent);  // Only if it is empty.
   return failures;
 }
 

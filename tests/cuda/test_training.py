@@ -260,6 +260,14 @@ class Faults(unittest.TestCase):
         self.assertIn("runtime.timeout_seconds", run.log)
         self.assertEqual("the communicator was aborted" in run.log, aborted, run.log)
 
+    def test_a_rank_that_is_stuck_in_a_system_call_is_named(self) -> None:
+        folder = Path(tempfile.mkdtemp(dir=FOLDER.name))
+        (folder / "logs").mkdir()
+        os.mkfifo(folder / "logs/rank-1.log")
+        run = attempt(["", ""], f"{BRIEF} --out={folder} runtime.timeout_seconds=3")
+        self.assertEqual(run.status, 1)
+        self.assertIn("no answer from rank 1", run.log)
+
     def test_a_silent_peer_times_out(self) -> None:
         self.assert_ends_in_a_timeout(attempt(["", self.LOSE], self.KEYS), aborted=True)
 

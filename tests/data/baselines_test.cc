@@ -20,8 +20,7 @@ TEST(PieceCounts, CountsTargetsAloneAndStartsEachPieceFromOne) {
 
   StoredExamples valid;
   valid.Add({.target = {1, 3}});
-  valid.Add({.target = {0, 0, 0}});  // Too long.
-  EXPECT_NEAR(counts.Nll(valid, 2), (std::log(4.0) + std::log(8.0)) / 2, 1e-12);
+  EXPECT_NEAR(counts.Nll(valid), (std::log(4.0) + std::log(8.0)) / 2, 1e-12);
 }
 
 TEST(PieceCounts, SamplesAllPartsOfALargeCorpus) {
@@ -36,9 +35,8 @@ TEST(WrongSources, GivesEachTargetAnotherSourceAndUsesEachOnce) {
     StoredExamples examples;
     for (int i = 0; i < count; ++i) {
       examples.Add({.source = std::vector<int32_t>(1 + i % 3, i), .target = {i}});
-      examples.Add({.source = {-1, -1, -1, -1}, .target = {-1}});  // Too long.
     }
-    const WrongSources exchanged(examples, 3);
+    const WrongSources exchanged(examples);
     ASSERT_EQ(exchanged.size(), count);
     std::set<int> sources;
     for (int i = 0; i < count; ++i) {
@@ -58,7 +56,7 @@ TEST(WrongSources, GivesEachTargetAnotherSourceAndUsesEachOnce) {
 TEST(WrongSources, OnePairHasNoOther) {
   StoredExamples examples;
   examples.Add({.source = {1}, .target = {1}});
-  EXPECT_EQ(WrongSources(examples, 3).size(), 0);
+  EXPECT_EQ(WrongSources(examples).size(), 0);
 }
 
 }  // namespace

@@ -97,7 +97,7 @@ TEST(Batcher, SeesEachPairThatFitsOnceAnEpochAndCountsTheSteps) {
       std::multiset<int64_t> seen;
       for (; batcher.cursor().epoch == epoch; --steps_left) {
         const Step step = Indices(batcher.Next(), shape);
-        if (batcher.cursor().epoch == epoch) {
+        if (batcher.StepsUntil(epoch + 1) > 1) {
           EXPECT_EQ(std::ssize(step), shape.microbatches);
         }
         Collect(step, seen);
@@ -105,6 +105,19 @@ TEST(Batcher, SeesEachPairThatFitsOnceAnEpochAndCountsTheSteps) {
       EXPECT_EQ(seen, fitting);
     }
     EXPECT_EQ(steps_left, 0);
+  }
+}
+
+TEST(Batcher, EndsNoEpochInATinyStep) {
+  const BatchShape shape = {64, 4};
+  for (int pairs = 20; pairs < 80; ++pairs) {
+    const StoredExamples examples = OfLengths(std::vector<ExampleLengths>(pairs, {16, 12}));
+    Batcher batcher(examples, shape, 1, {});
+    while (batcher.cursor().epoch == 0) {
+      std::multiset<int64_t> seen;
+      Collect(Indices(batcher.Next(), shape), seen);
+      EXPECT_GE(seen.size(), 8U) << "where a full step has 16, of " << pairs;
+    }
   }
 }
 
@@ -197,7 +210,6 @@ TEST(OrderedBatcher, MakesOnePassInOrderWithoutLongPairs) {
   const StoredExamples examples = OfLengths({{3, 3}, {9, 1}, {5, 2}, {1, 6}, {4, 4}, {1, 9}});
   const BatchShape shape{8, 2};
   OrderedBatcher batcher(examples, shape);
-  EXPECT_EQ(batcher.skipped(), 2);
   EXPECT_EQ(Indices(batcher.Next(), shape), (Step{{0, 2}, {3}}));
   EXPECT_EQ(Indices(batcher.Next(), shape), (Step{{4}}));
   EXPECT_TRUE(batcher.Next().empty());

@@ -121,7 +121,7 @@ class PrepareTest : public ::testing::Test {
   }
 
   TempFolder folder_;
-  PrepareOptions options_{.sources = {.langs = "de-en"}, .out = folder_ / "out"};
+  PrepareOptions options_{.sources = {.langs = "de-en"}, .out = folder_ / "out", .overwrite = true};
   const Files clean_ = {{"t.de", kGerman}, {"t.en", kEnglish}};
   std::string told_;
 };
@@ -159,6 +159,8 @@ TEST_F(PrepareTest, EveryFormOfATextGivesTheCleanFilesBytes) {
       {{"t", "en\tde\n" + kReversedTable}},
       {{"t.tsv", "A title\t\n\t\n\"DE\"\t En\n" + Replaced(kTable, ".\nZ", ".\n \nZ")}},
       {{"t.tsv", "en\tde\tscore\n" + Replaced(kReversedTable, "\n", "\t0.9\n")}},
+      {{"t.tsv", "de\ten\n" + Replaced(kTable, "\nZ", "\nde\ten\nZ")}},
+      {{"t.tsv", "\"" + Replaced(Replaced(kTable, "\t", "\"\t\""), "\n", "\"\n\"") + "\"\t\"\""}},
       {{"t/supervised/de-en/opus.de-en-train.de", kGerman},
        {"t/supervised/de-en/opus.de-en-train.en", kEnglish}},
   };
@@ -170,6 +172,8 @@ TEST_F(PrepareTest, EveryFormOfATextGivesTheCleanFilesBytes) {
     EXPECT_TRUE(Contents(options_.out) == expected) << "form " << i;
   }
   Prepare({{"en-de.tsv", kReversedTable}}, "{pair}");
+  EXPECT_TRUE(Contents(options_.out) == expected);
+  Prepare({{"news.en-de.tsv", kReversedTable}}, "news.en-de.tsv");
   EXPECT_TRUE(Contents(options_.out) == expected);
 }
 
@@ -222,12 +226,52 @@ TEST_F(PrepareTest, WarnsFromWhereALostLineMisalignsTheSides) {
               AllOf(HasSubstr("misaligned"), HasSubstr("line 401")));
 }
 
-TEST_F(PrepareTest, QuotesInATableAndNoBreakSpacesStayTextWithAWarning) {
-  EXPECT_THAT(FormatWarnings(Prepare({{"t.tsv", "\"ja\"\t\"yes\u00A0!\"\n"}}).reports[0]),
-              AllOf(HasSubstr("a cell in double quotes"), HasSubstr("a no-break space")));
-  EXPECT_THAT(Decoded(), ElementsAre("\"ja\"|\"yes\u00A0!\""));
-  Prepare({{"t.tsv", "\"de\"\t\"en\"\r\n\"ja\"\t\"a \"\"yes\"\"\"\r\n"}});
-  EXPECT_THAT(Decoded(), ElementsAre("ja|a \"yes\""));
+TEST_F(PrepareTest, NoBreakSpacesStayTextWithANote) {
+  EXPECT_THAT(FormatWarnings(Prepare({{"t.tsv", "ja\tyes\u00A0!\n"}}).reports[0]),
+              HasSubstr("a no-break space"));
+  EXPECT_THAT(Decoded(), ElementsAre("ja|yes\u00A0!"));
+}
+
+TEST_F(PrepareTest, QuotesAreRemovedOnlyWhereAProgramHasAddedThem) {
+  for (const auto& [table, first] :
+       Files{{"\"de\"\t\"en\"\r\n\"ja\"\t\"a \"\"yes\"\"\"\r\n", "ja|a \"yes\""},
+             {"de\ten\neins\t\"\"\"one,\"\" she said\"\n", "eins|\"one,\" she said"},
+             {"\"ja, gut\"\tyes\nnein\tno\n", "ja, gut|yes"},
+             {"\"ja, gut\"\tyes\nnein, nie\tno\n", "\"ja, gut\"|yes"},
+             {"\"ja\"\t\"yes\"\nnein\tno\n", "\"ja\"|\"yes\""},
+             {"\"ja\"\t\"yes\"\n\"nein\"\t\"no\" he said\n", "\"ja\"|\"yes\""}}) {
+    Prepare({{"t.tsv", table}});
+    EXPECT_EQ(Decoded()[0], first) << table;
+  }
+}
+
+TEST_F(PrepareTest, ATableThatCouldBeMisreadIsRefused) {
+  const auto rows = [](const std::string& before) {
+    return before + Replaced(Babble(20, 1, 'a'), "\n", "\n" + before) + "last\n";
+  };
+  EXPECT_THAT(Refused({{"t.tsv", rows("de\ten\tja\t")}}), HasSubstr("cut -f3,4"));
+  EXPECT_THAT(Refused({{"t.tsv", rows("news\t")}}), HasSubstr("\"news\" fills much of column 1"));
+  for (const std::string header : {"English\tGerman\n", "target\tsource\n", "text_en\ttext_de\n"}) {
+    EXPECT_THAT(Refused({{"t.tsv", header + kReversedTable}}), HasSubstr("may be a header"));
+  }
+  EXPECT_THAT(Refusal([&] {
+                Prepare({{"en-de/t.tsv", kTable}}, "en-de/t");
+              }),
+              HasSubstr("its folder's name"));
+  options_.sources.langs = "en";
+  for (const std::string name : {"a.jsonl", "a.txt"}) {
+    EXPECT_THAT(Refusal([&] {
+                  Prepare({{name, "{\"text\": \"yes\"}\n"}}, name);
+                }),
+                HasSubstr("JSON"));
+  }
+}
+
+TEST_F(PrepareTest, ATableWithAHeaderServesSeveralPairs) {
+  options_.sources.langs = "en-de,en-fr";
+  EXPECT_THAT(Refused({{"t.tsv", "yes\tja\n"}}), HasSubstr("cannot hold both"));
+  Prepare({{"t.tsv", "en\tde\tfr\nyes\tja\toui\n"}});
+  EXPECT_THAT(Decoded(), ElementsAre("yes|ja", "yes|oui"));
 }
 
 TEST_F(PrepareTest, BadTextIsRefusedByNameAndHarmsNothing) {
@@ -239,14 +283,15 @@ TEST_F(PrepareTest, BadTextIsRefusedByNameAndHarmsNothing) {
   EXPECT_THAT(Refused({{"t.de", std::string("4\4\n\0"
                                             "4\4\n\0",
                                             8)}}),
-              HasSubstr("t.de:2: the text is not UTF-8"));
+              HasSubstr("t.de:2: the bytes at this line are not"));
   EXPECT_THAT(Refused({{"t.de", std::string("\4"
                                             "4\0\n",
                                             4)}}),
-              HasSubstr("t.de:1: the text is not UTF-8"));
+              HasSubstr("t.de:1: the bytes at this line are not"));
   EXPECT_THAT(Refused({{"t.de", "a\nB\xE4r\nc\n"}}),
-              AllOf(HasSubstr("t.de:2:"), HasSubstr("iconv -f")));
-  EXPECT_THAT(Refused({{"t.de", std::string("a\0\n\0b\0\n\0c\0", 10)}}), HasSubstr("NUL"));
+              AllOf(HasSubstr("t.de:2:"), HasSubstr("iconv")));
+  EXPECT_THAT(Refused({{"t.de", std::string("a\0\n\0b\0\n\0c\0", 10)}}),
+              HasSubstr("gzipped UTF-8"));
   EXPECT_THAT(Refused({{"t.de", "a\n" + std::string(kMaxLineBytes + 1, 'b')}}),
               HasSubstr("t.de:2: the line is over the limit"));
   EXPECT_THAT(Refused({{"t.de", "\n\n\n"}}), AllOf(HasSubstr("no usable pair"), HasSubstr("t.en")));
@@ -274,12 +319,12 @@ TEST_F(PrepareTest, ReplacesOnlyAnEarlierCorpusInItsFolder) {
   EXPECT_THAT(Refused({{"out/spm.model", "mine"}, {"out/notes", "mine"}}), HasSubstr("be lost"));
   fs::remove(folder_ / "out/spm.model");
   Prepare(clean_);
-  Prepare({{"t.de", "ja"}, {"t.en", "yes"}, {"out/.prepare-draft/left by a crash", ""}});
+  Prepare({{"t.de", "ja"}, {"t.en", "yes"}, {"out/.deeppipe-draft/left by a crash", ""}});
   EXPECT_THAT(Decoded(), ElementsAre("ja|yes"));
   EXPECT_EQ(Contents(options_.out).size(), 4U);
   EXPECT_EQ(Contents(options_.out)["notes"], "mine");
-  const CorpusDraft other(options_.out, "");
-  EXPECT_THAT(Refused({}), HasSubstr("another `deeppipe prepare`"));
+  const CorpusDraft other({.out = options_.out});
+  EXPECT_THAT(Refused({}), HasSubstr("another job"));
 }
 
 TEST_F(PrepareTest, SeveralTargetsGetTagsAndAPairMayLackValidation) {
@@ -384,6 +429,16 @@ TEST_F(PrepareTest, DamageToAnyByteOfAFileIsFoundOnOpening) {
     EXPECT_THAT(open_with(whole.substr(0, i)), HasSubstr(name)) << i;
   }
   EXPECT_THAT(open_with(Replaced(whole, "SHARD\n\1", "SHARD\n\2")), HasSubstr("newer"));
+}
+
+TEST_F(PrepareTest, AFileThatIsCutShortWhileItIsOpenIsNamed) {
+  Prepare(clean_);
+  const Corpus corpus = OpenCorpus(options_.out);
+  const std::string name = ReadCorpusManifest(options_.out).train(0).file();
+  for (const int bytes : {30, 0}) {
+    fs::resize_file(options_.out / name, bytes);
+    EXPECT_THAT(Refusal([&] { At(*corpus.train, 2); }), HasSubstr(name));
+  }
 }
 
 TEST_F(PrepareTest, AChangedOrNewerManifestOrModelIsRefused) {

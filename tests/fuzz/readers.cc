@@ -42,7 +42,7 @@ void ReadCorpus(const std::string& bytes, const fs::path& folder) {
   const size_t bar = bytes.find('|');
   PairFiles files = {.target = Put(folder / "target", bytes.substr(bar + 1))};
   if (bar == std::string::npos) {
-    files.table = PairFiles::Table{.direction = {"de", "en"}};
+    files.table = Table(files.target, {"de", "en"}, /*target_first=*/false);
   } else {
     files.source = Put(folder / "source", bytes.substr(0, bar));
   }
@@ -133,7 +133,7 @@ Seeds ExportedConfigSeeds(const fs::path& /*folder*/) {
 }
 
 void ReadExportedConfig(const std::string& bytes, const fs::path& folder) {
-  ReadConfigJson(Put(folder / "config.json", bytes));
+  ReadExportedModel(Put(folder / "config.json", bytes).parent_path());
 }
 
 // Input is a config file, and then overrides, each after a bar.

@@ -51,7 +51,7 @@ Tokens Search(int seed, const SearchOptions& options) {
     for (size_t i = 0; i < tokens.size(); ++i) choices[i] = {tokens[i], log_probs[i]};
     search.Advance(choices);
   }
-  return search.best();
+  return search.best().tokens;
 }
 
 Tokens Exhaustive(int seed, double penalty) {
@@ -79,6 +79,31 @@ TEST(BeamSearch, WideEnoughEqualsAnExhaustiveSearch) {
     }
   }
   EXPECT_GT(beats_greedy, 0);
+}
+
+TEST(BeamSearch, NeverEndsBeforeItHasText) {
+  int empty = 0;
+  for (int seed = 0; seed < 40; ++seed) {
+    empty += Search(seed, {3, 0}).empty() ? 1 : 0;
+    const Tokens found = Search(seed, {3, 0, [](int32_t token) { return token != 1; }});
+    EXPECT_LT(std::ranges::count(found, 1), std::ssize(found)) << seed;
+  }
+  EXPECT_GT(empty, 0);
+}
+
+TEST(BeamSearch, UnlikelyEndsDoNotStopASureSentence) {
+  constexpr size_t kLength = 12;
+  const Tokens tokens = {0, 1, 2};
+  const std::vector<float> going = {-8, -0.01F, -9};
+  const std::vector<float> ending = {-0.01F, -8, -9};
+  BeamSearch search({.beam = 2}, 100);
+  while (!search.live().empty()) {
+    const BeamSearch::Choices next = {tokens,
+                                      search.live()[0].tokens.size() < kLength ? going : ending};
+    search.Advance(std::vector(search.live().size(), next));
+  }
+  EXPECT_EQ(search.best().tokens, Tokens(kLength, 1));
+  EXPECT_FALSE(search.best().cut);
 }
 
 TEST(BeamSearch, OfOneTakesTheLikeliestTokenEachTime) {

@@ -1,7 +1,5 @@
 """Bad input exits 2 before step 1, with one message, and harms nothing."""
 
-import shutil
-
 from harness import Case, contents
 
 
@@ -35,15 +33,10 @@ class BadInputTest(Case):
         ranks = [([], []), ([], ["runtime.memory_gib=0.0001"])]
         self.assert_refused(self.training("never"), "memory", "rank 1", ranks=ranks)
 
-    def test_fine_tuning_cannot_exchange_two_languages_tags(self):
-        shutil.copy(self.folder / "train.de", self.folder / "train.fr")
-        prepare = ["prepare", "--train=train", "--spm=data/spm.model"]
-        self.deeppipe(*prepare, "--langs=en-de,en-fr", "--out=first")
-        self.deeppipe(*prepare, "--langs=en-fr,en-de", "--out=second")
-        self.train("tagged", "--data=first", "train.steps=0")
-        self.assert_refused(
-            self.training("never", "--data=second", "train.init_from=tagged"), "--langs"
-        )
+    def test_a_hint_is_given_only_when_it_is_near(self):
+        for key, hinted in (("train.patiense=3", False), ("train.lr=1", True), ("--dta=x", True)):
+            result = self.assert_refused(self.training("never", key), "--help")
+            self.assertEqual("did you mean" in result.stderr, hinted, result.stderr)
 
     def test_a_config_file_is_blamed_by_line(self):
         (self.folder / "typo.txtpb").write_text("model {\n  hiden: 8\n}\n")
@@ -92,6 +85,13 @@ class BadInputTest(Case):
     def test_lone_copies_from_srun_are_told_the_flag(self):
         slurm = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"}
         self.assert_refused(self.training("never"), "--mpi=pmix", env=slurm)
+        self.deeppipe("--version", env=slurm)
+        self.deeppipe("prepare", "--train=train", "--langs=de-en", "--out=alone", env=slurm)
+
+    def test_a_job_that_was_given_gpus_does_not_train_on_cpus_unasked(self):
+        slurm = {"SLURM_JOB_GPUS": "0,1", "CUDA_VISIBLE_DEVICES": ""}
+        self.assert_refused(self.training("never", "runtime.device=auto"), "SLURM gave", env=slurm)
+        self.train("asked", env=slurm)
 
     def test_every_command_has_help_with_an_example(self):
         overview = self.deeppipe("--help").stdout

@@ -1,5 +1,6 @@
 """Checkpoints survive crashes, damage and full disks, and old ones stay readable."""
 
+import re
 import resource
 import shutil
 import signal
@@ -45,12 +46,13 @@ class CheckpointTest(Case):
                 with self.subTest(run):
                     newest = self.copy(run) / "step-00000004"
                     harm(newest / name)
-                    damaged = contents(newest)
+                    damaged = sorted(contents(newest).values())
                     keys = ["train.steps=6", "train.keep_checkpoints=1", "train.checkpoint_every=0"]
                     log = self.train(run, *keys).stderr
                     self.assertRegex(log, f"warning: .*step-00000004/{name}.*step-00000002")
                     self.assert_same(run, "unbroken")
-                    self.assertTrue(contents(newest) == damaged)
+                    aside = contents(newest.with_suffix(".damaged"))
+                    self.assertTrue(sorted(aside.values()) == damaged)
 
     def test_a_damaged_one_is_set_aside_when_its_step_is_saved_again(self):
         flip(self.copy("again") / "step-00000004/shard-0.bin")
@@ -92,6 +94,37 @@ class CheckpointTest(Case):
         self.assertEqual(best, 2)
         self.assertEqual(self.names("kept"), [f"step-0000000{step}" for step in (2, 5, 6)])
 
+    def chosen(self, run, *flags):
+        log = self.deeppipe("export", f"--model={run}", f"--out={run}.export", *flags).stderr
+        return [
+            int(step) for step in re.findall(r"\d+", log.partition("\n")[0].partition(" to ")[0])
+        ]
+
+    def test_the_best_and_the_periodic_ones_do_not_push_each_other_out(self):
+        keys = [
+            "train.checkpoint_every=5",
+            "train.validate_every=1",
+            "train.checkpoint_minutes=1e-9",
+        ]
+        self.train("purposes", *keys, "train.steps=12")
+        self.assertEqual(self.chosen("purposes", "--average=3"), [12, 10, 5])
+        log = self.train("purposes", *keys, "train.steps=25", "optimizer.lr=1").stderr
+        self.assertRegex(log, "best checkpoint is .*step-00000012.*--checkpoint=best")
+        self.assertEqual(self.chosen("purposes", "--checkpoint=best"), [12])
+        self.assertEqual(self.chosen("purposes", "--checkpoint=20", "--average=2"), [20, 15])
+        export = ["export", "--model=purposes", "--out=never"]
+        self.assert_refused([*export, "--checkpoint=7"], "25, 24, 20, 15, 12")
+        self.assert_refused([*export, "--average=5"], "train.keep_checkpoints")
+
+    def test_a_damaged_one_is_not_taken_for_the_last_once_the_run_has_gone_on(self):
+        self.train("forked", "train.steps=2")
+        self.train("forked", "train.steps=6", "optimizer.beta1=0.5")
+        flip(self.folder / "forked/checkpoints/step-00000006/shard-0.bin")
+        self.train("forked", "train.steps=3")
+        self.assertEqual(self.chosen("forked"), [3])
+        self.train("forked", "train.steps=6")
+        self.assert_same("forked", "unbroken")
+
     def test_a_new_best_is_saved_out_of_turn(self):
         self.train("best", "train.validate_every=3")
         self.assertEqual(self.names("best"), ["step-00000003", "step-00000004"])
@@ -101,17 +134,13 @@ class CheckpointTest(Case):
         self.train("diverged", *keys, "train.steps=2")
         self.train("diverged", "train.steps=50", "optimizer.lr=1e30", status=1)
         self.assertEqual(self.names("diverged")[0], "step-00000002")
-        self.assertIn(
-            "after step 2", self.train("diverged", "train.steps=5", "optimizer.lr=1e30").stderr
-        )
-        self.assertEqual(self.names("diverged")[0], "step-00000002")
-        self.assert_refused(
-            self.training("diverged", "train.steps=50"), "step-00000005 aside", status=1
-        )
+        self.assertEqual(len(self.names("diverged")), 1)
 
     def test_saves_can_go_by_minutes_or_be_off(self):
         self.train("timed", "train.checkpoint_minutes=1e-9")
-        self.assertEqual(len(self.names("timed")), 3)
+        self.assertEqual(len(self.names("timed")), 2)
+        self.train("clocked", "train.checkpoint_minutes=1e-9", "train.checkpoint_every=0")
+        self.assertEqual(len(self.names("clocked")), 3)
         self.train("unsaved", "train.save=false")
         self.assertEqual(self.names("unsaved"), [])
 

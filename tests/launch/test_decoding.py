@@ -1,5 +1,6 @@
 """translate and generate."""
 
+import resource
 import subprocess
 
 from harness import DEEPPIPE, Case
@@ -45,11 +46,40 @@ class DecodingTest(Case):
         line = self.german.splitlines()[0]
         expected = self.translate(line + "\n").stdout
         messy = line.replace(" ", "\u2028", 1).replace(" ", "\r", 1)
-        text = f"\ufeff{messy}\r\n\n \t\n{'Hund ' * 3000}\n{line}"
+        text = f"\ufeff{messy}\r\n\n \t\n{'Hund ' * 300}\n{line}"
         result = self.translate(text, "--max_tokens=60")
         lines = [each + "\n" for each in result.stdout.split("\n")[:-1]]
         self.assertEqual(lines[:3] + lines[4:], [expected, "\n", "\n", expected])
-        self.assertIn("warning: line 4 is cropped", result.stderr)
+
+    def test_a_paragraph_is_translated_to_its_end(self):
+        expected = " ".join(self.translate(self.german).stdout.splitlines() * 12)
+        self.assertEqual(
+            self.translate(self.german.replace("\n", " ") * 12).stdout, expected + "\n"
+        )
+
+    def test_no_output_is_empty_and_those_that_are_cut_are_counted(self):
+        self.train("fresh", *LEARNS, "train.steps=20")
+        lines = self.translate(self.german, "--model=fresh", "--length_penalty=0").stdout
+        self.assertTrue(all(lines.splitlines()), lines)
+        self.assertEqual(self.translate(self.german).stderr, "")
+        self.assertIn("12 line(s) was cut", self.translate(self.german, "--max_tokens=3").stderr)
+
+    def test_a_short_line_may_have_a_long_translation(self):
+        long = " ".join(self.english.splitlines()[:3])
+        (self.folder / "brief.tsv").write_text(f"ja\t{long}\nnein\tno\n")
+        self.deeppipe("prepare", "--train=brief", "--langs=de-en", "--vocab_size=50", "--out=brief")
+        self.train("wordy", *LEARNS, "--data=brief", "train.steps=300")
+        self.assertEqual(self.translate("ja", "--model=wordy").stdout, long + "\n")
+
+    def test_the_cache_is_sized_to_the_input(self):
+        self.train("deep", "model.encoder_layers=500", "model.decoder_layers=500", "train.steps=0")
+
+        def cap():
+            resource.setrlimit(resource.RLIMIT_DATA, (200 << 20, 200 << 20))
+
+        self.translate(
+            "der Hund", "--model=deep", "--max_tokens=20", "runtime.threads=1", preexec_fn=cap
+        )
 
     def test_a_line_is_answered_before_the_next_is_read(self):
         arguments = [DEEPPIPE, "translate", "--model=run", "--to=en"]
@@ -79,6 +109,7 @@ class DecodingTest(Case):
         self.assertRegex(text, r"^my brother looks for .*\n$")
         self.assertEqual(self.deeppipe(*generate, ranks=2).stdout, text)
         self.assertTrue(self.deeppipe(*generate, "--prompt=").stdout.strip())
+        self.assertRegex(self.deeppipe(*generate, "--prompt=my 猫  looks").stdout, "^my 猫  looks")
         score = ["score", "--model=lm", "--tgt=valid.en"]
         self.assertEqual(
             self.deeppipe(*score, "--src=valid.de").stdout, self.deeppipe(*score).stdout

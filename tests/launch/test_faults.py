@@ -1,6 +1,6 @@
 """Signals, silent ranks and gradients that are not finite."""
 
-import math
+import array
 import os
 import signal
 import subprocess
@@ -85,11 +85,13 @@ class FaultTest(Case):
         self.train("sound", "train.steps=0")
         path = self.export("sound")
         tensors = read_tensors(path)
-        tensors["decoder.layers.2.ffn.fc2.bias"][1][3] = math.inf
+        tensors["decoder.layers.2.ffn.fc2.bias"][1][3:5] = array.array("f", [3e38, 3e38])
         write_tensors(path, tensors)
         self.deeppipe("import", "--from=sound.export", "--out=broken")
         before = contents(self.folder / "broken/checkpoints")
         arguments = self.training("broken", "train.steps=50", "train.checkpoint_every=1")
-        self.assert_refused(arguments, "decoder layer 2's output", status=1, ranks=3)
+        self.assert_refused(
+            arguments, "decoder layer 2's output", "step-00000000 aside", status=1, ranks=3
+        )
         self.assertEqual([line["skipped"] for line in self.lines("broken")], [True] * 5)
         self.assertTrue(contents(self.folder / "broken/checkpoints") == before)

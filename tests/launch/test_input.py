@@ -1,6 +1,7 @@
 """Configs as people save them, input past each limit, and `doctor`, through the program itself."""
 
 import gzip
+import lzma
 import os
 import re
 import resource
@@ -82,14 +83,7 @@ class ConfigTest(ProgramTest):
 
 
 class MistakesTest(ProgramTest):
-    def test_a_header_that_names_no_language_is_pointed_out(self) -> None:
-        for header, warned in (("English\tGerman\n", True), ("en\tde\n", False), ("", False)):
-            self.write("a.tsv", f"{header}yes very much\tja sehr gern\n".encode())
-            result = self.deeppipe(*PREPARE, "--train=a.tsv")
-            self.assertEqual("if it is a header" in result.stderr, warned, result.stderr)
-            self.assertEqual('"English" as de' in result.stderr, warned)
-
-    def test_a_table_is_not_taken_for_sentences(self) -> None:
+    def test_a_table_or_a_whole_book_is_not_taken_for_sentences(self) -> None:
         self.write("a.tsv", b"ja\tyes\n")
         self.deeppipe(*PREPARE)
         self.deeppipe("train", "--data=data", "--out=run", "train.steps=0", "runtime.device=cpu")
@@ -97,15 +91,23 @@ class MistakesTest(ProgramTest):
         self.refuse("a.tsv is a table", *PREPARE, "--train=a.tsv", "--langs=en")
         self.refuse("a.tsv is a table", "translate", *model, "--input=a.tsv")
         self.refuse("a.tsv is a table", "score", *model, "--src=a.tsv", "--tgt=t.en")
+        self.write("long", b"ja " * 5 * MIB)
+        self.refuse("long:1: the line is over the limit", "translate", *model, "--input=long")
+        self.refuse(
+            "long:1: the line is over the limit", "score", *model, "--src=long", "--tgt=t.en"
+        )
+        self.refuse("--max_tokens must be at least 1", "translate", *model, "--max_tokens=0")
         self.write("a.tsv", b"ja\n")
         result = self.deeppipe("translate", *model, "--input=a.tsv")
-        self.assertEqual((result.stdout.count("\n"), result.stderr), (1, ""))
+        self.assertEqual(result.stdout.count("\n"), 1)
 
     def test_hints_point_to_the_cure(self) -> None:
         self.refuse("there is no gone.tsv, plain", *PREPARE, "--train=gone.tsv")
         self.refuse("written as train.steps=10", *TRAIN, "--steps=10")
         self.write("t.de", "да\n".encode("windows-1251"))
-        self.refuse("t.de:1: the text is not UTF-8", *PREPARE)
+        self.refuse("t.de:1: the bytes at this line are not plain or gzipped UTF-8", *PREPARE)
+        self.write("t.de", lzma.compress(b"ja bitte\n"))
+        self.refuse("t.de:1: the bytes at this line are not plain or gzipped UTF-8", *PREPARE)
 
 
 class LimitsTest(ProgramTest):
@@ -169,7 +171,7 @@ class LimitsTest(ProgramTest):
             self.write("export/model.safetensors", size + header + bytes(4))
             self.refuse("w has a wrong", "import", "--from=export", "--out=imported")
         self.write_sparse("run/checkpoints/step-00000000/manifest.bin", 8192 * MIB)
-        self.refuse("manifest.bin is over the limit", "export", "--model=run", "--out=export")
+        self.refuse("manifest.bin is over the limit", "export", "--model=run", "--out=other")
         tokens = next(self.folder.glob("data/*.shard"))
         tokens.write_bytes(tokens.read_bytes()[:16] + b"\xff" * 1000)
         self.refuse(".shard is damaged", *train, "--out=another")

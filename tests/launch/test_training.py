@@ -48,8 +48,8 @@ class TrainingTest(Case):
         self.assertIn("valid_nll", self.lines("found")[-1])
 
     def test_pairs_too_long_are_counted_in_a_warning(self):
-        log = self.train("short", "train.microbatch_tokens=24").stderr
-        self.assertRegex(log, r"warning: skipping \d+ training pair")
+        log = self.train("short", "train.microbatch_tokens=36").stderr
+        self.assertRegex(log, r"warning: skipping \d+ training pair\(s\), or [\d.]+%")
 
     def test_probes_change_no_byte_and_do_not_depend_on_the_layout(self):
         self.train("plain")

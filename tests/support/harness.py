@@ -40,12 +40,12 @@ def read_tensors(path):
     }
 
 
-def write_tensors(path, tensors):
+def write_tensors(path, tensors, dtype="F32", encode=array.array.tobytes):
     header, data = {}, b""
     for name, (shape, values) in tensors.items():
-        offsets = [len(data), len(data) + 4 * len(values)]
-        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": offsets}
-        data += values.tobytes()
+        start = len(data)
+        data += encode(values)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, len(data)]}
     text = json.dumps(header).encode()
     path.write_bytes(struct.pack("<Q", len(text)) + text + data)
 
@@ -157,9 +157,8 @@ class Case(FolderCase):
 
     @classmethod
     def prepare(cls, out, *flags):
-        cls.deeppipe(
-            "prepare", "--train=train", "--valid=valid", "--vocab_size=80", f"--out={out}", *flags
-        )
+        corpus = ("--train=train", "--valid=valid", "--vocab_size=80", "--overwrite")
+        cls.deeppipe("prepare", *corpus, f"--out={out}", *flags)
 
     @staticmethod
     def training(run, *keys):

@@ -7,6 +7,36 @@
 #include "runtime/io/choice.h"
 
 namespace deeppipe {
+namespace {
+
+constexpr int64_t kLeastRampSteps = 100;
+
+// The rate as a share of its peak. `step` counts from 1 to `total_steps`.
+double Share(const proto::OptimizerConfig& config, int64_t step, int64_t total_steps) {
+  const auto now = static_cast<double>(step);
+  const auto warmup = static_cast<double>(config.warmup_steps());
+  if (now <= warmup) return now / warmup;
+  switch (ChoiceOf<proto::OptimizerConfig::Schedule>(config.schedule())) {
+    case proto::OptimizerConfig::INVERSE_SQRT:
+      return std::sqrt(std::max(warmup, 1.0) / now);
+    case proto::OptimizerConfig::COSINE: {
+      // It would reach 0 one step after the last, so no step is wasted.
+      const double done = (now - warmup - 1) / (static_cast<double>(total_steps) - warmup);
+      return (1 + std::cos(std::numbers::pi * done)) / 2;
+    }
+    case proto::OptimizerConfig::CONSTANT:
+      break;
+  }
+  return 1;
+}
+
+double RampFactor(const proto::RateRamp& ramp, int64_t step) {
+  if (step >= ramp.step() + ramp.steps()) return 1;
+  return std::lerp(ramp.factor(), 1.0,
+                   static_cast<double>(step - ramp.step()) / static_cast<double>(ramp.steps()));
+}
+
+}  // namespace
 
 // Adam moves every weight of a matrix by about the rate, so its output moves in proportion to its
 // width. At the narrow model's rate, a wide translator learns to ignore its source.
@@ -26,22 +56,28 @@ bool NeedsTotalSteps(const proto::OptimizerConfig& config) {
   return true;
 }
 
-double LearningRate(const proto::OptimizerConfig& config, int64_t step, int64_t total_steps) {
-  const auto now = static_cast<double>(step);
-  const auto warmup = static_cast<double>(config.warmup_steps());
-  if (now <= warmup) return config.lr() * now / warmup;
-  switch (ChoiceOf<proto::OptimizerConfig::Schedule>(config.schedule())) {
-    case proto::OptimizerConfig::INVERSE_SQRT:
-      return config.lr() * std::sqrt(std::max(warmup, 1.0) / now);
-    case proto::OptimizerConfig::COSINE: {
-      // It would reach 0 one step after the last, so no step is wasted.
-      const double done = (now - warmup - 1) / (static_cast<double>(total_steps) - warmup);
-      return config.lr() * (1 + std::cos(std::numbers::pi * done)) / 2;
-    }
-    case proto::OptimizerConfig::CONSTANT:
-      break;
+void SetEnd(const proto::OptimizerConfig& config, int64_t total_steps, proto::Progress& progress) {
+  const int64_t step = progress.step();
+  if (total_steps <= step) return;
+  if (!NeedsTotalSteps(config)) {
+    progress.clear_total_steps();
+    progress.clear_ramp();
+    return;
   }
-  return config.lr();
+  if (step > 0 && progress.has_total_steps() && progress.total_steps() != total_steps) {
+    proto::RateRamp& ramp = *progress.mutable_ramp();
+    ramp.set_factor(RampFactor(ramp, step) * Share(config, step, progress.total_steps()) /
+                    Share(config, step, total_steps));
+    ramp.set_step(step);
+    ramp.set_steps(std::min(std::max(config.warmup_steps(), kLeastRampSteps), total_steps - step));
+  }
+  progress.set_total_steps(total_steps);
+}
+
+double NextRate(const proto::OptimizerConfig& config, const proto::Progress& progress) {
+  const int64_t step = progress.step() + 1;
+  return config.lr() * Share(config, step, progress.total_steps()) *
+         RampFactor(progress.ramp(), step);
 }
 
 }  // namespace deeppipe

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "proto/checkpoint.pb.h"
 #include "proto/config.pb.h"
 
 namespace deeppipe {
@@ -13,7 +14,11 @@ double DefaultRate(const proto::ModelConfig& model);
 // Whether the rate depends on where the run will end.
 bool NeedsTotalSteps(const proto::OptimizerConfig& config);
 
-// `step` counts from 1 to `total_steps`.
-double LearningRate(const proto::OptimizerConfig& config, int64_t step, int64_t total_steps);
+// Tells `progress` where the run will end, before a job's first step. If that moves the schedule,
+// the rate does not jump, but ramps to the new one.
+void SetEnd(const proto::OptimizerConfig& config, int64_t total_steps, proto::Progress& progress);
+
+// The rate of the step after `progress`.
+double NextRate(const proto::OptimizerConfig& config, const proto::Progress& progress);
 
 }  // namespace deeppipe

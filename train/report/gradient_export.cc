@@ -2,7 +2,9 @@
 
 #include <map>
 #include <optional>
+#include <system_error>
 
+#include "engine/messages.h"
 #include "store/export_format.h"
 #include "store/tensor_slices.h"
 
@@ -20,7 +22,16 @@ void ExportGradients(RankContext rank, const ModelSpec& spec, const Weights& wei
   }
   const std::vector<ExportedTensor> tensors = ListForExport(spec);
   std::optional<SafetensorsWriter> out;
-  if (rank.world.is_coordinator()) out.emplace(file, ExportedShapes(tensors));
+  // The other ranks go on sending, and the run goes on training, whatever becomes of the file.
+  const auto attempt = [&](FunctionRef<void()> write) {
+    try {
+      write();
+    } catch (const std::system_error& error) {
+      out.reset();
+      Warn(rank.world, "{}", error.what());
+    }
+  };
+  if (rank.world.is_coordinator()) attempt([&] { out.emplace(file, ExportedShapes(tensors)); });
   for (const ExportedTensor& tensor : tensors) {
     std::string bytes;
     for (auto [entry, end] = own.equal_range(tensor.stored.name); entry != end; ++entry) {
@@ -33,10 +44,10 @@ void ExportGradients(RankContext rank, const ModelSpec& spec, const Weights& wei
     }
     // Replicas own a tensor's parts in their own order.
     for (const std::string& part : rank.Gather(bytes, "the gradients to export")) {
-      if (out) out->Append(std::as_bytes(std::span(part)));
+      if (out) attempt([&] { out->Append(std::as_bytes(std::span(part))); });
     }
   }
-  if (out) out->Commit();
+  if (out) attempt([&] { out->Commit(); });
 }
 
 }  // namespace deeppipe

@@ -9,32 +9,85 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A crash may also have cut the last line short.
-fs::path TruncatedAfter(const fs::path& path, int64_t last_step) {
-  std::ifstream file(path);
-  if (!file) return path;
-  uintmax_t kept_bytes = 0;
-  for (std::string line; std::getline(file, line) && !file.eof();) {
-    const auto entry = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
-    if (entry.is_object() && entry.value("step", nlohmann::json()) > last_step) break;
-    kept_bytes += line.size() + 1;
+using Json = nlohmann::ordered_json;
+
+std::optional<int64_t> StepOf(const std::string& line) {
+  const Json entry = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+  if (!entry.is_object() || !entry.value("step", Json()).is_number_integer()) return std::nullopt;
+  return entry["step"].get<int64_t>();
+}
+
+void AddFigures(const Validation& valid, Json& line) {
+  line["valid_nll"] = valid.nll;
+  if (valid.nll_baseline) line["valid_nll_baseline"] = *valid.nll_baseline;
+  if (valid.source_gain) line["source_gain"] = *valid.source_gain;
+  for (const auto& [pair, nll] : valid.nll_by_pair) line["valid_nll_by_pair"][pair] = nll;
+}
+
+// A tag is a number's path in the line: "loss", or "busy_seconds/3".
+std::vector<std::pair<std::string, double>> ScalarsOf(const Json& line) {
+  std::vector<std::pair<std::string, double>> scalars;
+  for (const auto& [key, field] : line.items()) {
+    if (field.is_number() && key != "step") scalars.emplace_back(key, field);
+    if (!field.is_structured()) continue;
+    for (const auto& item : field.items()) {
+      if (item.value().is_number()) scalars.emplace_back(key + "/" + item.key(), item.value());
+    }
   }
-  fs::resize_file(path, kept_bytes);
-  return path;
+  return scalars;
 }
 
 }  // namespace
 
-AppendedFile OpenStepLines(const fs::path& path, int64_t last_step) {
-  return AppendedFile(TruncatedAfter(path, last_step));
+// The cut comes after the line of the latest step that stays, so that a stray line before it cannot
+// take true ones with it. A crash may also have left the last line unfinished.
+void DropLaterSteps(const fs::path& path, int64_t last_step) {
+  std::error_code absent;
+  if (!fs::is_regular_file(path, absent)) return;
+  std::ifstream file(path);
+  uintmax_t bytes = 0;
+  uintmax_t kept_bytes = 0;
+  int64_t latest = 0;
+  std::string other_lines;  // After the cut.
+  for (std::string line; std::getline(file, line) && !file.eof();) {
+    bytes += line.size() + 1;
+    const std::optional<int64_t> step = StepOf(line);
+    if (!step) other_lines += line + "\n";
+    if (!step || *step > last_step || *step < latest) continue;
+    latest = *step;
+    kept_bytes = bytes;
+    other_lines.clear();
+  }
+  fs::resize_file(path, kept_bytes);
+  AppendedFile(path).Append(other_lines);
 }
 
 MetricsFiles::MetricsFiles(const fs::path& run, int64_t last_step)
-    : lines_(OpenStepLines(run / "metrics.jsonl", last_step)),
-      events_(run / "tensorboard", last_step + 1) {}
+    : path_(run / "metrics.jsonl"), events_(run / "tensorboard", last_step + 1) {
+  DropLaterSteps(path_, last_step);
+  lines_.emplace(path_);
+}
+
+void MetricsFiles::AddValidation(int64_t step, const Validation& validation) {
+  Json figures;
+  AddFigures(validation, figures);
+  events_.Append(step, ScalarsOf(figures));
+  std::ifstream before(path_);
+  AtomicFile after(path_);
+  for (std::string line; std::getline(before, line);) {
+    if (StepOf(line) == step) {
+      Json entry = Json::parse(line);
+      entry.update(figures);
+      line = entry.dump();
+    }
+    after.Write(line + "\n");
+  }
+  after.Commit();
+  lines_.emplace(path_);
+}
 
 void MetricsFiles::Append(const StepMetrics& metrics) {
-  nlohmann::ordered_json line = {
+  Json line = {
       {"step", metrics.step},
       {"epoch", metrics.epoch},
       {"loss", metrics.loss},
@@ -51,24 +104,12 @@ void MetricsFiles::Append(const StepMetrics& metrics) {
       {"busy_seconds", metrics.busy_seconds}};
   if (metrics.skipped) line["skipped"] = true;
   if (metrics.nll_baseline) line["nll_baseline"] = *metrics.nll_baseline;
-  if (const std::optional<Validation>& valid = metrics.validation) {
-    line["valid_nll"] = valid->nll;
-    if (valid->nll_baseline) line["valid_nll_baseline"] = *valid->nll_baseline;
-    if (valid->source_gain) line["source_gain"] = *valid->source_gain;
-    for (const auto& [pair, nll] : valid->nll_by_pair) line["valid_nll_by_pair"][pair] = nll;
+  if (metrics.validation) AddFigures(*metrics.validation, line);
+  for (const KeyChange& change : metrics.changed_keys) {
+    line["changed_keys"][change.key] = {{"from", change.before}, {"to", change.after}};
   }
-  lines_.Append(line.dump() + "\n");
-
-  // A tag is a number's path in the line: "loss", or "busy_seconds/3".
-  line.erase("step");
-  std::vector<std::pair<std::string, double>> scalars;
-  for (const auto& [key, field] : line.items()) {
-    if (field.is_number()) scalars.emplace_back(key, field);
-    if (!field.is_structured()) continue;
-    for (const auto& item : field.items())
-      scalars.emplace_back(key + "/" + item.key(), item.value());
-  }
-  events_.Append(metrics.step, scalars);
+  lines_->Append(line.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n");
+  events_.Append(metrics.step, ScalarsOf(line));
 }
 
 }  // namespace deeppipe

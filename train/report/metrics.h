@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/io/files.h"
+#include "store/stored_config.h"
 #include "train/report/tensorboard.h"
 
 namespace deeppipe {
@@ -38,10 +39,11 @@ struct StepMetrics {
   std::vector<double> busy_seconds;  // By rank.
   bool skipped = false;              // The gradient was not finite.
   std::optional<Validation> validation;
+  std::vector<KeyChange> changed_keys;  // By the resume that this step is the first of.
 };
 
-// Opens a file of JSON lines, without those after `last_step`, which a resumed run writes again.
-AppendedFile OpenStepLines(const std::filesystem::path& path, int64_t last_step);
+// Takes the steps after `last_step`, which a resumed run writes again, off a file of JSON lines.
+void DropLaterSteps(const std::filesystem::path& path, int64_t last_step);
 
 // metrics.jsonl, and the same figures for TensorBoard.
 class MetricsFiles {
@@ -49,10 +51,13 @@ class MetricsFiles {
   MetricsFiles(const std::filesystem::path& run, int64_t last_step);
 
   void Append(const StepMetrics& metrics);
-  void Sync() { lines_.Sync(); }
+  // Adds a validation to a step whose line an earlier job wrote.
+  void AddValidation(int64_t step, const Validation& validation);
+  void Sync() { lines_->Sync(); }
 
  private:
-  AppendedFile lines_;
+  std::filesystem::path path_;
+  std::optional<AppendedFile> lines_;
   EventFile events_;
 };
 

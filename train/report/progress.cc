@@ -7,6 +7,8 @@
 #include <string>
 #include <utility>
 
+#include "runtime/io/console.h"
+
 namespace deeppipe {
 namespace {
 
@@ -17,14 +19,14 @@ std::string FormatDuration(double seconds) {
   return fmt::format("{}h{:02}m", whole / 3600, whole / 60 % 60);
 }
 
+}  // namespace
+
 std::string DescribeValidation(const Validation& valid) {
   std::string text = fmt::format("  valid nll {:.4f}", valid.nll);
   if (valid.nll_baseline) text += fmt::format(" (piece counts {:.4f})", *valid.nll_baseline);
   if (valid.source_gain) text += fmt::format("  source gain {:.4f}", *valid.source_gain);
   return text;
 }
-
-}  // namespace
 
 ProgressLine::ProgressLine() : terminal_(isatty(STDERR_FILENO) != 0) {}
 
@@ -44,7 +46,7 @@ void ProgressLine::Update(const StepMetrics& metrics, int64_t total_steps) {
       total_steps, metrics.loss, static_cast<double>(tokens_) / seconds_, 100 * bubbles_ / steps,
       FormatDuration(static_cast<double>(total_steps - metrics.step) * seconds_ / steps),
       metrics.validation ? DescribeValidation(*metrics.validation) : "");
-  fmt::print(stderr, "{}{}{}", terminal_ ? "\r\x1b[K" : "", line, terminal_ ? "" : "\n");
+  PrintToStderr("{}{}{}", terminal_ ? "\r\x1b[K" : "", line, terminal_ ? "" : "\n");
   open_ = terminal_;
   if (metrics.validation) End();
   steps_ = tokens_ = 0;
@@ -52,7 +54,7 @@ void ProgressLine::Update(const StepMetrics& metrics, int64_t total_steps) {
 }
 
 void ProgressLine::End() {
-  if (std::exchange(open_, false)) fmt::print(stderr, "\n");
+  if (std::exchange(open_, false)) PrintToStderr("\n");
 }
 
 }  // namespace deeppipe

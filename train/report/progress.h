@@ -3,10 +3,14 @@
 
 #include <chrono>
 #include <cstdint>
+#include <string>
 
 #include "train/report/metrics.h"
 
 namespace deeppipe {
+
+// Its figures, each after two spaces.
+std::string DescribeValidation(const Validation& valid);
 
 // On a terminal it rewrites one line. Elsewhere it prints a plain line every few seconds.
 class ProgressLine {

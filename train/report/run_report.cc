@@ -1,5 +1,7 @@
 #include "train/report/run_report.h"
 
+#include <system_error>
+
 #include "engine/messages.h"
 
 namespace deeppipe {
@@ -9,7 +11,8 @@ RunReport::RunReport(const World& world, const std::filesystem::path& run, int64
     : world_(world) {
   if (!world.is_coordinator()) return;
   metrics_.emplace(run, last_step);
-  if (has_probes) probes_ = OpenStepLines(run / "probes.jsonl", last_step);
+  DropLaterSteps(run / "probes.jsonl", last_step);
+  if (has_probes) probes_.emplace(run / "probes.jsonl");
 }
 
 void RunReport::AddStep(const StepMetrics& metrics, int64_t total_steps) {
@@ -18,6 +21,15 @@ void RunReport::AddStep(const StepMetrics& metrics, int64_t total_steps) {
   if (!metrics_) return;
   metrics_->Append(metrics);
   progress_.Update(metrics, total_steps);
+}
+
+void RunReport::AddValidation(int64_t step, const Validation& validation) {
+  Say(world_, "step {}{}", step, DescribeValidation(validation));
+  try {
+    if (metrics_) metrics_->AddValidation(step, validation);
+  } catch (const std::system_error& error) {
+    Warn(error.what());
+  }
 }
 
 void RunReport::AddProbes(const std::string& line) {

@@ -8,10 +8,9 @@
 
 namespace deeppipe {
 
-void WriteStepTrace(RankContext rank, const JobPlan& job, const Executor& executor,
+void WriteStepTrace(RankContext rank, const JobPlan& job, std::span<const Span> own,
                     const StepMetrics& metrics, bool with_prediction,
                     const std::filesystem::path& path) {
-  const std::vector<Span> own = executor.Spans();
   const std::vector<std::string> all = rank.world.AllGather(
       {reinterpret_cast<const char*>(own.data()), own.size() * sizeof(Span)}, "the timeline");
   if (!rank.world.is_coordinator()) return;

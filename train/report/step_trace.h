@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <span>
 
 #include "engine/planning/job_plan.h"
 #include "engine/rank_context.h"
@@ -12,7 +13,7 @@ namespace deeppipe {
 
 // A collective. The trace shows the first replica, and the predicted step beside it if asked. A
 // trace that cannot be written is a warning, so that it never costs the run its checkpoint.
-void WriteStepTrace(RankContext rank, const JobPlan& job, const Executor& executor,
+void WriteStepTrace(RankContext rank, const JobPlan& job, std::span<const Span> own,
                     const StepMetrics& metrics, bool with_prediction,
                     const std::filesystem::path& path);
 

@@ -19,7 +19,8 @@ double Now() {
 
 // Readers take the files in the order of their names.
 fs::path NewFileIn(const fs::path& folder) {
-  CreateOutputFolder(folder);
+  std::error_code reported_by_the_file;
+  fs::create_directory(folder, reported_by_the_file);
   return folder / fmt::format("events.out.tfevents.{:017.6f}.deeppipe", Now());
 }
 

@@ -4,12 +4,13 @@
 
 #include <algorithm>
 #include <chrono>
-#include <limits>
+#include <cmath>
 #include <utility>
 
 #include "engine/messages.h"
 #include "runtime/cpu/memory.h"
 #include "runtime/io/files.h"
+#include "runtime/work_clock.h"
 #include "store/checkpoint.h"
 
 namespace deeppipe {
@@ -19,18 +20,24 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kWhat = "the checkpoint to be written";
 
-// Renamed first, so that a crash cannot leave part of a checkpoint under a finished one's name.
-void Remove(const fs::path& checkpoint) {
-  const fs::path doomed = checkpoint.string() + ".partial";
-  fs::rename(checkpoint, doomed);
-  fs::remove_all(doomed);
-}
-
 }  // namespace
 
 Checkpointer::Checkpointer(RankContext rank, const Weights& weights, const Optimizer& optimizer,
                            Options options)
-    : rank_(rank), weights_(weights), optimizer_(optimizer), options_(std::move(options)) {}
+    : rank_(rank), weights_(weights), optimizer_(optimizer), options_(std::move(options)) {
+  constexpr std::string_view kListing = "the list of checkpoints";
+  std::string best;
+  rank_.world.Together(
+      [&] {
+        if (rank_.world.is_coordinator()) list_ = ReadCheckpointList(options_.run);
+        if (!list_.empty()) inherited_step_ = list_.front().progress.step();
+        const ListedCheckpoint* listed = BestOf(list_, options_.valid_fingerprint);
+        if (listed != nullptr) best = listed->progress.SerializeAsString();
+      },
+      kListing);
+  best = rank_.world.Broadcast(best, kListing);
+  if (!best.empty()) best_.emplace().ParseFromString(best);
+}
 
 fs::path Checkpointer::PartialFolder() const { return PartialPath(options_.run, progress_.step()); }
 
@@ -47,11 +54,14 @@ bool Checkpointer::HasRoomFor(int64_t snapshot_bytes) const {
 void Checkpointer::Begin(const proto::Progress& progress, bool in_background) {
   Finish();
   progress_ = progress;
+  NoteValidation(progress_);
   writer_ = std::make_unique<RankFileWriter>(rank_.backend, weights_, optimizer_.owned());
   const bool snapshot = in_background &&
                         (snapshot_.data() != nullptr || HasRoomFor(writer_->SnapshotBytes())) &&
                         writer_->TakeSnapshot(snapshot_);
-  file_ = std::async(snapshot ? std::launch::async : std::launch::deferred, [this] {
+  file_ = std::async(snapshot ? std::launch::async : std::launch::deferred, [this, snapshot] {
+    std::optional<WorkingThread> working;
+    if (snapshot) working.emplace();
     fs::create_directories(PartialFolder());
     return writer_->Write(RankFilePath(PartialFolder(), rank_.world.rank()));
   });
@@ -59,11 +69,11 @@ void Checkpointer::Begin(const proto::Progress& progress, bool in_background) {
 }
 
 bool Checkpointer::file_written() const {
-  return saving() && file_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  return file_.valid() && file_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
 }
 
 void Checkpointer::Finish() {
-  if (!saving()) return;
+  if (!file_.valid()) return;
   World& world = rank_.world;
   try {
     std::string file;
@@ -78,45 +88,82 @@ void Checkpointer::Finish() {
   } catch (const SharedError& error) {
     std::error_code ignored;
     if (world.is_coordinator()) fs::remove_all(PartialFolder(), ignored);
+    const char* cure = error.bad_input() ? "lower optimizer.lr" : "make room";
     throw SharedError(fmt::format("step {} could not be saved: {}. Earlier checkpoints are intact; "
-                                  "make room and run the same command to resume",
-                                  progress_.step(), error.what()),
+                                  "{}, and run the command again to resume",
+                                  progress_.step(), error.what(), cure),
                       false);
   }
-  std::erase(options_.damaged, CheckpointPath(options_.run, progress_.step()));
-  try {
-    if (world.is_coordinator() && !keeps_all_) RemoveOld();
-  } catch (const fs::filesystem_error& error) {
-    Warn(world, "an old checkpoint stays: {}", error.what());
-  }
+  RemoveSurplus();
 }
 
-void Checkpointer::Commit(const std::vector<std::string>& files) const {
+void Checkpointer::Commit(const std::vector<std::string>& files) {
   proto::Manifest manifest = options_.manifest;
   *manifest.mutable_progress() = progress_;
   for (const std::string& file : files) manifest.add_rank_files()->ParseFromString(file);
   CommitCheckpoint(options_.run, manifest);
+  list_.insert(list_.begin(), {CheckpointPath(options_.run, progress_.step()), progress_});
+  may_have_surplus_ = true;
 }
 
-void Checkpointer::RemoveOld() const {
-  std::vector<fs::path> whole;
-  fs::path best;
-  double best_nll = std::numeric_limits<double>::infinity();
-  for (const fs::path& checkpoint : ListCheckpoints(options_.run)) {
-    if (std::ranges::count(options_.damaged, checkpoint) > 0) continue;
-    try {
-      const proto::Progress progress = ReadManifest(checkpoint).progress();
-      if (progress.has_valid_nll() && progress.valid_nll() < best_nll) {
-        best_nll = progress.valid_nll();
-        best = checkpoint;
-      }
-      whole.push_back(checkpoint);
-    } catch (const DamagedCheckpoint&) {
-      continue;
-    }
+void Checkpointer::NoteValidation(proto::Progress& progress) {
+  progress.clear_valid_fingerprint();
+  if (!progress.has_valid_nll() || !std::isfinite(progress.valid_nll())) return;
+  progress.set_valid_fingerprint(options_.valid_fingerprint);
+  if (WouldBeBest(progress.valid_nll())) best_ = progress;
+}
+
+void Checkpointer::AddValidation(double nll) {
+  std::string amended;
+  rank_.world.Together(
+      [&] {
+        if (list_.empty()) return;
+        proto::Manifest manifest = ReadManifest(list_.front().folder);
+        proto::Progress& progress = *manifest.mutable_progress();
+        progress.clear_owes_validation();
+        progress.set_valid_nll(nll);
+        progress.set_valid_fingerprint(options_.valid_fingerprint);
+        WriteManifest(list_.front().folder, manifest);
+        list_.front().progress = progress;
+        amended = progress.SerializeAsString();
+        may_have_surplus_ = true;
+      },
+      kWhat);
+  progress_.ParseFromString(rank_.world.Broadcast(amended, kWhat));
+  NoteValidation(progress_);
+}
+
+void Checkpointer::Trust(int64_t step) {
+  trusted_step_ = step;
+  RemoveSurplus();
+}
+
+void Checkpointer::Withdraw() {
+  if (progress_.step() <= trusted_step_) Finish();
+  const bool unfinished = file_.valid();
+  file_ = {};  // This waits for the writer.
+  rank_.world.Together([] {}, kWhat);
+  std::error_code ignored;
+  if (unfinished && rank_.world.is_coordinator()) fs::remove_all(PartialFolder(), ignored);
+  while (!list_.empty() &&
+         list_.front().progress.step() > std::max(trusted_step_, inherited_step_)) {
+    Remove(fs::path(list_.front().folder));
   }
-  for (size_t i = options_.manifest.config().train().keep_checkpoints(); i < whole.size(); ++i) {
-    if (whole[i] != best) Remove(whole[i]);
+}
+
+void Checkpointer::RemoveSurplus() {
+  if (!may_have_surplus_ || list_.front().progress.step() > trusted_step_) return;
+  may_have_surplus_ = false;
+  const int keep = options_.manifest.config().train().keep_checkpoints();
+  for (const fs::path& checkpoint : Surplus(list_, keep)) Remove(checkpoint);
+}
+
+void Checkpointer::Remove(const fs::path& checkpoint) {
+  std::erase_if(list_, [&](const ListedCheckpoint& listed) { return listed.folder == checkpoint; });
+  try {
+    if (fs::exists(checkpoint)) RemoveCheckpoint(checkpoint);
+  } catch (const fs::filesystem_error& error) {
+    Warn(rank_.world, "an old checkpoint stays: {}", error.what());
   }
 }
 

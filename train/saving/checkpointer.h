@@ -10,6 +10,7 @@
 
 #include "engine/rank_context.h"
 #include "proto/checkpoint.pb.h"
+#include "store/checkpoint_list.h"
 #include "train/saving/rank_file_writer.h"
 
 namespace deeppipe {
@@ -20,38 +21,52 @@ class Checkpointer {
  public:
   struct Options {
     std::filesystem::path run;
-    proto::Manifest manifest;                    // All of it but the progress and the ranks' files.
-    std::vector<std::filesystem::path> damaged;  // These are never removed.
+    proto::Manifest manifest;  // All of it but the progress and the ranks' files.
+    uint64_t valid_fingerprint = 0;
     // The memory that a CPU rank can spare for a copy of its state. A GPU rank copies to its host.
     std::optional<int64_t> spare_bytes;
   };
+  // A collective, which reads what the run has saved so far.
   Checkpointer(RankContext rank, const Weights& weights, const Optimizer& optimizer,
                Options options);
 
   // Collectives. Begin first finishes the save before it. A failed write throws SharedError.
   void Begin(const proto::Progress& progress, bool in_background);
   void Finish();
+  // Adds a validation that came late to the newest checkpoint.
+  void AddValidation(double nll);
+  // Takes back what this job has saved of weights that were never trusted.
+  void Withdraw();
 
-  // From now on, no checkpoint is removed.
-  void KeepAll() { keeps_all_ = true; }
+  // Says that the weights up to this step have given finite results. Only such a checkpoint can
+  // push an older one out.
+  void Trust(int64_t step);
 
-  bool saving() const { return file_.valid(); }
+  // The checkpoint that validated best, if any did.
+  const std::optional<proto::Progress>& best() const { return best_; }
+  bool WouldBeBest(double nll) const { return !best_ || nll < best_->valid_nll(); }
   // Whether this rank's part of the save is done, so that Finish would not wait for it.
   bool file_written() const;
 
  private:
   std::filesystem::path PartialFolder() const;
   bool HasRoomFor(int64_t snapshot_bytes) const;
-  void Commit(const std::vector<std::string>& files) const;
-  void RemoveOld() const;
+  void Commit(const std::vector<std::string>& files);
+  void NoteValidation(proto::Progress& progress);
+  void RemoveSurplus();
+  void Remove(const std::filesystem::path& checkpoint);
 
   RankContext rank_;
   const Weights& weights_;
   const Optimizer& optimizer_;
   Options options_;
-  bool keeps_all_ = false;
-  proto::Progress progress_;
-  Buffer snapshot_;  // Kept between saves, because fresh pages cost more than the copy.
+  std::vector<ListedCheckpoint> list_;  // Only the coordinator has it.
+  std::optional<proto::Progress> best_;
+  int64_t inherited_step_ = -1;  // Of the newest checkpoint that an earlier job saved.
+  int64_t trusted_step_ = -1;
+  bool may_have_surplus_ = false;
+  proto::Progress progress_;  // Of the save that was begun last.
+  Buffer snapshot_;           // Kept between saves, because fresh pages cost more than the copy.
   std::unique_ptr<RankFileWriter> writer_;
   std::future<proto::RankFile> file_;  // After `writer_`, so that it ends first.
 };

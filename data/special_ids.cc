@@ -1,0 +1,34 @@
+#include "data/special_ids.h"
+
+#include <algorithm>
+
+namespace deeppipe {
+
+proto::CorpusInfo InModelsIds(const proto::CorpusInfo& corpus, const proto::CorpusInfo& model,
+                              int pieces) {
+  using Language = proto::CorpusInfo::Language;
+  proto::CorpusInfo info = corpus;
+  info.set_vocab_size(model.vocab_size());
+  info.set_eos_id(model.eos_id());
+  info.set_unk_id(model.unk_id());
+  if (model.has_longest_side()) info.set_longest_side(model.longest_side());
+  const auto& known = model.target_languages();
+  const bool one_target = corpus.target_languages_size() == 1;
+  // Without tags there is nothing to keep, and the model simply learns to write the new language.
+  if (!corpus.parallel() || (one_target && std::ranges::none_of(known, &Language::has_tag_id))) {
+    return info;
+  }
+
+  *info.mutable_target_languages() = known;
+  for (const Language& language : corpus.target_languages()) {
+    if (std::ranges::find(known, language.name(), &Language::name) != known.end()) continue;
+    Language& added = *info.add_target_languages() = language;
+    if (language.has_tag_id() && language.tag_id() < pieces) continue;
+    added.set_tag_id(info.vocab_size());
+    info.set_vocab_size(info.vocab_size() + 1);
+  }
+  if (one_target) info.set_default_target(corpus.target_languages(0).name());
+  return info;
+}
+
+}  // namespace deeppipe

@@ -1,0 +1,30 @@
+// What `translate` and `generate` share: their options, and how they open a model and print.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+
+#include "infer/beam_search.h"
+#include "parallel/comm/world.h"
+#include "proto/config.pb.h"
+#include "store/checkpoint_list.h"
+
+namespace deeppipe {
+
+struct DecodingRequest {
+  CheckpointChoice model;
+  std::span<const std::string> overrides;
+  SearchOptions search;
+  std::optional<int> max_tokens;  // With the end of sentence.
+};
+
+// Checks the request, and gives the config one pipeline over all ranks, with micro-batches that
+// suit searches and hold at least `least_tokens`. Throws UserError.
+void ConfigureSearch(const DecodingRequest& request, int ranks, int least_tokens,
+                     proto::Config& config);
+
+// The coordinator prints it to standard output at once.
+void PrintResult(const World& world, const std::string& text);
+
+}  // namespace deeppipe

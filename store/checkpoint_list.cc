@@ -1,0 +1,141 @@
+#include "store/checkpoint_list.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "runtime/error.h"
+#include "store/checkpoint.h"
+
+namespace deeppipe {
+namespace {
+
+namespace fs = std::filesystem;
+
+[[noreturn]] void RefuseEmpty(const fs::path& run) {
+  std::error_code absent;
+  if (fs::exists(run / "config.json", absent)) {
+    throw UserError("{0} is an exported model; make a run of it with `deeppipe import --from={0}`",
+                    run.string());
+  }
+  throw UserError("{} holds no checkpoint; name the --out folder of `deeppipe train`",
+                  run.string());
+}
+
+std::string StepsOf(std::span<const ListedCheckpoint> list) {
+  constexpr size_t kMostShown = 20;
+  std::vector<int64_t> steps;
+  for (const ListedCheckpoint& listed : list.first(std::min(list.size(), kMostShown))) {
+    steps.push_back(listed.progress.step());
+  }
+  return fmt::format("{}{}", fmt::join(steps, ", "), list.size() > kMostShown ? " and more" : "");
+}
+
+const ListedCheckpoint& Named(const CheckpointChoice& choice,
+                              std::span<const ListedCheckpoint> list) {
+  const std::string& which = choice.which;
+  if (which == "last" && !list.empty()) return list.front();
+  if (which == "best") {
+    const auto validated =
+        std::ranges::find_if(list, [](auto& each) { return each.progress.has_valid_nll(); });
+    if (validated != list.end()) {
+      if (const auto* best = BestOf(list, validated->progress.valid_fingerprint())) return *best;
+    }
+    throw UserError(
+        "no checkpoint of {} has been validated, so none is the best; use --checkpoint=last",
+        choice.run.string());
+  }
+  int64_t step = -1;
+  const auto [end, error] = std::from_chars(which.data(), which.data() + which.size(), step);
+  for (const ListedCheckpoint& listed : list) {
+    if (end == which.data() + which.size() && listed.progress.step() == step) return listed;
+  }
+  throw UserError(
+      "--checkpoint cannot be \"{}\"; write best, last, or a step of which {} has a whole "
+      "checkpoint: {}",
+      which, choice.run.string(), StepsOf(list));
+}
+
+}  // namespace
+
+std::vector<ListedCheckpoint> ReadCheckpointList(const fs::path& run) {
+  std::map<fs::path, proto::Progress> read;
+  std::vector<ListedCheckpoint> list;
+  // A live run removes a checkpoint only after it has added a newer one.
+  for (bool changed = true; std::exchange(changed, false);) {
+    list.clear();
+    for (const fs::path& folder : ListCheckpoints(run)) {
+      try {
+        if (!read.contains(folder)) read.emplace(folder, ReadManifest(folder).progress());
+        list.push_back({folder, read[folder]});
+      } catch (const DamagedCheckpoint&) {
+        changed = changed || !fs::exists(fs::symlink_status(folder));
+      }
+    }
+  }
+  return list;
+}
+
+const ListedCheckpoint* BestOf(std::span<const ListedCheckpoint> list, uint64_t valid_fingerprint) {
+  const ListedCheckpoint* best = nullptr;
+  for (const ListedCheckpoint& listed : list) {
+    const proto::Progress& progress = listed.progress;
+    if (!progress.has_valid_nll() || !std::isfinite(progress.valid_nll())) continue;
+    if (progress.has_valid_fingerprint() && progress.valid_fingerprint() != valid_fingerprint)
+      continue;
+    if (best == nullptr || progress.valid_nll() <= best->progress.valid_nll()) best = &listed;
+  }
+  return best;
+}
+
+std::vector<fs::path> Surplus(std::span<const ListedCheckpoint> list, int keep) {
+  std::set<uint64_t> fingerprints;
+  for (const ListedCheckpoint& listed : list) {
+    if (listed.progress.has_valid_fingerprint())
+      fingerprints.insert(listed.progress.valid_fingerprint());
+  }
+  if (fingerprints.empty()) fingerprints.insert(0);
+  std::set<const ListedCheckpoint*> best;
+  for (const uint64_t fingerprint : fingerprints) best.insert(BestOf(list, fingerprint));
+
+  std::vector<fs::path> surplus;
+  int periodic = 0;
+  for (int age = 0; age < std::ssize(list); ++age) {
+    const ListedCheckpoint& listed = list[age];
+    const bool in_series = listed.progress.periodic() && ++periodic <= keep;
+    if (!in_series && age >= std::min(keep, 2) && !best.contains(&listed))
+      surplus.push_back(listed.folder);
+  }
+  return surplus;
+}
+
+std::vector<fs::path> Choose(const CheckpointChoice& choice, std::span<const fs::path> damaged) {
+  const std::vector<fs::path> all = ListCheckpoints(choice.run);
+  if (all.empty()) RefuseEmpty(choice.run);
+  if (choice.falls_back()) {
+    for (const fs::path& folder : all) {
+      if (std::ranges::find(damaged, folder) == damaged.end()) return {folder};
+    }
+    return {};
+  }
+  if (choice.average < 1) throw UserError("--average must be at least 1");
+  const std::vector<ListedCheckpoint> list = ReadCheckpointList(choice.run);
+  const ListedCheckpoint& end = Named(choice, list);
+  std::vector<fs::path> chosen = {end.folder};
+  for (const ListedCheckpoint& listed : std::span(list).subspan(&end - list.data() + 1)) {
+    if (listed.progress.periodic() && std::ssize(chosen) < choice.average)
+      chosen.push_back(listed.folder);
+  }
+  if (std::ssize(chosen) == choice.average) return chosen;
+  throw UserError(
+      "--average={}, but up to step {}, {} holds {} checkpoint(s) to average. Only periodic ones "
+      "count, and train.keep_checkpoints sets how many of those a run keeps",
+      choice.average, end.progress.step(), choice.run.string(), chosen.size());
+}
+
+}  // namespace deeppipe
