@@ -22,37 +22,17 @@
 DEEPPIPE=${DEEPPIPE:-deeppipe}
 CONFIG=${CONFIG:-config.txtpb}
 DATA=${DATA:-data}
-RUN=${RUN:-run}
+# Each task of an array needs a folder of its own.
+RUN=${RUN:-run}${SLURM_ARRAY_TASK_ID:+-$SLURM_ARRAY_TASK_ID}
+# How often the job comes back after a failure, provided that it gets further each time.
+MAX_FAILURES=${MAX_FAILURES:-20}
 # module load openmpi cuda nccl
 # ---- Nothing below needs editing. ----
 
-device=cpu
-[[ -z ${SLURM_JOB_GPUS:-} ]] || device=cuda
+# SLURM runs a copy of this script, so train_job.sh is looked for beside the program too.
+prefix=$(dirname "$(realpath "$(command -v "$DEEPPIPE")")")/..
+# shellcheck source=launch/train_job.sh
+PATH=$(dirname "$0"):$prefix/share/deeppipe/slurm:$prefix/launch:launch:. source train_job.sh || exit 2
 
-warned=false
-trap 'warned=true; kill -USR1 "$launcher" 2>/dev/null' USR1
-# SLURM sends SIGTERM to the ranks itself, and this script must outlive their save.
-trap : TERM
-# srun kills the other ranks after any status but 0, so a clean stop's status goes by a file.
-status_file=$(mktemp "$PWD/.deeppipe-status.XXXXXX")
-trap 'rm -f "$status_file"' EXIT
-# shellcheck disable=SC2016
-rank='trap : USR1 TERM; "$@"; status=$?
-  ((status == 75)) || exit $status
-  ((SLURM_PROCID > 0)) || echo $status >"$0" || exit $status'
-srun --mpi=pmix --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit \
-  bash -c "$rank" "$status_file" \
-  "$DEEPPIPE" train --config="$CONFIG" --data="$DATA" --out="$RUN" runtime.device=$device "$@" &
-launcher=$!
-# A trapped signal ends a wait early.
-while kill -0 $launcher 2>/dev/null; do wait $launcher; done
-wait $launcher
-status=$?
-[[ ! -s $status_file ]] || status=$(<"$status_file")
-
-# A job that was cancelled or pre-empted is no longer RUNNING, and is SLURM's to requeue or not.
-if ((status == 75)) || { $warned && ((status != 0 && status != 2)); }; then
-  [[ $(squeue --noheader --job="$SLURM_JOB_ID" --format=%T) != RUNNING ]] ||
-    scontrol requeue "$SLURM_JOB_ID"
-fi
-exit "$status"
+train_and_requeue srun --mpi=pmix --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit \
+  -- "$@"

@@ -3,13 +3,15 @@
 import contextlib
 import os
 import re
+import shlex
+import shutil
 import signal
 import subprocess
 import unittest
 from pathlib import Path
 
-from cluster_case import RunTest
-from harness import wait_until
+from cluster_case import RunTest, ranks_of
+from harness import DEEPPIPE, wait_until
 from slurm import output, running_slurm
 
 LAUNCH = Path(__file__).parents[2] / "launch"
@@ -104,9 +106,58 @@ class SlurmTest(RunTest):
         self.submit("train_srun.sbatch", "--export=ALL,CUDA_VISIBLE_DEVICES=", "--cpus-per-task=1")
         self.expect_end("FAILED", restarts=0)
         self.assertEqual(self.field("NumTasks"), "8")
-        self.assertEqual(
-            self.log.read_text().count("runtime.device=cuda, but"), 1, self.log.read_text()
+        self.assertEqual(self.log.read_text().count("SLURM gave"), 1, self.log.read_text())
+
+    def test_without_gres_the_configs_device_holds(self) -> None:
+        (self.folder / "config.txtpb").write_text('runtime { device: "cuda" }')
+        self.submit("train_mpirun.sbatch", *ON_CPUS, "--export=ALL,CUDA_VISIBLE_DEVICES=")
+        self.expect_end("FAILED", restarts=0)
+        self.assertIn("runtime.device=cuda, but", self.log.read_text())
+
+    def test_each_task_of_an_array_requeues_past_a_filter_and_a_busy_controller(self) -> None:
+        busy = self.folder / "squeue"
+        real = shutil.which("squeue")
+        busy.write_text(
+            f'#!/bin/sh\nmkdir "$0.$SLURM_JOB_ID" 2>/dev/null || exec {real} "$@"\nexit 1\n'
         )
+        busy.chmod(0o755)
+        variables = f"--export=ALL,SQUEUE_PARTITION=other,PATH={self.folder}:{os.environ['PATH']}"
+        small = ("--nodes=1", "--ntasks-per-node=1", "--mem=500")
+        self.submit("train_srun.sbatch", *ON_CPUS, *small, "--array=0-1", variables)
+        runs = ("run-0", "run-1")
+        wait_until(lambda: all(self.lines(run) for run in runs), "both tasks")
+        output("scancel", "--batch", "--signal=USR1", self.job)
+        wait_until(lambda: self.log.read_text().count("stopped at") == 2, "both stops")
+        self.set_steps(max(len(self.lines(run)) for run in runs) + 1)
+        array = self.job
+        for task in (0, 1):
+            self.job = f"{array}_{task}"
+            self.expect_end("COMPLETED", restarts=1)
+
+    def test_a_dead_rank_is_requeued_up_to_the_limit(self) -> None:
+        self.submit("train_srun.sbatch", *ON_CPUS, "--export=ALL,MAX_FAILURES=1")
+        log = self.out / "logs/rank-3.log"
+        for tries in (1, 2):
+            self.wait_for_steps(3, self.alive)
+            pids = re.findall(r"is process (\d+)", log.read_text())
+            os.kill(int(pids[tries - 1]), signal.SIGKILL)
+            wait_until(lambda: not ranks_of(self.out), "the ranks to end")
+        self.expect_end("FAILED", restarts=1)
+        self.assertIn("already come back from 1 failure", self.log.read_text())
+
+    def test_commands_run_in_an_interactive_step(self) -> None:
+        self.set_steps(1)
+        commands = (
+            ["--version"],
+            ["prepare", "--train=train", "--langs=de-en", "--out=new"],
+            self.training("run"),
+        )
+        shell = " && ".join(shlex.join([DEEPPIPE, *words]) for words in commands)
+        srun = shlex.join(["srun", "--ntasks=4", "--pty", "bash", "-c", shell])
+        subprocess.run(
+            ["script", "-qec", srun, "log"], cwd=self.folder, timeout=120, stdout=subprocess.DEVNULL
+        )
+        self.assertEqual(self.steps_done(), 1, self.log.read_text())
 
     def test_ranks_use_only_the_cores_that_slurm_gave(self) -> None:
         self.set_steps(1)
