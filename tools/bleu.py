@@ -5,8 +5,10 @@ lower-cased, and then normalised and tokenised as Moses does. The two are not co
 """
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
+from bleu_metric import bleu_metric
 from sacrebleu.metrics.bleu import BLEU
 from sacremoses import MosesPunctNormalizer, MosesTokenizer
 from text_files import read_lines
@@ -26,10 +28,12 @@ def main() -> None:
     def moses(lines: list[str]) -> list[str]:
         return [tokenizer.tokenize(normalizer.normalize(s.lower()), return_str=True) for s in lines]
 
-    for name, metric, convert in (
-        ("Cased", BLEU(), list),
-        ("Tokenised and lower-cased", BLEU(tokenize="none", force=True), moses),
-    ):
+    cased = bleu_metric(options.lang)
+    metrics: list[tuple[str, BLEU, Callable[[list[str]], list[str]]]] = [("Cased", cased, list)]
+    # Moses splits at spaces, as 13a does, so it suits only the languages that 13a suits.
+    if cased.tokenizer_signature == "13a":
+        metrics.append(("Tokenised and lower-cased", BLEU(tokenize="none", force=True), moses))
+    for name, metric, convert in metrics:
         score = metric.corpus_score(convert(output), [convert(reference)]).score
         print(f"{name}: {score:.2f}  {metric.get_signature()}")
 

@@ -12,7 +12,7 @@ import subprocess
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import sacrebleu
+from bleu_metric import bleu_metric
 from text_files import read_lines
 
 from experiments.points import SHALLOW, ExperimentError, Settings, overrides
@@ -101,7 +101,7 @@ class Runner:
             if result.returncode != 0:
                 raise ExperimentError(f"{folder} failed to translate:\n{result.stderr}")
             output = result.stdout.split("\n")[:-1]
-            scores.append(sacrebleu.corpus_bleu(output, [read_lines(reference)]).score)
+            scores.append(bleu_metric(to).corpus_score(output, [read_lines(reference)]).score)
         return round(statistics.mean(scores), 2) if scores else None
 
     def phases(self, folder: Path, settings: Settings) -> list[tuple[Path, Settings]]:
