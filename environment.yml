@@ -3,18 +3,18 @@ name: deeppipe
 channels: [conda-forge]
 dependencies:
   - binutils
-  - gcc=12
-  - gxx=12
+  - gcc
+  - gxx
   - conda-gcc-specs
   - cmake
   - ninja
   - pkg-config
   - python
-  - openmpi=4.1
-  - libprotobuf=3.21
+  - openmpi
+  - libprotobuf
   - gflags
-  - glog=0.6
-  - fmt=9
+  - glog
+  - fmt
   - libhwy
   - onednn
   - libsentencepiece

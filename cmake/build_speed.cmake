@@ -44,7 +44,7 @@ endfunction()
 
 set(common_headers
   <algorithm> <array> <chrono> <filesystem> <functional> <map> <memory> <optional> <set> <span>
-  <string> <vector> <fmt/core.h> <google/protobuf/message.h>
+  <string> <vector> <fmt/format.h> <google/protobuf/message.h>
   <google/protobuf/generated_message_reflection.h> <google/protobuf/repeated_field.h>)
 share_headers(product_headers
   "^deeppipe_(proto|runtime|data|model|parallel|store|engine|infer|train|study|launch)$"

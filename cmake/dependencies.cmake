@@ -11,16 +11,42 @@ endif()
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
-find_package(Protobuf REQUIRED)
+# From version 22 on, protobuf needs Abseil, which only its own package file brings in.
+set(protobuf_MODULE_COMPATIBLE ON CACHE BOOL "" FORCE)
+find_package(Protobuf CONFIG QUIET)
+if(NOT Protobuf_FOUND)
+  find_package(Protobuf 3.21 REQUIRED)
+endif()
 find_package(ZLIB REQUIRED)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(gflags REQUIRED IMPORTED_TARGET gflags)
-pkg_check_modules(glog REQUIRED IMPORTED_TARGET libglog)
+# Debian's package file for glog needs libunwind's headers, and conda-forge has no libglog.pc.
+pkg_check_modules(libglog IMPORTED_TARGET GLOBAL libglog)
+if(libglog_FOUND)
+  add_library(glog::glog ALIAS PkgConfig::libglog)
+  set(glog_VERSION ${libglog_VERSION})
+else()
+  find_package(glog REQUIRED)
+endif()
 pkg_check_modules(hwy REQUIRED IMPORTED_TARGET libhwy)
 pkg_check_modules(sentencepiece REQUIRED IMPORTED_TARGET sentencepiece)
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
+
+# The oldest versions that have been tried are Debian 12's.
+function(require_version name found least)
+  if(found VERSION_LESS least)
+    message(FATAL_ERROR "deeppipe needs ${name} ${least} or later, and this system has ${found}. "
+                        "docs/install.md shows how to get newer libraries from conda-forge.")
+  endif()
+endfunction()
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  require_version(GCC ${CMAKE_CXX_COMPILER_VERSION} 12)
+endif()
+require_version(glog ${glog_VERSION} 0.6)
+require_version(fmt ${fmt_VERSION} 9)
+require_version(Highway ${hwy_VERSION} 1.0.3)
 
 # oneDNN's own package file asks for OpenCL, which only its GPU engine uses.
 find_library(DNNL_LIBRARY dnnl REQUIRED)
@@ -31,9 +57,9 @@ find_path(RANDOM123_INCLUDE_DIR Random123/philox.h PATHS ${CMAKE_CURRENT_LIST_DI
 # shared libraries crashes before main. So ours is linked statically, whole so that none of its
 # symbols resolves to the other copy, and hidden from that copy. Where there is no static protobuf,
 # as in conda-forge, SentencePiece must have been built against the shared one.
-get_filename_component(protobuf_folder ${Protobuf_LIBRARY} DIRECTORY)
+get_filename_component(protobuf_folder "${Protobuf_LIBRARY}" DIRECTORY)
 add_library(private_protobuf INTERFACE)
-if(EXISTS ${protobuf_folder}/libprotobuf.a)
+if(NOT TARGET absl::base AND EXISTS ${protobuf_folder}/libprotobuf.a)
   target_include_directories(private_protobuf SYSTEM INTERFACE ${Protobuf_INCLUDE_DIRS})
   target_link_options(private_protobuf INTERFACE
     "LINKER:--whole-archive,${protobuf_folder}/libprotobuf.a,--no-whole-archive"

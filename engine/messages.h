@@ -1,7 +1,7 @@
 // Prints lines for the person who runs a job. Only rank 0 prints them, so each appears once.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <glog/logging.h>
 
 #include <string>

@@ -1,6 +1,6 @@
 #include "infer/scoring.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <memory>

@@ -1,6 +1,6 @@
 #include "launch/key_list.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <glog/logging.h>
 #include <google/protobuf/descriptor.pb.h>
 #include <google/protobuf/text_format.h>

@@ -1,5 +1,5 @@
 // Picks the command, runs it, and turns errors into one message and an exit status.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <glog/logging.h>
 #include <sys/resource.h>
 

@@ -1,6 +1,6 @@
 #include "launch/version.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <mpi.h>
 #include <oneapi/dnnl/dnnl.h>
 

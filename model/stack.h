@@ -1,7 +1,7 @@
 // Names the places in a model: its two stacks, their depths, and one layer or a range of layers.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdint>
 #include <string>

@@ -1,7 +1,7 @@
 // The one error type for a user's mistake.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <stdexcept>
 #include <utility>

@@ -1,6 +1,6 @@
 #include "runtime/timed_backend.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <functional>

@@ -1,6 +1,6 @@
 #include "data/prepare/pair_report.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 

@@ -1,6 +1,6 @@
 #include "data/prepare/vocabulary_trainer.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sentencepiece_trainer.h>
 
 #include <algorithm>

@@ -1,5 +1,5 @@
 // `deeppipe doctor`: checks MPI, the devices and the links, and says how to fix what it finds.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>

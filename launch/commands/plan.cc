@@ -1,5 +1,5 @@
 // `deeppipe plan`: will it fit, and how fast?
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <limits>
 

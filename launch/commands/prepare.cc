@@ -1,7 +1,7 @@
 // `deeppipe prepare`: raw text in, a prepared corpus out.
 #include "data/prepare/prepare.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "launch/command.h"
 #include "launch/flags.h"

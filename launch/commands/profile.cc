@@ -1,5 +1,5 @@
 // `deeppipe profile`: measures these machines, and writes a cluster file.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "engine/input.h"
 #include "engine/planning/costs.h"

@@ -1,5 +1,5 @@
 // `deeppipe simulate`: a schedule on abstract costs.
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 

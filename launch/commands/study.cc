@@ -1,7 +1,7 @@
 // `deeppipe study`: sweeps depth and layouts, by simulation and by running them.
 #include "study/sweep/study.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <charconv>
 

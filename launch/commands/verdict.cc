@@ -1,5 +1,5 @@
 // `deeppipe verdict`
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <chrono>

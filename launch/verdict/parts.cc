@@ -1,6 +1,6 @@
 #include "launch/verdict/parts.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

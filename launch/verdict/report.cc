@@ -1,6 +1,6 @@
 #include "launch/verdict/report.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

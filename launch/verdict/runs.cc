@@ -1,6 +1,6 @@
 #include "launch/verdict/runs.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

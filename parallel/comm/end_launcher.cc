@@ -1,6 +1,6 @@
 #include "parallel/comm/end_launcher.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <chrono>

@@ -1,6 +1,6 @@
 #include "parallel/comm/gpu_choice.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <iterator>

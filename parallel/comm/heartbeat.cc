@@ -1,6 +1,6 @@
 #include "parallel/comm/heartbeat.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <chrono>

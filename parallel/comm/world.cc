@@ -1,6 +1,6 @@
 #include "parallel/comm/world.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <glog/logging.h>
 #include <mpi.h>
 #include <unistd.h>

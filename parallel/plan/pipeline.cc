@@ -1,6 +1,6 @@
 #include "parallel/plan/pipeline.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <span>
 

@@ -1,5 +1,5 @@
 // The validator's checks of stages and of compute.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

@@ -1,5 +1,5 @@
 // The validator's checks of transfers and slots.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <map>
 #include <set>

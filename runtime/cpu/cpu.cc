@@ -1,6 +1,6 @@
 #include "runtime/cpu/cpu.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <glog/logging.h>
 #include <hwy/targets.h>
 

@@ -1,6 +1,6 @@
 #include "runtime/cuda/check.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <stdexcept>
 

@@ -2,7 +2,7 @@
 // result^T = right^T left^T: its A is our right, and its B our left.
 #include "runtime/cuda/gemm.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <bit>
 #include <compare>

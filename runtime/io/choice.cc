@@ -1,6 +1,6 @@
 #include "runtime/io/choice.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <glog/logging.h>
 
 #include <cctype>

@@ -1,7 +1,7 @@
 // Writes to standard error. A closed pipe or a full disk there loses the text, and nothing else.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdio>
 #include <string>

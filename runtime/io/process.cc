@@ -1,7 +1,7 @@
 #include "runtime/io/process.h"
 
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sched.h>
 #include <spawn.h>
 #include <sys/mman.h>

@@ -1,8 +1,9 @@
 #include "runtime/io/text_proto.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <google/protobuf/io/tokenizer.h>
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
+#include <google/protobuf/stubs/common.h>
 #include <google/protobuf/text_format.h>
 
 #include <algorithm>
@@ -29,7 +30,11 @@ constexpr int64_t kMaxTextBytes = int64_t{256} << 20;
 constexpr size_t kMaxQuotedBytes = 300;
 
 struct FirstError : pb::io::ErrorCollector {
+#if GOOGLE_PROTOBUF_VERSION >= 4022000
+  void RecordError(int at_line, pb::io::ColumnNumber /*column*/, absl::string_view text) override {
+#else
   void AddError(int at_line, pb::io::ColumnNumber /*column*/, const std::string& text) override {
+#endif
     if (!message.empty()) return;
     line = at_line + 1;
     message = text.substr(0, kMaxQuotedBytes);
@@ -42,7 +47,7 @@ void ListKeys(const pb::Descriptor& type, const std::string& prefix, bool with_s
               std::vector<std::string>& keys) {
   for (int i = 0; i < type.field_count(); ++i) {
     const pb::FieldDescriptor& field = *type.field(i);
-    const std::string key = prefix + field.name();
+    const std::string key = prefix + std::string(field.name());
     if (field.message_type() == nullptr || with_sections) keys.push_back(key);
     if (field.message_type() != nullptr) {
       ListKeys(*field.message_type(), key + ".", with_sections, keys);
@@ -65,7 +70,8 @@ std::optional<std::string> PathTo(const pb::Descriptor& type, const std::string&
   if (type.full_name() == section_type) return "";
   for (int i = 0; i < type.field_count(); ++i) {
     if (const pb::Descriptor* child = type.field(i)->message_type()) {
-      if (auto path = PathTo(*child, section_type)) return type.field(i)->name() + "." + *path;
+      if (auto path = PathTo(*child, section_type))
+        return fmt::format("{}.{}", type.field(i)->name(), *path);
     }
   }
   return std::nullopt;
@@ -142,7 +148,8 @@ void CheckRules(const pb::Message& message, const std::string& prefix, const std
       if (field->message_type() != nullptr) {
         CheckRules(index < 0 ? access.GetMessage(message, field)
                              : access.GetRepeatedMessage(message, field, index),
-                   prefix + field->name() + ".", origin, *places.GetTreeForNested(field, index));
+                   fmt::format("{}{}.", prefix, field->name()), origin,
+                   *places.GetTreeForNested(field, index));
       } else if (const auto violation = Violation(message, *field, index)) {
         // A list in brackets has one place for all its values.
         const int line = std::max(places.GetLocation(field, index).line,
@@ -215,8 +222,9 @@ void SetField(pb::Message& message, const pb::FieldDescriptor& field, std::strin
   FirstError ignored;
   pb::TextFormat::Parser parser;
   parser.RecordErrorsTo(&ignored);
-  if (field.is_repeated() ? parser.MergeFromString(field.name() + ":" + value, &message)
-                          : parser.ParseFieldValueFromString(value, &field, &message)) {
+  if (field.is_repeated()
+          ? parser.MergeFromString(fmt::format("{}:{}", field.name(), value), &message)
+          : parser.ParseFieldValueFromString(value, &field, &message)) {
     return;
   }
   if (field.cpp_type() != pb::FieldDescriptor::CPPTYPE_STRING || field.is_repeated()) {

@@ -1,6 +1,6 @@
 #include "study/forecast/forecast_report.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>

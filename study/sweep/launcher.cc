@@ -1,6 +1,6 @@
 #include "study/sweep/launcher.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

@@ -1,7 +1,7 @@
 // Runs plans on threads, over a transport that is as unhelpful as the contract allows.
 #include "parallel/executor.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 #include <chrono>

@@ -1,5 +1,5 @@
 // Schedules, the search, the validator and plan files.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 #include <nlohmann/json.hpp>

@@ -2,7 +2,7 @@
 //
 //   build/tools/microbench [--bf16] [HIDDEN FFN HEADS]
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <chrono>

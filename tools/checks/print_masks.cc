@@ -1,7 +1,7 @@
 // Prints what an encoder-only model is fed, so that tools/checks/compare.py can hide the same
 // tokens. Each line is one step, in JSON: for each sentence, its input ids and its targets, -1 for
 // none. Usage: print_masks DATA key=value...
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <glog/logging.h>
 
 #include <nlohmann/json.hpp>

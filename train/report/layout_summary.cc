@@ -1,6 +1,6 @@
 #include "train/report/layout_summary.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

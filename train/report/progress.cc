@@ -1,6 +1,5 @@
 #include "train/report/progress.h"
 
-#include <fmt/core.h>
 #include <fmt/format.h>
 #include <unistd.h>
 

@@ -1,6 +1,6 @@
 #include "train/report/rank_log.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <glog/logging.h>
 #include <unistd.h>
 
@@ -12,7 +12,8 @@ void OpenRankLog(const World& world, const std::filesystem::path& run) {
   std::filesystem::create_directory(run / "logs", error);
   if (error) return;
   const std::string file = run / "logs" / fmt::format("rank-{}.log", world.rank());
-  for (int severity = 0; severity < google::NUM_SEVERITIES; ++severity) {
+  for (const auto severity :
+       {google::GLOG_INFO, google::GLOG_WARNING, google::GLOG_ERROR, google::GLOG_FATAL}) {
     google::SetLogDestination(severity, severity == google::GLOG_INFO ? file.c_str() : "");
     google::SetLogSymlink(severity, "");
   }

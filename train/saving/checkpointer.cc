@@ -1,6 +1,6 @@
 #include "train/saving/checkpointer.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <chrono>

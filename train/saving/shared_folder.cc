@@ -1,6 +1,6 @@
 #include "train/saving/shared_folder.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>

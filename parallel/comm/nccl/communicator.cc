@@ -1,6 +1,6 @@
 #include "parallel/comm/nccl/communicator.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdlib>
 #include <cstring>

@@ -1,5 +1,5 @@
 // Moves messages from device to device on a stream of their own, tied to compute by events.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <glog/logging.h>
 
 #include <algorithm>

@@ -1,6 +1,6 @@
 // A strict double of the CUDA runtime. It has eight GPUs, and honours CUDA_VISIBLE_DEVICES.
 #include <cuda_runtime_api.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <atomic>
 #include <chrono>

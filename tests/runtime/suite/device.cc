@@ -1,6 +1,6 @@
 #include "tests/runtime/suite/device.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <utility>
 

@@ -1,7 +1,7 @@
 // The shapes that operations are tested on, and a check of each against its reference.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <gtest/gtest.h>
 
 #include <memory>
