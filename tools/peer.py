@@ -52,6 +52,7 @@ class Shape:
     attention_dropout: float = 0.0
     share_embeddings: bool = True
     eos_id: int = 2
+    longest_side: int = 0  # Of the training examples.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,6 +194,7 @@ class Peer(nn.Module):
 def load(folder: Path) -> Peer:
     """The model that `deeppipe export` wrote to `folder`, with dropout off until `.train()`."""
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-    peer = Peer(Shape(**{field.name: config[field.name] for field in dataclasses.fields(Shape)}))
+    keys = {field.name for field in dataclasses.fields(Shape)}
+    peer = Peer(Shape(**{key: value for key, value in config.items() if key in keys}))
     peer.load_state_dict(load_file(folder / "model.safetensors"), strict=True)
     return peer.eval()

@@ -15,7 +15,7 @@ from harness import DEEPPIPE, PATIENCE_SECONDS, Case
 SCRIPT = Path("tools/experiment.py").resolve()
 SHRINK = {
     r"layers = \[.*\]": "layers = [1, 2]",
-    r"layers = 12\b": "layers = 1",
+    r"layers = 6\b": "layers = 1",
     r"layers = \d\d+": "layers = 2",
     r"seed = \[.*?\]": "seed = 1",
     r"lr = \[.*?\]": "lr = 1e-3",

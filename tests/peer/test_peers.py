@@ -13,7 +13,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from toy_corpus import toy_pairs
 
 # Half trained, so that outputs differ in length and are often wrong.
-TRAINING = ["train.steps=120", "train.microbatches=2", "optimizer.lr=0.005", "runtime.threads=1"]
+TRAINING = [
+    "train.steps=300",
+    "train.microbatches=2",
+    "optimizer.warmup_steps=100",
+    "runtime.threads=1",
+]
 
 
 class PeerTest(Case):

@@ -60,7 +60,7 @@ def translate(model: peer.Peer, vocabulary: Any, lines: list[str], batch: int) -
     output: dict[int, str] = {}
     for first in range(0, len(order), batch):
         chosen = order[first : first + batch]
-        limits = [2 * len(sources[i]) + 10 for i in chosen]
+        limits = [max(2 * len(sources[i]) + 10, 2 * model.shape.longest_side) for i in chosen]
         results = greedy(model, [sources[i] for i in chosen], limits)
         output.update(zip(chosen, vocabulary.decode(results), strict=True))
     return [" ".join(output[i].split()) for i in range(len(lines))]
