@@ -52,6 +52,15 @@ std::string Vocabulary::Decode(std::span<const int32_t> ids) const {
 }
 
 int Vocabulary::pieces() const { return processor_->GetPieceSize(); }
+
+bool Vocabulary::HasTags() const {
+  for (int id = 0; id < pieces(); ++id) {
+    const std::string_view piece = processor_->IdToPiece(id);
+    if (piece.size() > 4 && piece.starts_with("<2") && piece.ends_with('>')) return true;
+  }
+  return false;
+}
+
 bool Vocabulary::IsUnknown(int32_t id) const { return processor_->IsUnknown(id); }
 bool Vocabulary::IsByte(int32_t id) const { return processor_->IsByte(id); }
 

@@ -35,6 +35,8 @@ class Vocabulary {
   std::string Decode(std::span<const int32_t> ids) const;
 
   int pieces() const;
+  // Whether a piece is a language's tag, as "<2de>" is.
+  bool HasTags() const;
   bool IsUnknown(int32_t id) const;
   bool IsByte(int32_t id) const;
   // False for a special id, and for a piece that is only a space or a control character.

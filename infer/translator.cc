@@ -109,7 +109,6 @@ class Translator {
 
   // A model drops most of a source that is far longer than any that it has learnt from.
   void AddPrompts(const std::string& line, std::vector<Prompt>& prompts) const {
-    constexpr int kNeverSplit = 100;
     const int frame = tag_ ? 2 : 1;
     const auto add = [&](const std::vector<int32_t>& pieces) {
       if (std::ssize(pieces) + frame > capacity_) {
@@ -123,8 +122,7 @@ class Translator {
     };
     if (line.empty()) return;
     const std::vector<int32_t> whole = vocabulary_.Encode(line);
-    if (std::ssize(whole) + frame <= std::min(std::max(learnt_ * 3 / 2, kNeverSplit), capacity_))
-      return add(whole);
+    if (std::ssize(whole) + frame <= std::min(learnt_ * 3 / 2, capacity_)) return add(whole);
     const auto fits = [&](std::string_view passage) {
       return std::ssize(vocabulary_.Encode(passage)) + frame <= std::min(learnt_, capacity_);
     };

@@ -2,13 +2,16 @@
 
 #include <unistd.h>
 
+#include <fstream>
+#include <string>
+
 #include "runtime/error.h"
 
 namespace deeppipe {
 
 namespace fs = std::filesystem;
 
-void CheckOutputFile(const fs::path& path, std::string_view flag,
+void CheckOutputFile(const fs::path& path, std::string_view flag, std::string_view mark,
                      std::initializer_list<fs::path> inputs) {
   if (path.empty()) return;
   std::error_code absent;
@@ -25,6 +28,14 @@ void CheckOutputFile(const fs::path& path, std::string_view flag,
     throw UserError("{}={} would overwrite a file that this command reads; choose another name",
                     flag, path.string());
   }
+  if (!fs::exists(path, absent) || fs::is_empty(path, absent)) return;
+  std::string start(256, '\0');
+  std::ifstream(path).read(start.data(), std::ssize(start));
+  if (start.find(mark) != std::string::npos) return;
+  throw UserError(
+      "{}={} was not written by this flag, and would be lost; move it, or choose "
+      "another name",
+      flag, path.string());
 }
 
 }  // namespace deeppipe

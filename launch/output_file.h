@@ -8,8 +8,10 @@
 namespace deeppipe {
 
 // Throws UserError if `path`, the value of `flag`, cannot be written or is one of the command's
-// `inputs`. An empty path passes.
+// `inputs`. A file that is already there must be empty, or have near its start the `mark` by which
+// this kind of output is known. An empty path passes.
 void CheckOutputFile(const std::filesystem::path& path, std::string_view flag,
+                     std::string_view mark,
                      std::initializer_list<std::filesystem::path> inputs = {});
 
 }  // namespace deeppipe

@@ -1,5 +1,7 @@
 #include "launch/stop_signals.h"
 
+#include <fcntl.h>
+#include <poll.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -27,20 +29,37 @@ bool IsSecondInterrupt() {
   return !interrupted_at.compare_exchange_strong(first, now) && now - first > kEchoMilliseconds;
 }
 
+// A log that nobody reads would hold up the save. A write that is blocked starts again when the
+// handler returns, and then finds the new file.
+void DropBlockedLog() {
+  pollfd log = {.fd = STDERR_FILENO, .events = POLLOUT, .revents = 0};
+  constexpr int kPatienceMilliseconds = 200;
+  if (poll(&log, 1, kPatienceMilliseconds) != 0) return;
+  const int nowhere = open("/dev/null", O_WRONLY | O_CLOEXEC);
+  dup2(nowhere, STDERR_FILENO);
+  close(nowhere);
+}
+
 // A step may outlast the user's patience, or the moment that mpirun grants after Ctrl-C.
-void RequestStop(int signal) {
-  if (signal == SIGINT && IsSecondInterrupt()) {
-    std::signal(SIGINT, SIG_DFL);
-    raise(SIGINT);
-  }
-  if (signalled.exchange(true) || !announces || (signal != SIGINT && signal != SIGTERM)) return;
+void Announce(int signal) {
+  if (!announces || (signal != SIGINT && signal != SIGTERM)) return;
   const std::string_view note =
       signal == SIGINT
           ? "\ndeeppipe: stopping after this step. Ctrl-C again loses the unsaved steps\n"
           : "\ndeeppipe: stopping after this step. If the launcher does not wait, the unsaved "
             "steps are lost; SIGUSR1 has no such limit\n";
-  const int error = errno;
   std::ignore = write(STDERR_FILENO, note.data(), note.size());
+}
+
+void RequestStop(int signal) {
+  if (signal == SIGINT && IsSecondInterrupt()) {
+    std::signal(SIGINT, SIG_DFL);
+    raise(SIGINT);
+  }
+  const int error = errno;
+  const bool first = !signalled.exchange(true);
+  DropBlockedLog();
+  if (first) Announce(signal);
   errno = error;
 }
 

@@ -76,6 +76,8 @@ train_and_requeue() {
   status=$?
   [[ ! -s $status_file ]] || status=$(<"$status_file")
 
+  # Without a checkpoint, a job would come back to its first step for ever.
+  compgen -G "$RUN/checkpoints/step-*" >/dev/null || warned=false
   if ((status != 0 && status != 2)) && { ((status == 75)) || $warned || deserves_another_try; }; then
     requeue
   fi

@@ -123,6 +123,12 @@ void SetAside(const fs::path& checkpoint) {
 
 // Renamed first, so that a crash cannot leave part of a checkpoint under a finished one's name.
 void RemoveCheckpoint(const fs::path& checkpoint) {
+  const std::regex own(R"(\..*|manifest\.bin|shard-\d+\.bin)");
+  for (const fs::path& file : fs::directory_iterator(checkpoint)) {
+    if (std::regex_match(file.filename().string(), own)) continue;
+    throw fs::filesystem_error("it holds a file that is not its own", file,
+                               std::make_error_code(std::errc::directory_not_empty));
+  }
   const fs::path doomed = checkpoint.string() + ".partial";
   fs::rename(checkpoint, doomed);
   fs::remove_all(doomed);

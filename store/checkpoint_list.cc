@@ -61,6 +61,18 @@ const ListedCheckpoint& Named(const CheckpointChoice& choice,
       which, choice.run.string(), StepsOf(list));
 }
 
+// A checkpoint whose manifest is damaged may be the very one that was asked for.
+void RefuseUnlisted(std::span<const fs::path> all, std::span<const ListedCheckpoint> list) {
+  std::set<fs::path> unlisted(all.begin(), all.end());
+  for (const ListedCheckpoint& listed : list) unlisted.erase(listed.folder);
+  for (const fs::path& folder : unlisted) {
+    if (!fs::exists(folder)) continue;
+    throw UserError(
+        "the manifest of {} is damaged; move that checkpoint out of the run, or name one step",
+        folder.string());
+  }
+}
+
 }  // namespace
 
 std::vector<ListedCheckpoint> ReadCheckpointList(const fs::path& run) {
@@ -93,22 +105,26 @@ const ListedCheckpoint* BestOf(std::span<const ListedCheckpoint> list, uint64_t 
   return best;
 }
 
-std::vector<fs::path> Surplus(std::span<const ListedCheckpoint> list, int keep) {
+std::vector<fs::path> Surplus(std::span<const ListedCheckpoint> list, int keep,
+                              int64_t sound_step) {
   std::set<uint64_t> fingerprints;
   for (const ListedCheckpoint& listed : list) {
     if (listed.progress.has_valid_fingerprint())
       fingerprints.insert(listed.progress.valid_fingerprint());
   }
   if (fingerprints.empty()) fingerprints.insert(0);
-  std::set<const ListedCheckpoint*> best;
-  for (const uint64_t fingerprint : fingerprints) best.insert(BestOf(list, fingerprint));
+  std::set<const ListedCheckpoint*> special;
+  for (const uint64_t fingerprint : fingerprints) special.insert(BestOf(list, fingerprint));
+  const auto sound =
+      std::ranges::find_if(list, [&](auto& each) { return each.progress.step() <= sound_step; });
+  if (sound != list.end()) special.insert(&*sound);
 
   std::vector<fs::path> surplus;
   int periodic = 0;
   for (int age = 0; age < std::ssize(list); ++age) {
     const ListedCheckpoint& listed = list[age];
     const bool in_series = listed.progress.periodic() && ++periodic <= keep;
-    if (!in_series && age >= std::min(keep, 2) && !best.contains(&listed))
+    if (!in_series && age >= std::min(keep, 2) && !special.contains(&listed))
       surplus.push_back(listed.folder);
   }
   return surplus;
@@ -128,9 +144,11 @@ std::vector<fs::path> Choose(const CheckpointChoice& choice, std::span<const fs:
   const ListedCheckpoint& end = Named(choice, list);
   std::vector<fs::path> chosen = {end.folder};
   for (const ListedCheckpoint& listed : std::span(list).subspan(&end - list.data() + 1)) {
-    if (listed.progress.periodic() && std::ssize(chosen) < choice.average)
+    const bool trained = listed.progress.step() > 0;
+    if (listed.progress.periodic() && trained && std::ssize(chosen) < choice.average)
       chosen.push_back(listed.folder);
   }
+  if (choice.which == "best" || choice.average > 1) RefuseUnlisted(all, list);
   if (std::ssize(chosen) == choice.average) return chosen;
   throw UserError(
       "--average={}, but up to step {}, {} holds {} checkpoint(s) to average. Only periodic ones "

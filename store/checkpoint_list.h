@@ -22,8 +22,10 @@ std::vector<ListedCheckpoint> ReadCheckpointList(const std::filesystem::path& ru
 const ListedCheckpoint* BestOf(std::span<const ListedCheckpoint> list, uint64_t valid_fingerprint);
 
 // Those that a run need not keep. It keeps `keep` periodic ones, the best on each validation text,
-// and the newest. If `keep` is over 1, the one before the newest stays too, to fall back on.
-std::vector<std::filesystem::path> Surplus(std::span<const ListedCheckpoint> list, int keep);
+// the newest, and the newest up to `sound_step`. If `keep` is over 1, the one before the newest
+// stays too, to fall back on.
+std::vector<std::filesystem::path> Surplus(std::span<const ListedCheckpoint> list, int keep,
+                                           int64_t sound_step);
 
 // The weights that a user asks for.
 struct CheckpointChoice {

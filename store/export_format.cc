@@ -127,6 +127,12 @@ void AddVocabulary(const std::filesystem::path& path, const Json& json, proto::M
   proto::CorpusInfo& corpus = *manifest.mutable_corpus();
   if (!corpus.has_eos_id()) corpus.set_eos_id(own.eos_id());
   if (!corpus.has_unk_id()) corpus.set_unk_id(own.unk_id());
+  if (corpus.parallel() && vocabulary.HasTags() && !json.contains("target_languages")) {
+    throw UserError(
+        "{} has languages' tags, but config.json lacks the key \"target_languages\". List each as "
+        "{{\"name\": \"de\", \"tag_id\": 3}}, or give [] if the model's sources had no tag",
+        path.string());
+  }
   // Only the end of sentence and the tags may come after the pieces.
   int size = std::max(vocabulary.pieces(), corpus.eos_id() == own.eos_id() ? own.vocab_size() : 0);
   for (const auto& language : corpus.target_languages())

@@ -41,9 +41,11 @@ bool HoldsRun(const fs::path& folder) {
 
 }  // namespace
 
+FileNames RunFolder::Files() { return {kConfig, "metrics.jsonl", "probes.jsonl"}; }
+
 RunFolder::RunFolder(fs::path path) : out_(std::move(path)) {
   if (HoldsRun(out_.path())) return;
-  FileNames names = {kConfig, "metrics.jsonl", "probes.jsonl"};
+  FileNames names = Files();
   for (const std::string& log : FilesMatching(out_.path() / "logs", R"(rank-\d+\.log)")) {
     // A link or a pipe is the user's way to send the log elsewhere.
     if (fs::is_regular_file(fs::symlink_status(out_.path() / "logs" / log)))

@@ -16,6 +16,9 @@ class RunFolder {
   // place of somebody else's.
   explicit RunFolder(std::filesystem::path path);
 
+  // The names of the files at the top of a run's folder.
+  static FileNames Files();
+
   // A hidden folder on the same disk. It must be empty again by StoreConfig.
   std::filesystem::path Draft() const { return out_.Draft(); }
   // Clears away what killed jobs have left, and sets the damaged checkpoints aside.

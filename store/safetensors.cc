@@ -83,9 +83,10 @@ bool IsCount(const nlohmann::json& value) {
 }  // namespace
 
 SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
-                                     std::span<const NamedShape> tensors)
+                                     std::span<const NamedShape> tensors, std::string_view content)
     : file_(path) {
   nlohmann::json header = {{"__metadata__", {{"format", "pt"}}}};
+  if (!content.empty()) header["__metadata__"]["content"] = content;
   int64_t offset = 0;
   for (const NamedShape& tensor : tensors) {
     const int64_t end = offset + tensor.size() * SizeOf(DType::kF32);

@@ -25,8 +25,9 @@ struct NamedShape {
 
 class SafetensorsWriter {
  public:
-  // Their values must then be appended in this order.
-  SafetensorsWriter(const std::filesystem::path& path, std::span<const NamedShape> tensors);
+  // Their values must then be appended in this order. `content` goes into the metadata, if given.
+  SafetensorsWriter(const std::filesystem::path& path, std::span<const NamedShape> tensors,
+                    std::string_view content = {});
 
   void Append(std::span<const std::byte> values) { file_.Write(values); }
   void Commit() { file_.Commit(); }

@@ -66,17 +66,18 @@ class SharingRunner final : public FeedRunner {
 
 }  // namespace
 
-Trainer::Trainer(Engine& engine, const proto::Config& config, Optimizer& optimizer,
-                 const Examples& examples, proto::Progress progress)
+Trainer::Trainer(Engine& engine, const TrainingInput& input, Optimizer& optimizer,
+                 proto::Progress progress)
     : rank_(engine.rank()),
       device_(engine.device()),
       stages_(engine.stages()),
-      config_(config),
+      config_(input.config),
       mode_(engine.job().plan.recompute() ? Mode::kRecompute : Mode::kTrain),
       own_peak_flops_(engine.peak_flops()),
       optimizer_(optimizer),
       progress_(std::move(progress)) {
-  const proto::TrainConfig& train = config.train();
+  const proto::TrainConfig& train = config_.train();
+  const Examples& examples = input.examples();
   rank_.world.Together(
       [&] {
         batcher_ = std::make_unique<Batcher>(
@@ -85,15 +86,11 @@ Trainer::Trainer(Engine& engine, const proto::Config& config, Optimizer& optimiz
         RequireMostFit(*batcher_, examples, train);
         // To count the steps is to pack every epoch, so only the schedule that needs it waits for
         // that.
-        estimates_total_ = train.has_epochs() && !NeedsTotalSteps(config.optimizer());
+        estimates_total_ = train.has_epochs() && !NeedsTotalSteps(config_.optimizer());
         first_epochs_ = batcher_->epochs_done();
-        if (estimates_total_) {
-          total_steps_ = first_step_ + (batcher_->cursor().epoch < train.epochs() ? 1 : 0);
-        } else {
-          total_steps_ = train.has_epochs() ? first_step_ + batcher_->StepsUntil(train.epochs())
-                                            : train.steps();
-        }
-        SetEnd(config.optimizer(), total_steps_, progress_);
+        total_steps_ = CountSteps();
+        SetSchedule(input.resumed.value_or(config_).optimizer(), config_.optimizer(), total_steps_,
+                    progress_);
         feeds_ = {engine.MakeFeed(engine.spec()), engine.MakeFeed(engine.spec())};
         Prefetch(progress_.step() + 1);
       },
@@ -106,11 +103,23 @@ Trainer::Trainer(Engine& engine, const proto::Config& config, Optimizer& optimiz
   metrics_.busy_seconds.resize(rank_.world.size());
 }
 
+int64_t Trainer::CountSteps() const {
+  const proto::TrainConfig& train = config_.train();
+  if (!train.has_epochs()) return train.steps();
+  if (estimates_total_) return first_step_ + (batcher_->cursor().epoch < train.epochs() ? 1 : 0);
+  const int64_t total = first_step_ + batcher_->StepsUntil(train.epochs());
+  if (train.skip_data_at() <= first_step_ || train.skip_data_at() > total) return total;
+  return std::max(total - train.skip_data_steps(), train.skip_data_at());
+}
+
 void Trainer::Prefetch(int64_t step) {
+  if (step == config_.train().skip_data_at()) {
+    for (int64_t i = 0; i < config_.train().skip_data_steps(); ++i) batcher_->Next();
+  }
   feeds_[step % 2]->Pack(batcher_->Next(), step);
   if (!estimates_total_ || step > total_steps_) return;
   const double done = batcher_->epochs_done();
-  const double left = static_cast<double>(config_.train().epochs()) - done;
+  const double left = std::max(0.0, static_cast<double>(config_.train().epochs()) - done);
   const double steps_per_epoch = static_cast<double>(step - first_step_) / (done - first_epochs_);
   total_steps_ = step + static_cast<int64_t>(std::ceil(left * steps_per_epoch));
 }

@@ -12,6 +12,7 @@
 #include "proto/checkpoint.pb.h"
 #include "train/optimizer/optimizer.h"
 #include "train/report/metrics.h"
+#include "train/training_input.h"
 
 namespace deeppipe {
 
@@ -34,8 +35,8 @@ struct StepHooks {
 class Trainer {
  public:
   // Starts at `progress`. The engine's weights and the optimizer's state must match that step.
-  Trainer(Engine& engine, const proto::Config& config, Optimizer& optimizer,
-          const Examples& examples, proto::Progress progress);
+  Trainer(Engine& engine, const TrainingInput& input, Optimizer& optimizer,
+          proto::Progress progress);
 
   // Returns the same on every rank, but for `step_seconds`.
   const StepMetrics& Step(const StepHooks& hooks);
@@ -55,6 +56,7 @@ class Trainer {
   const Executor& executor() const { return *executor_; }
 
  private:
+  int64_t CountSteps() const;
   void Prefetch(int64_t step);
   void Report(const Feed& feed, const ControlFlags& flags);
   void Summarise(const Feed& feed);

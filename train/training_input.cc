@@ -8,6 +8,23 @@
 namespace deeppipe {
 namespace {
 
+// The step is stored, so that repeating the command skips the data only once.
+void PlaceSkip(const StartingPoint& start, proto::TrainConfig& train) {
+  if (train.skip_data_steps() == 0) return;
+  const proto::Manifest& stored =
+      start.resumes ? start.stored->manifest() : proto::Manifest::default_instance();
+  const int64_t next = stored.progress().step() + 1;
+  if (!train.has_skip_data_at()) train.set_skip_data_at(next);
+  const proto::TrainConfig& before = stored.config().train();
+  const bool same = train.skip_data_at() == before.skip_data_at() &&
+                    train.skip_data_steps() == before.skip_data_steps();
+  if (same || train.skip_data_at() >= next) return;
+  throw UserError(
+      "train.skip_data_at is {}, but the run is already past that step; set it to {} or more, or "
+      "move the later checkpoints out of the run",
+      train.skip_data_at(), next);
+}
+
 TrainingInput Read(const TrainingRequest& request, const StartingPoint& start) {
   TrainingInput input = {ResolveInput(request.config, request.data, start)};
   if (start.resumes) {
@@ -17,6 +34,7 @@ TrainingInput Read(const TrainingRequest& request, const StartingPoint& start) {
     }
     input.resumed = start.stored->manifest().config();
   }
+  PlaceSkip(start, *input.config.mutable_train());
   proto::CorpusInfo& info = input.corpus.info;
   const int longest =
       std::min(input.corpus.train->LengthBound(), input.config.train().microbatch_tokens());

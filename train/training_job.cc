@@ -61,8 +61,8 @@ TrainingJob::TrainingJob(World& world, const TrainingRequest& request, const Sta
       optimizer_(engine_.rank(), weights_, input_.config.optimizer(),
                  {engine_.job().plan, engine_.forward_plan()}) {
   const proto::Progress progress = LoadWeights(start);
-  trainer_ =
-      std::make_unique<Trainer>(engine_, input_.config, optimizer_, input_.examples(), progress);
+  trainer_ = std::make_unique<Trainer>(engine_, input_, optimizer_, progress);
+  spike_watch_ = SpikeWatch(progress.sound_loss());
   if (train_.probe_every() > 0) {
     probes_.emplace(engine_, *input_.corpus.train, progress.step(), probe_origin_);
   }
@@ -161,7 +161,7 @@ void TrainingJob::Introduce() {
   }
   if (const proto::RateRamp& ramp = trainer_->progress().ramp();
       ramp.step() + ramp.steps() > first_step_) {
-    Say(world_, "the run's end has moved, so the rate ramps to its new schedule by step {}",
+    Say(world_, "the schedule has moved, so the rate ramps to its new curve by step {}",
         ramp.step() + ramp.steps());
   }
 }
@@ -207,7 +207,8 @@ void TrainingJob::Step() {
   StepMetrics& metrics = metrics_.emplace(trainer_->Step({own_flags, export_gradients}));
   stopping_ = trainer_->flags().stop > 0;
   if (!request_.trace.empty()) spans_ = trainer_->executor().Spans();
-  if (!metrics.skipped) checkpointer_->Trust(step - 1);
+  spike_watch_.Observe(step - 1, metrics.nll);
+  if (!metrics.skipped) checkpointer_->Trust(step - 1, spike_watch_.state().step());
   if (counts_) metrics.nll_baseline = counts_->training_nll();
   metrics.changed_keys = std::exchange(changed_keys_, {});
   const bool validates = validator_->enabled() && (last || IsDue(step, train_.validate_every()));
@@ -265,6 +266,7 @@ void TrainingJob::Save(bool in_background) {
   if (metrics_ && metrics_->validation) progress.set_valid_nll(metrics_->validation->nll);
   progress.set_owes_validation(owes_validation_);
   if (stall_watch_) *progress.mutable_stall() = stall_watch_->state();
+  *progress.mutable_sound_loss() = spike_watch_.state();
   report_->Sync();
   checkpointer_->Begin(progress, in_background);
   saved_step_ = progress.step();
@@ -279,6 +281,18 @@ void TrainingJob::RefuseWeights() {
                     false);
 }
 
+void TrainingJob::JudgeLastLoss() {
+  const std::optional<double> nll = validator_->SampleTrainingNll();
+  if (!nll) return;
+  spike_watch_.Observe(metrics_->step, *nll);
+  const proto::SoundLoss& sound = spike_watch_.state();
+  if (sound.step() == metrics_->step || !sound.has_nll()) return;
+  Warn(world_,
+       "the loss jumped after step {}, from {:.2f}, and is now {:.2f}. The newest checkpoint up to "
+       "that step is kept; {}",
+       sound.step(), sound.nll(), *nll, kDivergenceCure);
+}
+
 // No further step will show whether these weights work, so an evaluation does. Unless validation
 // already has, that comes after the save, which cannot wait.
 void TrainingJob::SaveLastStep() {
@@ -288,7 +302,8 @@ void TrainingJob::SaveLastStep() {
   checkpointer_->Finish();
   if (!metrics_ || !train_.save()) return;
   if (!validated && !validator_->WeightsWork()) RefuseWeights();
-  if (skips_in_a_row_ == 0) checkpointer_->Trust(metrics_->step);
+  JudgeLastLoss();
+  if (skips_in_a_row_ == 0) checkpointer_->Trust(metrics_->step, spike_watch_.state().step());
 }
 
 void TrainingJob::Conclude() {

@@ -11,6 +11,7 @@
 #include "train/report/probes.h"
 #include "train/report/run_report.h"
 #include "train/saving/checkpointer.h"
+#include "train/saving/spike_watch.h"
 #include "train/stall_watch.h"
 #include "train/trainer.h"
 #include "train/training_input.h"
@@ -45,6 +46,7 @@ class TrainingJob {
   void WriteProbes();
   void Save(bool in_background);
   [[noreturn]] void RefuseWeights();
+  void JudgeLastLoss();
   void SaveLastStep();
   void Conclude();
 
@@ -62,6 +64,7 @@ class TrainingJob {
   // Synthetic data has neither of these two.
   std::optional<PieceCounts> counts_;
   std::optional<StallWatch> stall_watch_;
+  SpikeWatch spike_watch_;
   proto::ProbeOrigin probe_origin_;
   std::optional<Probes> probes_;
   std::optional<Checkpointer> checkpointer_;

@@ -57,13 +57,30 @@ Validator::Validator(Engine& engine, const proto::TrainConfig& train, const Corp
   }
 }
 
+Losses Validator::TotalWithoutStopping(const Examples& pairs) {
+  may_stop_ = false;
+  const Losses losses = evaluator_->Total(pairs);
+  may_stop_ = true;
+  return losses;
+}
+
 bool Validator::WeightsWork() {
   constexpr int kPairs = 4;
   const Corpus made_up = SyntheticCorpus(spec_.vocabulary, spec_.depth.has_both(), spec_.capacity);
-  may_stop_ = false;
-  const double loss = evaluator_->Total(Sample(*made_up.train, kPairs, spec_.capacity)).nll;
-  may_stop_ = true;
-  return std::isfinite(loss);
+  return std::isfinite(TotalWithoutStopping(Sample(*made_up.train, kPairs, spec_.capacity)).nll);
+}
+
+std::optional<double> Validator::SampleTrainingNll() {
+  constexpr int kPairs = 16;
+  StoredExamples sample;
+  try {
+    world_.Together([&] { sample = Sample(*corpus_.train, kPairs, spec_.capacity); }, kReading);
+  } catch (const SharedError&) {
+    return std::nullopt;
+  }
+  const Losses losses = TotalWithoutStopping(sample);
+  if (losses.tokens == 0) return std::nullopt;
+  return losses.nll / static_cast<double>(losses.tokens);
 }
 
 Validator::Sums Validator::Measure(const Examples& pairs) {

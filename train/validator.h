@@ -31,6 +31,8 @@ class Validator {
   // Whether the weights give a finite loss on a few made-up pairs. It neither stops nor reads the
   // corpus, and needs `train.save`.
   bool WeightsWork();
+  // The loss on a few training pairs, or nothing if the corpus is damaged. It does not stop either.
+  std::optional<double> SampleTrainingNll();
 
  private:
   // Sums over pairs. `gain` is the loss with the wrong sources minus the loss with the right ones.
@@ -44,6 +46,7 @@ class Validator {
     std::optional<double> source_gain() const;
   };
 
+  Losses TotalWithoutStopping(const Examples& pairs);
   // The pairs are of one direction, so that a wrong source keeps its language and its tag.
   Sums Measure(const Examples& pairs);
 

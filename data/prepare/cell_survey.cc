@@ -1,6 +1,7 @@
 #include "data/prepare/cell_survey.h"
 
 #include <algorithm>
+#include <charconv>
 
 namespace deeppipe {
 namespace {
@@ -73,6 +74,15 @@ std::optional<std::string> RepeatSurvey::Label() const {
     }
   }
   return std::nullopt;
+}
+
+void NumberingSurvey::Add(std::string_view cell) {
+  if (!rises_ || cell.empty()) return;
+  int64_t number = -1;
+  const char* end = cell.data() + cell.size();
+  rises_ = std::from_chars(cell.data(), end, number).ptr == end && number > last_;
+  last_ = number;
+  ++rows_;
 }
 
 }  // namespace deeppipe

@@ -42,4 +42,16 @@ class RepeatSurvey {
   std::map<std::string, int64_t, std::less<>> counts_;  // None is above the true count.
 };
 
+// Finds a column of whole numbers that only ever rise.
+class NumberingSurvey {
+ public:
+  void Add(std::string_view cell);
+  bool NumbersRows() const { return rises_ && rows_ >= 5; }
+
+ private:
+  int64_t rows_ = 0;
+  int64_t last_ = -1;
+  bool rises_ = true;
+};
+
 }  // namespace deeppipe

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <regex>
 #include <sstream>
 #include <string_view>
 
@@ -73,7 +74,9 @@ void RefuseRecords(const std::filesystem::path& file) {
   std::string line;
   LineReader(file).Next(line);
   line = CleanText(line);
-  if (!line.starts_with("{\"") || !line.ends_with('}')) return;
+  // A record, a list of records, or the first line of either when it is laid out over several.
+  const std::regex json(R"(^(\[ ?)?\{ ?"[^"]*" ?:|^\[ ?"[^"]*" ?,|^(\[|\{|\[ ?\{)$)");
+  if (!std::regex_search(line.substr(0, 200), json)) return;
   throw UserError(
       "{} holds JSON records, where one sentence on each line is needed; take out their text, as "
       "in: jq -r .text",

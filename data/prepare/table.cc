@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "data/prepare/cell_survey.h"
+#include "data/prepare/language_names.h"
 #include "data/text.h"
 #include "runtime/error.h"
 
@@ -36,20 +37,48 @@ std::string ColumnName(std::string_view cell) {
   return name;
 }
 
+std::string AnyName(const std::string& language) { return AnyNameOf(ColumnName(language)); }
+
 // Whether a file's or a folder's name has the pair in that order, as "news.de-en.tsv" does.
 bool Names(const std::filesystem::path& name, const Direction& direction) {
-  const std::regex pair(
-      fmt::format("(^|[^a-z]){}(-|_|2){}([^a-z]|$)", direction.source, direction.target),
-      std::regex::icase);
+  const std::regex pair(fmt::format("(^|[^a-z]){}[-_.2]{}([^a-z]|$)", AnyName(direction.source),
+                                    AnyName(direction.target)),
+                        std::regex::icase);
   return std::regex_search(name.string(), pair);
 }
 
-// Whether a cell could head the column of a language, as "English", "text_en" and "source" could.
+// A pair such as "fr-en" in a file's name, if it has one of the direction's languages.
+std::string PairIn(const std::string& name, const Direction& direction) {
+  const std::regex pair(R"((?:^|[._])(([a-z]{2,3})-([a-z]{2,3}))\.)");
+  const std::regex ours(AnyName(direction.source) + "|" + AnyName(direction.target));
+  std::smatch found;
+  if (!std::regex_search(name, found, pair)) return "";
+  const std::array names = {found.str(2), found.str(3)};
+  const bool known =
+      std::ranges::none_of(names, [](auto& each) { return TwoLetterCode(each).empty(); });
+  const bool shared =
+      std::ranges::any_of(names, [&](auto& each) { return std::regex_match(each, ours); });
+  return known && shared ? found.str(1) : "";
+}
+
+// The column that is headed by the language: as --langs writes it, or else as "German", "deu" or
+// "translation.de", if only one is. It is the number of columns if there is none.
+size_t ColumnOf(const std::vector<std::string>& names, const std::string& language) {
+  const auto exact = std::ranges::find(names, ColumnName(language));
+  if (exact != names.end()) return exact - names.begin();
+  const std::regex label("((translation|text|sentence)[._])?" + AnyName(language));
+  const auto heads = [&](const std::string& name) { return std::regex_match(name, label); };
+  if (std::ranges::count_if(names, heads) != 1) return names.size();
+  return std::ranges::find_if(names, heads) - names.begin();
+}
+
+// Whether a cell could head the column of a language, as "en_GB", "raw en" and "source" could.
 bool MayName(const std::string& name, const std::string& language) {
-  const std::regex label(fmt::format(
-      "{0}[\\w-]*|\\w+[_. ]{0}|(source|src|target|tgt|trg|input|output|original|translation|"
-      "sentence|text)([_ ]?(\\d|text|sentence))?",
-      ColumnName(language)));
+  const std::regex label(
+      fmt::format("{0}[\\w-]*|{1}([_.-]\\w+)?|\\w+([_.]{1}| "
+                  "{0})|(source|src|target|tgt|trg|input|output|original|translation|"
+                  "sentence|text)([_ ]?(\\d|text|sentence))?",
+                  ColumnName(language), AnyName(language)));
   return std::regex_match(name, label);
 }
 
@@ -77,7 +106,12 @@ void Table::FindColumns(bool target_first) {
   if (Names(file_.filename(), direction_)) return;
   if (target_first || Names(file_.filename(), direction_.Reversed())) {
     std::swap(source_column_, target_column_);
-  } else if (const auto folder = file_.parent_path().filename();
+  } else if (const std::string pair = PairIn(file_.filename(), direction_); !pair.empty()) {
+    throw UserError(
+        "{} has no header, and its name says {} where --langs says {}; correct --langs, or add a "
+        "header row that names the columns {} and {}",
+        file_.string(), pair, direction_.Name(), direction_.source, direction_.target);
+  } else if (const auto folder = absolute(file_).lexically_normal().parent_path().filename();
              Names(folder, direction_.Reversed()) && !Names(folder, direction_)) {
     throw UserError(
         "{} has no header, and its folder's name has the languages in another order than --langs; "
@@ -90,9 +124,9 @@ bool Table::TakeAsHeader(Row cells) {
   while (!cells.empty() && IsBlank(cells.back())) cells.pop_back();
   std::vector<std::string> names(cells.size());
   std::ranges::transform(cells, names.begin(), ColumnName);
-  const size_t source = std::ranges::find(names, ColumnName(direction_.source)) - names.begin();
-  const size_t target = std::ranges::find(names, ColumnName(direction_.target)) - names.begin();
-  if (std::max(source, target) == names.size()) return false;
+  const size_t source = ColumnOf(names, direction_.source);
+  const size_t target = ColumnOf(names, direction_.target);
+  if (std::max(source, target) == names.size() || source == target) return false;
   source_column_ = source;
   target_column_ = target;
   columns_ = names.size();
@@ -128,14 +162,14 @@ bool Table::HoldsText(const Row& cells, int64_t line) const {
         "{5} in a header row",
         file_.string(), line, cells.size(), columns_, direction_.source, direction_.target);
   }
+  // Files that were joined end to end repeat their header.
+  if (std::ranges::equal(std::span(cells).first(columns_), header_, {}, ColumnName)) return false;
   const auto is_language = [&](size_t column) {
     const std::string name = ColumnName(cells[column]);
     return !name.empty() &&
            (name == ColumnName(direction_.source) || name == ColumnName(direction_.target));
   };
   if (!is_language(source_column_) || !is_language(target_column_)) return true;
-  // Files that were joined end to end repeat their header.
-  if (std::ranges::equal(std::span(cells).first(columns_), header_, {}, ColumnName)) return false;
   throw UserError(
       "{}:{}: columns {} and {} hold the languages' names, and not sentences; take out the two "
       "columns of sentences, as in: cut -f3,4",
@@ -145,6 +179,7 @@ bool Table::HoldsText(const Row& cells, int64_t line) const {
 void Table::SurveyCells() {
   QuotingSurvey quoting;
   std::array<RepeatSurvey, 2> repeats;
+  std::array<NumberingSurvey, 2> numberings;
   const std::array columns = {source_column_, target_column_};
   LineReader reader(file_, {.is_table = true});
   for (std::string row; reader.Next(row);) {
@@ -154,10 +189,17 @@ void Table::SurveyCells() {
       const std::string_view cell = Trimmed(cells[columns[side]]);
       quoting.Add(cell);
       repeats[side].Add(cell);
+      numberings[side].Add(cell);
     }
   }
   quoted_ = quoted_ || quoting.Quoted();
   for (const size_t side : {0, 1}) {
+    if (header_line_ == 0 && numberings[side].NumbersRows()) {
+      throw UserError(
+          "{}: column {} numbers the rows, and holds no sentences. If it really is text, add a "
+          "header row that names the columns {} and {}",
+          file_.string(), columns[side] + 1, direction_.source, direction_.target);
+    }
     const std::optional<std::string> label = repeats[side].Label();
     if (!label) continue;
     throw UserError(

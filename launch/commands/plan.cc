@@ -57,8 +57,8 @@ int Plan(const Invocation& invocation) {
         CheckLayout(input.config, FLAGS_ranks);
         workload = MeasureWorkload(std::move(input));
         if (!world.is_coordinator()) return;
-        CheckOutputFile(FLAGS_out, "--out", {FLAGS_config, FLAGS_cluster});
-        CheckOutputFile(FLAGS_trace, "--trace",
+        CheckOutputFile(FLAGS_out, "--out", kPlanFileMark, {FLAGS_config, FLAGS_cluster});
+        CheckOutputFile(FLAGS_trace, "--trace", kTraceMark,
                         {FLAGS_config, FLAGS_cluster, workload.config.pipeline().plan()});
         if (!FLAGS_cluster.empty()) cluster = ReadCluster(FLAGS_cluster);
       },

@@ -16,6 +16,9 @@ DEFINE_double(seconds, 3, "");
 namespace deeppipe {
 namespace {
 
+constexpr std::string_view kHeading =
+    "# Measured by `deeppipe profile`; see proto/cluster.proto.\n";
+
 void PrintSample(const proto::Sample& sample) {
   const proto::Config& config = sample.config();
   const proto::Costs& costs = sample.costs();
@@ -56,7 +59,7 @@ int Profile(const Invocation& invocation) {
         }
         workload = MeasureWorkload(ResolveInput(ReadConfig(FLAGS_config, invocation.overrides),
                                                 FLAGS_data.empty() ? "synthetic" : FLAGS_data));
-        if (world.is_coordinator()) CheckOutputFile(FLAGS_out, "--out", {FLAGS_config});
+        if (world.is_coordinator()) CheckOutputFile(FLAGS_out, "--out", kHeading, {FLAGS_config});
       },
       "the config to be read");
   Profiler profiler(world, workload.config.runtime());
@@ -68,8 +71,7 @@ int Profile(const Invocation& invocation) {
     profiler.AddSample(workload, cluster.devices_per_host(), FLAGS_seconds);
   }
   if (!world.is_coordinator()) return 0;
-  WriteFile(FLAGS_out,
-            "# Measured by `deeppipe profile`; see proto/cluster.proto.\n" + ToText(cluster));
+  WriteFile(FLAGS_out, std::string(kHeading) + ToText(cluster));
   for (const proto::Sample& sample : cluster.samples()) PrintSample(sample);
   PrintLink("within a host", cluster.within_host());
   PrintLink("between hosts", cluster.between_hosts());

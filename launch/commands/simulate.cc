@@ -118,7 +118,7 @@ void PrintDrawing(const IdealSchedule& result) {
 }
 
 int Simulate(const Invocation& /*invocation*/) {
-  CheckOutputFile(FLAGS_out, "--out", {FLAGS_plan});
+  CheckOutputFile(FLAGS_out, "--out", kPlanFileMark, {FLAGS_plan});
   const IdealSchedule result = ScheduleFromFlags();
   if (!FLAGS_out.empty()) {
     proto::Plan plan = Lower(result.pipeline, result.order, FLAGS_schedule);

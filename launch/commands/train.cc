@@ -1,11 +1,15 @@
 // `deeppipe train`
-#include <utility>
+#include <filesystem>
 
 #include "engine/input.h"
 #include "launch/command.h"
 #include "launch/flags.h"
 #include "launch/output_file.h"
 #include "launch/stop_signals.h"
+#include "parallel/simulate/trace.h"
+#include "runtime/error.h"
+#include "store/run_folder.h"
+#include "train/report/gradient_export.h"
 #include "train/training_run.h"
 
 DEFINE_string(cluster, "", "");
@@ -16,7 +20,22 @@ DEFINE_bool(time_operations, false, "");
 namespace deeppipe {
 namespace {
 
+namespace fs = std::filesystem;
+
 constexpr int kExitStopped = 75;  // EX_TEMPFAIL: run the same command again.
+
+void CheckSideOutput(const fs::path& file, std::string_view flag, std::string_view mark) {
+  if (file.empty()) return;
+  const auto full = [](const fs::path& path) { return fs::weakly_canonical(fs::absolute(path)); };
+  const bool in_run = full(file).parent_path() / "" == full(FLAGS_out) / "";
+  if (in_run && RunFolder::Files().contains(file.filename())) {
+    throw UserError("{}={} is one of the run's own files; choose another name", flag,
+                    file.string());
+  }
+  // The run's folder may be yet to come.
+  if (in_run && !fs::exists(FLAGS_out)) return;
+  CheckOutputFile(file, flag, mark, {FLAGS_config, FLAGS_cluster});
+}
 
 int Train(const Invocation& invocation) {
   TrainingRequest request = {.data = FLAGS_data,
@@ -31,12 +50,9 @@ int Train(const Invocation& invocation) {
   world.Together(
       [&] {
         request.config = ReadConfig(FLAGS_config, invocation.overrides);
-        for (const auto& [file, flag] :
-             {std::pair{request.trace, "--trace"}, {request.gradients, "--gradients"}}) {
-          // The run's own folder may be yet to come.
-          if (!world.is_coordinator() || file.parent_path() / "" == request.out / "") continue;
-          CheckOutputFile(file, flag, {FLAGS_config, FLAGS_cluster});
-        }
+        if (!world.is_coordinator()) return;
+        CheckSideOutput(request.trace, "--trace", kTraceMark);
+        CheckSideOutput(request.gradients, "--gradients", kGradientsMark);
       },
       "the config to be read");
   world.set_timeout_seconds(request.config.runtime().timeout_seconds());

@@ -108,7 +108,7 @@ std::string PlanFileText(const proto::Plan& plan) {
   header.set_microbatches(plan.microbatches());
   header.set_recompute(plan.recompute());
   std::string text =
-      "# A plan for pipeline.plan. Transfers and slots are derived when it is read.\n";
+      fmt::format("{} Transfers and slots are derived when it is read.\n", kPlanFileMark);
   text += ToText(header);
   for (const proto::Stage& stage : plan.stages()) {
     const std::string units = stage.has_units() ? fmt::format("units: {} ", stage.units()) : "";

@@ -20,6 +20,8 @@ proto::Plan CompletePlan(const proto::Plan& file, const std::string& origin, con
                          const Machines& machines, const proto::PipelineConfig& pipeline,
                          int microbatches);
 
+inline constexpr std::string_view kPlanFileMark = "# A plan for pipeline.plan.";
+
 // Text that ReadPlanFile accepts, with one action to a line.
 std::string PlanFileText(const proto::Plan& plan);
 

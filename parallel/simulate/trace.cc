@@ -54,9 +54,7 @@ std::vector<Arrow> ArrowsOf(const proto::Plan& plan, const Timeline& timeline) {
 // Streams the events, since a large plan has millions.
 class TraceFile {
  public:
-  explicit TraceFile(const std::filesystem::path& path) : file_(path) {
-    file_.Write(R"({"displayTimeUnit": "ms", "traceEvents": [)");
-  }
+  explicit TraceFile(const std::filesystem::path& path) : file_(path) { file_.Write(kTraceMark); }
 
   void AddStep(const proto::Plan& plan, const TracedStep& step) {
     ++process_;

@@ -10,6 +10,8 @@
 
 namespace deeppipe {
 
+inline constexpr std::string_view kTraceMark = R"({"displayTimeUnit": "ms", "traceEvents": [)";
+
 struct TracedStep {
   std::string name;  // "predicted", or "measured, step 20".
   // By rank and action. Compute with an empty span is left out, and so are transfers' spans.

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <fstream>
+#include <sstream>
 
 #include "engine/messages.h"
 #include "runtime/error.h"
@@ -21,12 +22,20 @@ namespace fs = std::filesystem;
 // Parts of a study take turns at what they share.
 constexpr FolderLock::IfBusy kTakeTurns = FolderLock::IfBusy::kWait;
 
-// A study's files are known by the head of its table.
+// A study's table is known by its head, and its plots by being in its page too.
 FileNames EarlierReport(const fs::path& out) {
-  std::string head;
-  std::getline(std::ifstream(out / "results.csv"), head);
-  if (!head.starts_with("sweep,cluster,")) return {};
-  return FilesMatching(out, R"(results\.csv|report\.html|sweep\d+\.svg)");
+  const auto read = [&](const std::string& name) {
+    std::ostringstream text;
+    text << std::ifstream(out / name).rdbuf();
+    return std::move(text).str();
+  };
+  if (!read("results.csv").starts_with("sweep,cluster,")) return {};
+  FileNames names = FilesMatching(out, R"(results\.csv|report\.html)");
+  const std::string page = read("report.html");
+  for (const std::string& name : FilesMatching(out, R"(sweep\d+\.svg)")) {
+    if (page.find(read(name)) != std::string::npos) names.insert(name);
+  }
+  return names;
 }
 
 std::string PlotName(size_t sweep) { return fmt::format("sweep{}.svg", sweep + 1); }

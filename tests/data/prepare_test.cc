@@ -155,6 +155,8 @@ TEST_F(PrepareTest, EveryFormOfATextGivesTheCleanFilesBytes) {
       {{"t.de", "\nQuark\n" + kGerman}, {"t.en", "Jinx\n\n" + kEnglish}},
       {{"t.de.gz", kGerman}, {"t.en.gz", kEnglish}},
       {{"t.tsv", kTable + "\n"}},
+      {{"t.tsv", "English\tGerman\n" + kReversedTable}},
+      {{"t.tsv", "translation.eng\ttranslation.deu\n" + kReversedTable}},
       {{"t.tsv.gz", "\uFEFFde\ten\r\n" + Replaced(kTable, "\n", "\t\r\n")}},
       {{"t", "en\tde\n" + kReversedTable}},
       {{"t.tsv", "A title\t\n\t\n\"DE\"\t En\n" + Replaced(kTable, ".\nZ", ".\n \nZ")}},
@@ -173,8 +175,10 @@ TEST_F(PrepareTest, EveryFormOfATextGivesTheCleanFilesBytes) {
   }
   Prepare({{"en-de.tsv", kReversedTable}}, "{pair}");
   EXPECT_TRUE(Contents(options_.out) == expected);
-  Prepare({{"news.en-de.tsv", kReversedTable}}, "news.en-de.tsv");
-  EXPECT_TRUE(Contents(options_.out) == expected);
+  for (const std::string name : {"news.en-de.tsv", "news.eng-deu.tsv", "news.en.de.tsv"}) {
+    Prepare({{name, kReversedTable}}, name);
+    EXPECT_TRUE(Contents(options_.out) == expected) << name;
+  }
 }
 
 TEST_F(PrepareTest, TheBytesDoNotDependOnTheCoreCount) {
@@ -251,19 +255,23 @@ TEST_F(PrepareTest, ATableThatCouldBeMisreadIsRefused) {
   };
   EXPECT_THAT(Refused({{"t.tsv", rows("de\ten\tja\t")}}), HasSubstr("cut -f3,4"));
   EXPECT_THAT(Refused({{"t.tsv", rows("news\t")}}), HasSubstr("\"news\" fills much of column 1"));
-  for (const std::string header : {"English\tGerman\n", "target\tsource\n", "text_en\ttext_de\n"}) {
+  for (const std::string header : {"French\tGerman\n", "target\tsource\n", "raw_en\traw_de\n"}) {
     EXPECT_THAT(Refused({{"t.tsv", header + kReversedTable}}), HasSubstr("may be a header"));
   }
   EXPECT_THAT(Refusal([&] {
                 Prepare({{"en-de/t.tsv", kTable}}, "en-de/t");
               }),
               HasSubstr("its folder's name"));
+  EXPECT_THAT(Refusal([&] {
+                Prepare({{"news.fr-en.tsv", kTable}}, "news.fr-en");
+              }),
+              HasSubstr("its name says fr-en"));
+  EXPECT_THAT(Refused({{"t.tsv", "1\ta\n2\tb\n3\tc\n5\td\n8\te\n"}}),
+              HasSubstr("column 1 numbers the rows"));
   options_.sources.langs = "en";
-  for (const std::string name : {"a.jsonl", "a.txt"}) {
-    EXPECT_THAT(Refusal([&] {
-                  Prepare({{name, "{\"text\": \"yes\"}\n"}}, name);
-                }),
-                HasSubstr("JSON"));
+  for (const std::string json :
+       {R"({"text": "yes"})", R"([{ "text" : "yes" }])", "[\n\"yes\"\n]"}) {
+    EXPECT_THAT(Refusal([&] { Prepare({{"a.txt", json}}, "a.txt"); }), HasSubstr("JSON"));
   }
 }
 

@@ -136,6 +136,30 @@ class CheckpointTest(Case):
         self.assertEqual(self.names("diverged")[0], "step-00000002")
         self.assertEqual(len(self.names("diverged")), 1)
 
+    def test_the_last_one_from_before_a_jump_in_the_loss_stays(self):
+        keys = ["train.keep_checkpoints=1", "train.validate_every=0", "train.checkpoint_every=1"]
+        self.assertNotIn("jumped", self.train("jump", *keys, "train.steps=2").stderr)
+        for steps in (3, 8):
+            log = self.train("jump", f"train.steps={steps}", "optimizer.lr=1000").stderr
+            self.assertIn("the loss jumped after step 2", log)
+            self.assertEqual(self.names("jump"), ["step-00000002", f"step-0000000{steps}"])
+
+    def test_damage_does_not_change_the_best_or_an_average_in_silence(self):
+        truncate(self.copy("unlisted") / "step-00000002/manifest.bin")
+        self.assert_refused(
+            ["export", "--model=unlisted", "--out=never", "--checkpoint=best"], "step-00000002"
+        )
+        self.train("worse", "train.steps=2")
+        self.train("worse", "train.steps=3", "optimizer.lr=1")
+        truncate(self.folder / "worse/checkpoints/step-00000002/shard-0.bin")
+        self.assertIn("best checkpoint is damaged", self.train("worse", "train.steps=4").stderr)
+        self.assertIn(self.chosen("worse", "--checkpoint=best"), ([3], [4]))
+
+    def test_an_average_leaves_out_the_initial_weights(self):
+        self.train("started", "train.steps=0")
+        self.train("started")
+        self.assert_refused(["export", "--model=started", "--out=never", "--average=2"], "holds 1")
+
     def test_saves_can_go_by_minutes_or_be_off(self):
         self.train("timed", "train.checkpoint_minutes=1e-9")
         self.assertEqual(len(self.names("timed")), 2)

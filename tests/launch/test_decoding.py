@@ -52,10 +52,10 @@ class DecodingTest(Case):
         self.assertEqual(lines[:3] + lines[4:], [expected, "\n", "\n", expected])
 
     def test_a_paragraph_is_translated_to_its_end(self):
-        expected = " ".join(self.translate(self.german).stdout.splitlines() * 12)
-        self.assertEqual(
-            self.translate(self.german.replace("\n", " ") * 12).stdout, expected + "\n"
-        )
+        alone = self.translate(self.german).stdout.splitlines() * 12
+        for count in (5, 144):
+            paragraph = " ".join((self.german.splitlines() * 12)[:count])
+            self.assertEqual(self.translate(paragraph).stdout, " ".join(alone[:count]) + "\n")
 
     def test_no_output_is_empty_and_those_that_are_cut_are_counted(self):
         self.train("fresh", *LEARNS, "train.steps=20")

@@ -127,6 +127,40 @@ class FoldersTest(Case):
         self.assert_refused(["export", "--model=text", "--out=data"], "spm.model")
         self.assertTrue(contents(self.folder / "data") == before)
 
+    def test_a_flag_that_writes_one_file_replaces_only_its_own_kind(self):
+        plan = ("plan", "--ranks=1", "--cluster=h100.txtpb")
+        train = (*self.training("out", *SMALL), "train.save=false")
+        commands = (
+            (*plan, "--out=file"),
+            (*train, "--trace=file"),
+            ("profile", "--seconds=0", *SMALL, "--out=file"),
+            (*plan, "--trace=file"),
+            (*train, "--gradients=file"),
+            ("simulate", "--ranks=2", "--microbatches=2", "--out=file"),
+        )
+        file = shutil.copy(self.folder / "text.export/model.safetensors", self.folder / "file")
+        for command in commands:
+            before = file.read_bytes()
+            self.assert_refused(command, "would be lost")
+            self.assertTrue(file.read_bytes() == before, command)
+            file.write_bytes(b"")
+            for _ in range(2):
+                self.deeppipe(*command)
+        self.assert_refused(self.training("new", "--trace=new/metrics.jsonl"), "the run's own")
+
+    def test_what_is_put_among_a_commands_files_outlasts_them(self):
+        self.reset("study", "--config=two.txtpb")
+        (self.out / "sweep7.svg").write_text("<svg>mine</svg>")
+        self.deeppipe("study", "--config=one.txtpb", "--out=out")
+        self.assertEqual(sorted(path.stem for path in self.out.glob("*.svg")), ["sweep1", "sweep7"])
+        self.reset(
+            *self.training("out", *SMALL, "train.keep_checkpoints=1", "train.validate_every=0")
+        )
+        note = self.out / "checkpoints/step-00000004/note.txt"
+        note.write_text("mine")
+        self.assertIn("note.txt", self.train("out", *SMALL, "train.steps=5").stderr)
+        self.assertEqual(note.read_text(), "mine")
+
     def test_an_export_does_not_remove_a_vocabulary_that_was_put_beside_it(self):
         self.reset("export", "--model=noise")
         shutil.copy(self.folder / "data/spm.model", self.out)

@@ -55,6 +55,13 @@ class TagsTest(Case):
         self.deeppipe("import", f"--from={run}.export", "--out=again")
         self.assertEqual(self.scores("again"), self.scores(run, "--to=cs"))
 
+    def test_an_import_does_not_guess_that_the_tags_are_unused(self):
+        path = self.export("tagged").with_name("config.json")
+        config = json.loads(path.read_text())
+        del config["target_languages"]
+        path.write_text(json.dumps(config))
+        self.assert_refused(["import", "--from=tagged.export", "--out=never"], "target_languages")
+
 
 class ImportTest(Case):
     @classmethod

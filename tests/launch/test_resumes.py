@@ -21,6 +21,32 @@ class ResumeTest(Case):
         )
         self.assertEqual(rates[150:], curve[150:])
 
+    def test_another_warm_up_or_schedule_does_not_make_the_rate_jump(self):
+        for key in ("optimizer.warmup_steps=60", "optimizer.schedule=constant"):
+            keys = (*SMALL, "optimizer.schedule=cosine", "train.microbatches=1")
+            self.train(key, *keys, "train.steps=50")
+            self.train(key, *keys, "train.steps=170", key)
+            rates = [line["lr"] for line in self.lines(key)]
+            self.assertLess(max(b - a for a, b in itertools.pairwise(rates)), 0.02 * 0.003)
+        self.assertEqual(rates[-1], 0.003)
+
+    def test_a_span_of_data_is_skipped_once(self):
+        keys = (*SMALL, "train.microbatches=1", "optimizer.schedule=cosine", "train.epochs=2")
+
+        def batches(run):
+            return [(line["source_tokens"], line["target_tokens"]) for line in self.lines(run)]
+
+        self.train("every", *keys)
+        self.train("ahead", *keys, "train.skip_data_at=2", "train.skip_data_steps=3")
+        self.assertEqual(batches("ahead"), batches("every")[:1] + batches("every")[4:])
+        for more in ((), ("train.skip_data_steps=3",)):
+            self.train("later", *keys, *more, "runtime.time_limit_minutes=1e-9", status=75)
+        self.train("later", *keys, "train.skip_data_steps=3", ranks=2)
+        self.assertEqual(batches("later"), batches("ahead"))
+        self.assert_refused(
+            self.training("later", *keys, "train.skip_data_steps=4"), "already past"
+        )
+
     def test_a_changed_key_is_logged_with_its_step_unless_nothing_trains(self):
         self.train("logged")
         record = contents(self.folder / "logged")

@@ -1,5 +1,6 @@
 """Whatever ends a job, it saves first if its weights are sound, and never if they are not."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -33,6 +34,17 @@ class SavingTest(Case):
             self.assertEqual(job.wait(PATIENCE_SECONDS), STOPPED)
             job.stderr = None
             self.assert_saved(number.name)
+
+    def test_a_log_that_nobody_reads_does_not_hold_up_the_save(self):
+        job, (pid,) = self.start("unread", *SMALL, "train.validate_every=1", ranks=1)
+        log = os.open(f"/proc/{pid}/fd/2", os.O_WRONLY | os.O_NONBLOCK)
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                os.write(log, b".")
+        os.close(log)
+        job.terminate()
+        self.assertEqual(job.wait(PATIENCE_SECONDS), STOPPED)
+        self.assert_saved("unread")
 
     def test_a_log_that_cannot_be_written_ends_no_command(self):
         prepare = [

@@ -56,22 +56,23 @@ bool NeedsTotalSteps(const proto::OptimizerConfig& config) {
   return true;
 }
 
-void SetEnd(const proto::OptimizerConfig& config, int64_t total_steps, proto::Progress& progress) {
+void SetSchedule(const proto::OptimizerConfig& before, const proto::OptimizerConfig& config,
+                 int64_t total_steps, proto::Progress& progress) {
   const int64_t step = progress.step();
   if (total_steps <= step) return;
-  if (!NeedsTotalSteps(config)) {
-    progress.clear_total_steps();
-    progress.clear_ramp();
-    return;
-  }
-  if (step > 0 && progress.has_total_steps() && progress.total_steps() != total_steps) {
+  const bool knows_old_rate = step > 0 && (progress.has_total_steps() || !NeedsTotalSteps(before));
+  const double jump = knows_old_rate ? Share(before, step, progress.total_steps()) /
+                                           Share(config, step, total_steps)
+                                     : 1;
+  if (jump != 1) {
     proto::RateRamp& ramp = *progress.mutable_ramp();
-    ramp.set_factor(RampFactor(ramp, step) * Share(config, step, progress.total_steps()) /
-                    Share(config, step, total_steps));
+    ramp.set_factor(RampFactor(ramp, step) * jump);
     ramp.set_step(step);
-    ramp.set_steps(std::min(std::max(config.warmup_steps(), kLeastRampSteps), total_steps - step));
+    ramp.set_steps(std::max(config.warmup_steps(), kLeastRampSteps));
+    if (NeedsTotalSteps(config)) ramp.set_steps(std::min(ramp.steps(), total_steps - step));
   }
-  progress.set_total_steps(total_steps);
+  progress.clear_total_steps();
+  if (NeedsTotalSteps(config)) progress.set_total_steps(total_steps);
 }
 
 double NextRate(const proto::OptimizerConfig& config, const proto::Progress& progress) {

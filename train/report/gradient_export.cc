@@ -31,7 +31,8 @@ void ExportGradients(RankContext rank, const ModelSpec& spec, const Weights& wei
       Warn(rank.world, "{}", error.what());
     }
   };
-  if (rank.world.is_coordinator()) attempt([&] { out.emplace(file, ExportedShapes(tensors)); });
+  if (rank.world.is_coordinator())
+    attempt([&] { out.emplace(file, ExportedShapes(tensors), kGradientsMark); });
   for (const ExportedTensor& tensor : tensors) {
     std::string bytes;
     for (auto [entry, end] = own.equal_range(tensor.stored.name); entry != end; ++entry) {

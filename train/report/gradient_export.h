@@ -10,6 +10,9 @@
 
 namespace deeppipe {
 
+// The file's metadata says this, so that it is not taken for weights.
+inline constexpr std::string_view kGradientsMark = "gradients";
+
 // A collective, for when the step's gradients are whole. The coordinator writes the file.
 void ExportGradients(RankContext rank, const ModelSpec& spec, const Weights& weights,
                      std::span<const OwnedState> owned, const std::filesystem::path& file);

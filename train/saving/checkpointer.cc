@@ -31,12 +31,27 @@ Checkpointer::Checkpointer(RankContext rank, const Weights& weights, const Optim
       [&] {
         if (rank_.world.is_coordinator()) list_ = ReadCheckpointList(options_.run);
         if (!list_.empty()) inherited_step_ = list_.front().progress.step();
-        const ListedCheckpoint* listed = BestOf(list_, options_.valid_fingerprint);
+        const ListedCheckpoint* listed = BestThatOpens();
         if (listed != nullptr) best = listed->progress.SerializeAsString();
       },
       kListing);
   best = rank_.world.Broadcast(best, kListing);
   if (!best.empty()) best_.emplace().ParseFromString(best);
+}
+
+// A damaged best would keep sound ones from being saved in its place.
+const ListedCheckpoint* Checkpointer::BestThatOpens() {
+  while (const ListedCheckpoint* best = BestOf(list_, options_.valid_fingerprint)) {
+    try {
+      const CheckpointReader reader(best->folder);
+      return best;
+    } catch (const DamagedCheckpoint& damage) {
+      Warn(rank_.world, "the best checkpoint is damaged, and is set aside: {}", damage.what());
+      SetAside(best->folder);
+      list_.erase(list_.begin() + (best - list_.data()));
+    }
+  }
+  return nullptr;
 }
 
 fs::path Checkpointer::PartialFolder() const { return PartialPath(options_.run, progress_.step()); }
@@ -133,7 +148,8 @@ void Checkpointer::AddValidation(double nll) {
   NoteValidation(progress_);
 }
 
-void Checkpointer::Trust(int64_t step) {
+void Checkpointer::Trust(int64_t step, int64_t sound_step) {
+  sound_step_ = sound_step;
   trusted_step_ = step;
   RemoveSurplus();
 }
@@ -155,7 +171,7 @@ void Checkpointer::RemoveSurplus() {
   if (!may_have_surplus_ || list_.front().progress.step() > trusted_step_) return;
   may_have_surplus_ = false;
   const int keep = options_.manifest.config().train().keep_checkpoints();
-  for (const fs::path& checkpoint : Surplus(list_, keep)) Remove(checkpoint);
+  for (const fs::path& checkpoint : Surplus(list_, keep, sound_step_)) Remove(checkpoint);
 }
 
 void Checkpointer::Remove(const fs::path& checkpoint) {

@@ -39,8 +39,8 @@ class Checkpointer {
   void Withdraw();
 
   // Says that the weights up to this step have given finite results. Only such a checkpoint can
-  // push an older one out.
-  void Trust(int64_t step);
+  // push an older one out. The newest one up to `sound_step`, after which the loss jumped, stays.
+  void Trust(int64_t step, int64_t sound_step);
 
   // The checkpoint that validated best, if any did.
   const std::optional<proto::Progress>& best() const { return best_; }
@@ -49,6 +49,7 @@ class Checkpointer {
   bool file_written() const;
 
  private:
+  const ListedCheckpoint* BestThatOpens();
   std::filesystem::path PartialFolder() const;
   bool HasRoomFor(int64_t snapshot_bytes) const;
   void Commit(const std::vector<std::string>& files);
@@ -64,6 +65,7 @@ class Checkpointer {
   std::optional<proto::Progress> best_;
   int64_t inherited_step_ = -1;  // Of the newest checkpoint that an earlier job saved.
   int64_t trusted_step_ = -1;
+  int64_t sound_step_ = -1;
   bool may_have_surplus_ = false;
   proto::Progress progress_;  // Of the save that was begun last.
   Buffer snapshot_;           // Kept between saves, because fresh pages cost more than the copy.
