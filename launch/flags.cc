@@ -60,7 +60,7 @@ std::vector<std::string> ParseArguments(const Command& command,
       continue;
     }
     const size_t dashes = argument.starts_with("--") ? 2 : 1;
-    const Flag& flag = FindFlag(command, argument.substr(0, equals).substr(dashes));
+    const Flag flag = FindFlag(command, argument.substr(0, equals).substr(dashes));
     std::string value;
     if (equals != std::string::npos) {
       value = argument.substr(equals + 1);

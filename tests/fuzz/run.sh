@@ -11,7 +11,8 @@ tools/setup.sh fuzz
 tools/build.sh
 
 # These are instrumented, and take the place of their plain objects in the build's libraries.
-sources=(tests/fuzz/{fuzzer,readers}.cc data/{text,prepare/pair_reader,corpus_file}.cc
+sources=(tests/fuzz/{fuzzer,readers}.cc data/{text,corpus_file}.cc
+  data/prepare/{pair_reader,table,cell_survey}.cc
   runtime/io/{text_proto,nearest}.cc engine/input.cc store/{checkpoint,export_format,safetensors}.cc
   parallel/schedule/plan_file.cc parallel/plan/{validate_order,pipeline,lowering}.cc)
 sanitizers=(-fsanitize=address -fsanitize=undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
