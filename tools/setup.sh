@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what is missing of deeppipe's dependencies, through apt. Without apt, it lists them.
-# Usage: tools/setup.sh [lint | cluster | fuzz | bundle]    Each adds what those checks use.
+# Usage: tools/setup.sh [lint | cluster | fuzz | bundle | systems]    Each adds what those checks use.
 set -euo pipefail
 
 missing=()
@@ -25,7 +25,7 @@ need libopenmpi-dev has_header mpi.h mpicxx
 need protobuf-compiler command -v protoc
 need libprotobuf-dev pkg-config --exists protobuf
 need libgflags-dev pkg-config --exists gflags
-need libgoogle-glog-dev pkg-config --exists libglog
+need libgoogle-glog-dev has_header glog/logging.h
 need libfmt-dev pkg-config --exists fmt
 need libhwy-dev pkg-config --exists libhwy
 need libsentencepiece-dev pkg-config --exists sentencepiece
@@ -53,10 +53,10 @@ elif [[ ${1:-} == cluster ]]; then
 elif [[ ${1:-} == fuzz ]]; then
   need clang command -v clang++
   need libclang-rt-dev has_libfuzzer
-fi
-
-if [[ ${1:-} == bundle ]]; then
+elif [[ ${1:-} == bundle ]]; then
   need patchelf command -v patchelf
+elif [[ ${1:-} == systems ]]; then
+  need debootstrap command -v debootstrap
 fi
 
 as_root=()

@@ -3,10 +3,9 @@
 import array
 import os
 import signal
-import subprocess
 import time
 
-from harness import DEEPPIPE, PATIENCE_SECONDS, Case, contents, read_tensors, write_tensors
+from harness import PATIENCE_SECONDS, Case, contents, read_tensors, write_tensors
 
 STOPPED = 75
 
@@ -46,15 +45,10 @@ class FaultTest(Case):
             self.assertRegex(job.stderr.read(), message)
 
     def test_a_rank_that_never_starts_ends_the_job(self):
-        rank = ["-n", "1", DEEPPIPE, *self.training("never", "runtime.timeout_seconds=0.5")]
-        result = subprocess.run(
-            ["mpirun", *rank, ":", "-n", "1", "sleep", "1000"],
-            cwd=self.folder,
-            capture_output=True,
-            text=True,
-            timeout=PATIENCE_SECONDS,
+        absent = (["sh", "-c", "exec sleep 1000"], [])
+        result = self.train(
+            "never", "runtime.timeout_seconds=0.5", ranks=[([], []), absent], status=1
         )
-        self.assertEqual(result.returncode, 1)
         self.assertIn("waiting for the ranks to start", result.stderr)
 
     def test_a_slow_rank_is_no_fault(self):

@@ -1,11 +1,11 @@
 """What all the Python tests share: running deeppipe as a user does, and reading what it writes."""
 
 import array
-import itertools
 import json
 import os
 import random
 import re
+import shlex
 import struct
 import subprocess
 import tempfile
@@ -74,7 +74,9 @@ def command(arguments, ranks):
     own = [[*before, DEEPPIPE, *arguments, *after] for before, after in ranks]
     if len(own) == 1:
         return own[0]
-    return ["mpirun", *list(itertools.chain(*([":", "-n", "1", *words] for words in own)))[1:]]
+    # Some versions of Open MPI 5 crash when mpirun itself is given several commands.
+    cases = " ".join(f"{rank}) exec {shlex.join(words)};;" for rank, words in enumerate(own))
+    return ["mpirun", "-n", str(len(own)), "sh", "-c", f"case $PMIX_RANK in {cases} esac"]
 
 
 def run_deeppipe(arguments, ranks=1, status=0, stdin="", **options):
