@@ -16,12 +16,31 @@ if(NOT nvcc_banner MATCHES "release ([0-9]+)" OR CMAKE_MATCH_1 LESS 12)
   return()
 endif()
 
+# nvcc refuses compilers that are newer than itself, as conda-forge's often is. The kernels link with
+# the rest of the program whichever GCC has built them.
+if(NOT CMAKE_CUDA_COMPILER AND NOT CMAKE_CUDA_HOST_COMPILER AND NOT DEFINED ENV{CUDAHOSTCXX})
+  foreach(host ${CMAKE_CXX_COMPILER} /usr/bin/g++)
+    execute_process(COMMAND ${DEEPPIPE_NVCC} -ccbin ${host} -std=c++20 -x cu -E /dev/null
+                    RESULT_VARIABLE refused OUTPUT_QUIET ERROR_QUIET)
+    if(NOT refused)
+      set(CMAKE_CUDA_HOST_COMPILER ${host})
+      break()
+    endif()
+  endforeach()
+  if(refused)
+    message(FATAL_ERROR "${DEEPPIPE_NVCC} accepts neither ${CMAKE_CXX_COMPILER} nor /usr/bin/g++. Name "
+                        "a GCC that it supports in CUDAHOSTCXX, or configure with -DDEEPPIPE_CUDA=OFF.")
+  endif()
+endif()
+
 set(CMAKE_CUDA_COMPILER ${DEEPPIPE_NVCC})
 if(NOT CMAKE_CUDA_ARCHITECTURES)
   # Later GPUs compile the PTX that comes with sm_90.
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
 endif()
 enable_language(CUDA)
+# That GCC's own libstdc++ may be older than the one which the rest of the program needs.
+list(FILTER CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES EXCLUDE REGEX "^/(usr/)?lib")
 find_package(CUDAToolkit REQUIRED)
 # CMake before 3.25.2 does not know that nvcc has C++20.
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)

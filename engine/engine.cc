@@ -1,5 +1,7 @@
 #include "engine/engine.h"
 
+#include <glog/logging.h>
+
 #include <algorithm>
 
 #include "engine/planning/costs.h"
@@ -98,7 +100,7 @@ void Engine::MakePlans(const EngineOptions& options) {
       },
       kWhat);
   for (proto::Plan* plan : {&job_.plan, &forward_plan_, &evaluation_plan_}) {
-    plan->ParseFromString(world_.Broadcast(plan->SerializeAsString(), kWhat));
+    CHECK(plan->ParseFromString(world_.Broadcast(plan->SerializeAsString(), kWhat)));
   }
 }
 

@@ -1,5 +1,6 @@
 #include "store/checkpoint.h"
 
+#include <glog/logging.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -48,7 +49,7 @@ bool AllFinite(std::span<const float> values) {
 void WriteManifest(const fs::path& checkpoint, const proto::Manifest& manifest) {
   ManifestHeader header;
   std::string file(sizeof(header), '\0');
-  manifest.AppendToString(&file);
+  CHECK(manifest.AppendToString(&file));
   std::memcpy(file.data(), &header, sizeof(header));
   header.checksum = ManifestChecksum(file);
   std::memcpy(file.data(), &header, sizeof(header));

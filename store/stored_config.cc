@@ -1,6 +1,7 @@
 #include "store/stored_config.h"
 
 #include <fmt/ranges.h>
+#include <glog/logging.h>
 #include <google/protobuf/text_format.h>
 
 #include "proto/rule.pb.h"
@@ -41,7 +42,7 @@ void SetDefaults(pb::Message& section) {
     const pb::OneofDescriptor* choice = field.containing_oneof();
     if (!field.has_default_value()) continue;
     if (choice != nullptr && section.GetReflection()->HasOneof(section, choice)) continue;
-    pb::TextFormat::ParseFieldValueFromString(ValueOf(section, field), &field, &section);
+    CHECK(pb::TextFormat::ParseFieldValueFromString(ValueOf(section, field), &field, &section));
   }
 }
 

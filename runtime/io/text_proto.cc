@@ -1,6 +1,7 @@
 #include "runtime/io/text_proto.h"
 
 #include <fmt/ranges.h>
+#include <glog/logging.h>
 #include <google/protobuf/io/tokenizer.h>
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <google/protobuf/stubs/common.h>
@@ -12,6 +13,7 @@
 #include <optional>
 #include <regex>
 #include <sstream>
+#include <tuple>
 #include <vector>
 
 #include "proto/rule.pb.h"
@@ -169,7 +171,7 @@ void CheckVersion(const std::string& text, const std::string& origin, pb::Messag
   parser.RecordErrorsTo(&ignored);
   parser.AllowUnknownField(true);
   parser.SetRecursionLimit(32);
-  parser.ParseFromString(text, &scratch);
+  std::ignore = parser.ParseFromString(text, &scratch);
   const int version = scratch.GetReflection()->GetInt32(scratch, field);
   if (version > field->default_value_int32()) {
     throw UserError("{} has format version {}, but this deeppipe reads up to {}; use a newer one",
@@ -300,7 +302,7 @@ std::string ToText(const pb::Message& message) {
   printer.SetUseShortRepeatedPrimitives(true);
   printer.SetUseUtf8StringEscaping(true);
   std::string text;
-  printer.PrintToString(message, &text);
+  CHECK(printer.PrintToString(message, &text));
   return text;
 }
 

@@ -1,5 +1,7 @@
 #include "study/forecast/profiler.h"
 
+#include <glog/logging.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -136,7 +138,7 @@ std::vector<UnitTimes> GatherFromRanks(World& world, const UnitTimes& own) {
       kWhat);
   std::vector<UnitTimes> all(world.size());
   for (int rank = 0; rank < world.size(); ++rank) {
-    all[rank].costs.ParseFromString(costs[rank]);
+    CHECK(all[rank].costs.ParseFromString(costs[rank]));
     all[rank].rounds.resize(rounds[rank].size() / sizeof(double));
     std::memcpy(all[rank].rounds.data(), rounds[rank].data(), rounds[rank].size());
   }

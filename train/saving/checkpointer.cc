@@ -1,6 +1,7 @@
 #include "train/saving/checkpointer.h"
 
 #include <fmt/format.h>
+#include <glog/logging.h>
 
 #include <algorithm>
 #include <chrono>
@@ -36,7 +37,7 @@ Checkpointer::Checkpointer(RankContext rank, const Weights& weights, const Optim
       },
       kListing);
   best = rank_.world.Broadcast(best, kListing);
-  if (!best.empty()) best_.emplace().ParseFromString(best);
+  if (!best.empty()) CHECK(best_.emplace().ParseFromString(best));
 }
 
 // A damaged best would keep sound ones from being saved in its place.
@@ -115,7 +116,7 @@ void Checkpointer::Finish() {
 void Checkpointer::Commit(const std::vector<std::string>& files) {
   proto::Manifest manifest = options_.manifest;
   *manifest.mutable_progress() = progress_;
-  for (const std::string& file : files) manifest.add_rank_files()->ParseFromString(file);
+  for (const std::string& file : files) CHECK(manifest.add_rank_files()->ParseFromString(file));
   CommitCheckpoint(options_.run, manifest);
   list_.insert(list_.begin(), {CheckpointPath(options_.run, progress_.step()), progress_});
   may_have_surplus_ = true;
@@ -144,7 +145,7 @@ void Checkpointer::AddValidation(double nll) {
         may_have_surplus_ = true;
       },
       kWhat);
-  progress_.ParseFromString(rank_.world.Broadcast(amended, kWhat));
+  CHECK(progress_.ParseFromString(rank_.world.Broadcast(amended, kWhat)));
   NoteValidation(progress_);
 }
 
