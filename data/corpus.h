@@ -27,6 +27,7 @@ struct Corpus {
 Corpus OpenCorpus(const std::filesystem::path& folder, const proto::CorpusInfo* model = nullptr);
 
 // Random tokens with the lengths of real sentences, for timing. Every pair fits `max_tokens`.
-Corpus SyntheticCorpus(int vocab_size, bool parallel, int max_tokens);
+// If `length` is not 0, every side has that many tokens instead.
+Corpus SyntheticCorpus(int vocab_size, bool parallel, int max_tokens, int length = 0);
 
 }  // namespace deeppipe

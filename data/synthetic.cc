@@ -8,17 +8,22 @@
 namespace deeppipe {
 namespace {
 
+constexpr int kLongestSentence = 35;  // That Lengths can draw.
+
 class SyntheticExamples : public Examples {
  public:
-  SyntheticExamples(const proto::CorpusInfo& info, int max_tokens)
-      : info_(info), max_tokens_(max_tokens) {}
+  SyntheticExamples(const proto::CorpusInfo& info, int max_tokens, int length)
+      : info_(info),
+        max_tokens_(length > 0 ? length : std::min(max_tokens, kLongestSentence)),
+        length_(length) {}
 
-  // A billion tokens a side.
+  // With sentences, a billion tokens a side.
   int64_t size() const override { return int64_t{1} << 26; }
   int LengthBound() const override { return max_tokens_; }
 
   // As in Multi30k: about 15 tokens, give or take 5, with a long tail and sides that correlate.
   ExampleLengths Lengths(int64_t index) const override {
+    if (length_ > 0) return {.source = info_.parallel() ? length_ : 0, .target = length_};
     uint64_t bits = MixWords(0, index);
     const auto below = [&bits](int n) {
       return static_cast<int>(std::exchange(bits, bits / n) % n);
@@ -48,15 +53,16 @@ class SyntheticExamples : public Examples {
 
   proto::CorpusInfo info_;
   int max_tokens_;
+  int length_;
 };
 
 }  // namespace
 
-Corpus SyntheticCorpus(int vocab_size, bool parallel, int max_tokens) {
+Corpus SyntheticCorpus(int vocab_size, bool parallel, int max_tokens, int length) {
   Corpus corpus;
   corpus.info.set_vocab_size(vocab_size);
   corpus.info.set_parallel(parallel);
-  corpus.train = std::make_unique<SyntheticExamples>(corpus.info, max_tokens);
+  corpus.train = std::make_unique<SyntheticExamples>(corpus.info, max_tokens, length);
   return corpus;
 }
 

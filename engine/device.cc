@@ -26,9 +26,7 @@ int Sharers(World& world, const std::string& resource) {
   return static_cast<int>(std::ranges::count(world.AllGather(key, kOpening), key));
 }
 
-bool OnAllRanks(World& world, bool holds) {
-  return std::ranges::count(world.AllGather(holds ? "1" : "", kOpening), "1") == world.size();
-}
+bool OnAllRanks(World& world, bool holds) { return !world.FirstRank(!holds, kOpening); }
 
 // A container often sees every core of its host, but may use only a few at a time.
 int CoresInQuota() {

@@ -3,10 +3,14 @@
 #include <glog/logging.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "engine/planning/costs.h"
+#include "engine/planning/packing.h"
+#include "engine/planning/split_search.h"
 #include "model/description.h"
 #include "parallel/planner.h"
+#include "parallel/simulate/step_cost.h"
 #include "runtime/ceilings.h"
 #include "runtime/timed_backend.h"
 
@@ -20,6 +24,27 @@ RankPlace PlaceIn(World& world, const proto::Config& config) {
   return PlaceAmong(hosts, world.rank(), config.pipeline().data_parallel());
 }
 
+std::string AdviceOn(const Job& job, const JobPlan& planned, const proto::Cluster& cluster,
+                     const Corpus& corpus) {
+  constexpr double kWorthSaying = 4.0 / 3;
+  const auto seconds_of = [](const JobPlan& one) {
+    return TimeStep(one.chain, one.machines, one.plan).end;
+  };
+  const double seconds = seconds_of(planned);
+  const std::optional<Split> faster =
+      FindFasterSplit({.job = job,
+                       .cluster = cluster,
+                       .corpus = corpus,
+                       .to_beat = seconds / kWorthSaying,
+                       .most_plans = 2},
+                      [&](const Job& other) { return seconds_of(PlanJob(other, cluster)); });
+  if (!faster) return "";
+  return fmt::format(
+      "by estimate, {} would be {:.1f} times as fast. That changes the weights' bits, so it is "
+      "left to you",
+      faster->KeysBeside(job.config), seconds / faster->step_seconds);
+}
+
 }  // namespace
 
 Engine::Engine(World& world, const proto::Config& config, const proto::CorpusInfo& corpus,
@@ -31,7 +56,7 @@ Engine::Engine(World& world, const proto::Config& config, const proto::CorpusInf
       device_(OpenDevice(world, config.runtime())),
       spec_(ModelSpec::From(config, device_.all_have_bf16)),
       evaluation_spec_(spec_) {
-  evaluation_spec_.capacity = std::max(spec_.capacity, options.longest_evaluated);
+  evaluation_spec_.capacity = std::max(spec_.capacity, options.longest_validated);
   if (options.time_operations) {
     device_.backend = std::make_unique<TimedBackend>(std::move(device_.backend));
   }
@@ -55,24 +80,14 @@ Engine::Engine(World& world, const proto::Config& config, const proto::CorpusInf
 }
 
 Resources Engine::ResourcesOfRanks() const {
-  const Extents extents = ExtentsOf(spec_);
-  Resources resources = {.world_size = world_.size(),
-                         .on_gpu = device_.is_gpu,
-                         .on_one_host = world_.host(place_.world_ranks.back()) == world_.host(0),
-                         .threads = device_.threads,
-                         .logit_rows = device_.backend->LogitRows(extents),
-                         .workspace_bytes = device_.backend->WorkspaceBytes(extents)};
-  const auto host_of = [&](int rank) { return world_.host(place_.WorldRank(0, rank)); };
+  Resources resources = {
+      .world_size = world_.size(), .on_gpu = device_.is_gpu, .threads = device_.threads};
   int host = 0;
-  for (int rank = 0; rank < place_.ranks; ++rank) {
-    // All replicas run one plan, so it must suit the one with the least memory.
-    int64_t memory = device_.memory_bytes[place_.WorldRank(0, rank)];
-    for (int replica = 1; replica < place_.replica.count; ++replica) {
-      memory = std::min(memory, device_.memory_bytes[place_.WorldRank(replica, rank)]);
-    }
-    resources.memory_bytes.push_back(memory);
-    if (rank > 0 && host_of(rank) != host_of(rank - 1)) ++host;
+  int before = place_.world_ranks.front();
+  for (const int rank : place_.world_ranks) {
+    if (world_.host(rank) != world_.host(std::exchange(before, rank))) ++host;
     resources.hosts.push_back(host);
+    resources.memory_bytes.push_back(device_.memory_bytes[rank]);
   }
   return resources;
 }
@@ -81,7 +96,8 @@ void Engine::MakePlans(const EngineOptions& options) {
   constexpr std::string_view kWhat = "the plan";
   world_.Together(
       [&] {
-        const Job job = {config_, spec_, ResourcesOfRanks(), options.purpose};
+        Job job = {config_,         spec_, ResourcesOfRanks(),
+                   options.purpose, {},    options.longest_validated};
         proto::Cluster cluster = TypicalCluster(device_.is_gpu);
         // Times matter only to the rank that plans. The others need the chain for its sizes.
         if (!world_.is_coordinator()) {
@@ -89,7 +105,10 @@ void Engine::MakePlans(const EngineOptions& options) {
           return;
         }
         if (!options.cluster_file.empty()) cluster = ReadCluster(options.cluster_file);
+        const Corpus* corpus = options.corpus;
+        if (corpus != nullptr) job.sequences = MeasurePacking(config_, *corpus).sequences;
         job_ = PlanJob(job, cluster);
+        if (corpus != nullptr) advice_ = AdviceOn(job, job_, cluster, *corpus);
         forward_plan_ = options.purpose == Purpose::kTraining
                             ? PlanValidation(job_.chain, job_.machines, job_.plan)
                             : job_.plan;
@@ -109,8 +128,15 @@ int64_t Engine::SpareBytes() const {
          PlannedMemory(job_.chain, job_.plan)[place_.rank].total();
 }
 
-std::unique_ptr<Executor> Engine::MakeExecutor(const proto::Plan& plan) {
-  ExecutorOptions options = {.rank = place_.rank, .poison_slots = config_.runtime().poison_slots()};
+std::unique_ptr<Executor> Engine::MakeExecutor(const proto::Plan& plan,
+                                               ExecutorOptions::ParameterMemory parameter_memory) {
+  ExecutorOptions options = {.rank = place_.rank,
+                             .poison_slots = config_.runtime().poison_slots(),
+                             .parameter_memory = std::move(parameter_memory)};
+  const auto [own, replicas] = place_.replica;
+  for (int offset = 0; offset < replicas; ++offset) {
+    options.replica_ranks.push_back(place_.WorldRank((own + offset) % replicas, place_.rank));
+  }
   for (int rank = 0; rank < place_.ranks; ++rank) {
     options.world_ranks.push_back(place_.WorldRank(place_.replica.index, rank));
   }

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <memory>
 
+#include "data/corpus.h"
 #include "engine/device.h"
 #include "engine/planning/job_plan.h"
 #include "engine/rank_context.h"
@@ -16,8 +17,8 @@ struct EngineOptions {
   Purpose purpose = Purpose::kTraining;
   bool time_operations = false;        // Makes the back end a TimedBackend.
   std::filesystem::path cluster_file;  // Without one, the plan goes by typical costs.
-  int longest_evaluated =
-      0;  // The tokens on a side that evaluation must hold, whatever the capacity.
+  int longest_validated = 0;           // As Job has it.
+  const Corpus* corpus = nullptr;      // Without one, the plan goes by short sentences.
 };
 
 // Code that runs the model takes from the engine the few things that it needs, as it is built.
@@ -35,6 +36,8 @@ class Engine {
   const proto::Plan& forward_plan() const { return forward_plan_; }
   // The operations that this rank's device can do in a second. It is known only for training.
   double peak_flops() const { return peak_flops_; }
+  // On the coordinator, what to tell the user if another split of the step would be far faster.
+  const std::string& advice() const { return advice_; }
   // What this rank may still allocate beside the plan's memory.
   int64_t SpareBytes() const;
 
@@ -42,7 +45,8 @@ class Engine {
   Stages& stages() { return *stages_; }
 
   // A collective, which allocates the plan's slots.
-  std::unique_ptr<Executor> MakeExecutor(const proto::Plan& plan);
+  std::unique_ptr<Executor> MakeExecutor(const proto::Plan& plan,
+                                         ExecutorOptions::ParameterMemory parameter_memory = {});
   std::unique_ptr<Feed> MakeFeed(const ModelSpec& spec);
 
   // The model as evaluation runs it. That is as above, but for a larger capacity if one is needed.
@@ -68,6 +72,7 @@ class Engine {
   ModelSpec evaluation_spec_;
   double peak_flops_ = 0;
   JobPlan job_;
+  std::string advice_;
   proto::Plan forward_plan_;
   proto::Plan evaluation_plan_;
   std::unique_ptr<Stages> stages_;

@@ -38,7 +38,7 @@ void Evaluator::Run(const Examples& examples, FunctionRef<void(const Losses&)> e
 
     entries.clear();
     for (int number = 0; number < std::ssize(step); ++number) {
-      const bool own = stages_.has_head() && number % replica.count == replica.index;
+      const bool own = stages_.has_losses() && number % replica.count == replica.index;
       const int local = number / replica.count;
       for (size_t i = 0; i < step[number].lengths.size(); ++i) {
         Losses losses;

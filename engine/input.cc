@@ -27,8 +27,11 @@ Corpus OpenData(const std::string& data, const proto::Config& config, const Stor
   if (data != kSynthetic)
     return OpenCorpus(data, stored != nullptr ? &stored->manifest().corpus() : nullptr);
   RefuseCorpusNamedSynthetic("");
-  return SyntheticCorpus(config.model().vocab_size(), Translates(config.model()),
-                         config.train().microbatch_tokens());
+  const proto::TrainConfig& train = config.train();
+  const bool assumes = train.has_assumed_vocab_size() && !config.model().has_vocab_size();
+  return SyntheticCorpus(assumes ? train.assumed_vocab_size() : config.model().vocab_size(),
+                         Translates(config.model()), train.microbatch_tokens(),
+                         train.sequence_tokens());
 }
 
 // Weights that were imported, or that a new run starts from, suit any sentences.
@@ -73,13 +76,22 @@ void CheckModelSuits(const proto::ModelConfig& users, const Input& input, const 
 // Unless the user has chosen a size, no example is too long to train on.
 void FitCapacity(const Corpus& corpus, proto::TrainConfig& train) {
   constexpr int kMultiple = 64;
-  const int longest =
-      std::max(corpus.train->LengthBound(), corpus.valid ? corpus.valid->LengthBound() : 0);
+  const int longest = LongestSequence(corpus, train);
+  if (train.has_microbatch_tokens() && train.sequence_tokens() > train.microbatch_tokens()) {
+    throw UserError(
+        "train.sequence_tokens={} does not fit in train.microbatch_tokens={}; raise the latter",
+        train.sequence_tokens(), train.microbatch_tokens());
+  }
   if (train.has_microbatch_tokens() || longest <= train.microbatch_tokens()) return;
   train.set_microbatch_tokens(static_cast<int>(RoundUp(longest, kMultiple)));
 }
 
 }  // namespace
+
+int LongestSequence(const Corpus& corpus, const proto::TrainConfig& train) {
+  return std::max({corpus.train->LengthBound(), corpus.valid ? corpus.valid->LengthBound() : 0,
+                   train.sequence_tokens()});
+}
 
 void RefuseCorpusNamedSynthetic(const std::filesystem::path& folder) {
   std::error_code absent;

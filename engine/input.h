@@ -25,6 +25,9 @@ struct Input {
   Corpus corpus;
 };
 
+// No side of an example is longer than this, and nor is the length that planning assumes.
+int LongestSequence(const Corpus& corpus, const proto::TrainConfig& train);
+
 // The checkpoint whose weights a job starts with, if there is one.
 struct StartingPoint {
   StoredRun* stored = nullptr;

@@ -58,8 +58,9 @@ void ReadTogether(World& world, FunctionRef<void()> read) {
         }
       },
       kWhat);
-  fault = std::ranges::max(world.AllGather(fault, kWhat));
-  if (!fault.empty()) throw SharedDamage(fault);
+  if (const std::optional<int> rank = world.FirstRank(!fault.empty(), kWhat)) {
+    throw SharedDamage(world.Broadcast(fault, kWhat, *rank));
+  }
 }
 
 std::vector<fs::path> UseStoredRun(World& world, const CheckpointChoice& choice,

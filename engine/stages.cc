@@ -25,7 +25,7 @@ struct SlotFront {
 std::vector<Range> UnitsOfStages(const proto::Plan& plan) {
   std::vector<Range> units;
   for (const proto::Stage& stage : plan.stages()) {
-    units.push_back({units.empty() ? 0 : units.back().end(), stage.units()});
+    units.push_back({units.empty() ? 0 : units.back().end(), stage.chain_units()});
   }
   return units;
 }
@@ -40,8 +40,10 @@ Stages::Stages(const ModelSpec& spec, const proto::Plan& plan, const Options& op
                Backend& backend, Transport& transport)
     : spec_(spec), backend_(backend), transport_(transport) {
   Build(plan, options);
-  const ScratchOptions scratch = {.backward = options.training,
-                                  .logit_rows = has_head_ ? backend.LogitRows(ExtentsOf(spec)) : 0};
+  const ScratchOptions scratch = {
+      .backward = options.training,
+      .logit_rows = slices_.empty() ? 0 : backend.LogitRows(ExtentsOf(spec)),
+      .last_slices = has_losses_ ? plan.stages().rbegin()->head_slices() : 1};
   Arena counter;
   Scratch::Bind(counter, spec, scratch);
   scratch_memory_ = backend.Allocate(counter.used(), "scratch");
@@ -59,29 +61,18 @@ void Stages::Build(const proto::Plan& plan, const Options& options) {
   for (int number = 0; number < plan.stages_size(); ++number) {
     if (plan.stages(number).rank() == options.rank) stages_[number].units = units[number];
   }
-  has_head_ = stages_.contains(plan.stages_size() - 1);
+  has_losses_ = stages_.contains(plan.stages_size() - 1);
 
   TensorTable table(spec_);
   std::vector<ParameterGroup> groups;
-  const auto close_group = [&](int stage) {
-    const int first = groups.empty() ? 0 : groups.back().segments.end();
-    groups.push_back({stage, {first, static_cast<int>(table.segments().size()) - first}});
-  };
-  // The shared embeddings go first, so that they lie among no stage's parameters.
-  for (const auto& [number, stage] : stages_) {
-    if (spec_.share_embeddings && UsesEmbeddings(spec_, stage.units) && groups.empty()) {
-      table.PlaceSharedEmbeddings();
-      close_group(ParameterGroup::kSharedEmbeddings);
-    }
-  }
   for (auto& [number, stage] : stages_) {
+    const auto first = static_cast<int>(table.segments().size());
     stage.section = std::make_unique<Section>(spec_, stage.units, table);
-    close_group(number);
+    groups.push_back({number, {first, static_cast<int>(table.segments().size()) - first}});
+    const Range slices = spec_.slice_units().PartIn(stage.units);
+    for (int slice = slices.first; slice < slices.end(); ++slice) slices_.push_back(slice);
   }
-  const Parameters::Options buffers = {
-      .precision = spec_.precision,
-      .gradients = options.training,
-      .shared_uses = static_cast<int>(EmbeddingUses(spec_).size())};
+  const Parameters::Options buffers = {.precision = spec_.precision, .gradients = options.training};
   weights_ =
       options.lender != nullptr
           ? options.lender->weights_
@@ -90,7 +81,7 @@ void Stages::Build(const proto::Plan& plan, const Options& options) {
 
 bool Stages::Holds(LayerId layer) const {
   return std::ranges::any_of(stages_, [&](const auto& numbered) {
-    return numbered.second.units.Contains(layer.Number(spec_.depth));
+    return numbered.second.units.Contains(spec_.layer_units().first + layer.Number(spec_.depth));
   });
 }
 
@@ -151,8 +142,8 @@ void Stages::Run(const Work& work, const StageInput& input) {
     return;
   }
   PassFlow(work, [&] { Compute(stage, work, input); });
-  const bool has_losses = work.kind != proto::Action::F || input.mode == Mode::kEvaluate;
-  if (stage.units.end() == spec_.units() && has_losses) {
+  const bool finds_losses = work.kind != proto::Action::F || input.mode == Mode::kEvaluate;
+  if (stage.units.end() == spec_.units() && finds_losses) {
     backend_.Download(input.feed.row_losses(work.microbatch), scratch_.losses.data,
                       scratch_.losses.bytes());
   }
@@ -171,13 +162,6 @@ void Stages::Decode(const Work& work, const Batch& batch, const Decoding& decodi
                      .poll = poll,
                      .decoding = &decoding};
   PassFlow(work, [&] { stages_.at(work.stage).section->Forward(pass, {}); });
-}
-
-std::span<std::byte> Stages::SharedGradient(int use) {
-  Parameter shared = weights_->table().shared_embeddings().value();
-  shared.use = use;
-  const Tensor gradient = weights_->parameters().Gradient(shared);
-  return {gradient.data, static_cast<size_t>(gradient.bytes())};
 }
 
 }  // namespace deeppipe

@@ -35,15 +35,16 @@ class Stages {
   static int64_t SlotOverheadBytes(const ModelSpec& spec);
 
   Weights& weights() { return *weights_; }
-  bool has_head() const { return has_head_; }
+  // Whether this rank has the last stage, which finds the losses.
+  bool has_losses() const { return has_losses_; }
+  // Its slices of the vocabulary head, in order.
+  const std::vector<int>& slices() const { return slices_; }
   // Whether one of this rank's stages has the layer.
   bool Holds(LayerId layer) const;
 
   void Run(const Work& work, const StageInput& input);
   // Runs an F of a forward-only plan on a batch that is already on the back end.
   void Decode(const Work& work, const Batch& batch, const Decoding& decoding);
-  // The gradient that one use of the shared embeddings writes.
-  std::span<std::byte> SharedGradient(int use);
 
  private:
   struct Stage {
@@ -59,7 +60,8 @@ class Stages {
   Backend& backend_;
   Transport& transport_;
   std::map<int, Stage> stages_;  // By number in the plan.
-  bool has_head_ = false;
+  bool has_losses_ = false;
+  std::vector<int> slices_;
   std::shared_ptr<Weights> weights_;
   Buffer scratch_memory_;
   Scratch scratch_;
@@ -72,7 +74,6 @@ class FeedRunner : public StageRunner {
   FeedRunner(Stages& stages, const StageInput& input) : stages_(stages), input_(input) {}
 
   void Run(const Work& work) override { stages_.Run(work, input_); }
-  std::span<std::byte> TiedGradient(int use) override { return stages_.SharedGradient(use); }
 
  private:
   Stages& stages_;

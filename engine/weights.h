@@ -9,10 +9,9 @@
 
 namespace deeppipe {
 
-// The segments that one stage adds to the table, or those of the shared embeddings.
+// The segments that one stage adds to the table.
 struct ParameterGroup {
-  static constexpr int kSharedEmbeddings = -1;
-  int stage = kSharedEmbeddings;
+  int stage = 0;
   Range segments;
 };
 
@@ -31,7 +30,7 @@ class Weights {
   const Parameters& parameters() const { return parameters_; }
   Parameters& parameters() { return parameters_; }
 
-  // Asks `source` for each tensor in turn.
+  // Asks `source` for each tensor in turn, and for the look-ups' copy of the shared embeddings.
   void Set(TensorSource source);
   // Gives the weights the values that the seed fixes. It draws up to `at_once` tensors at a time,
   // the large ones on threads of their own.

@@ -61,17 +61,15 @@ void Decoder::ReserveCaches(std::span<const Prompt> prompts) {
 void Decoder::Run(const Work& work) {
   SearchBatch& batch = *busy_[work.microbatch];
   stages_.Decode(work, batch.batch(), batch.decoding());
-  if (work.stage == plan_.stages_size() - 1) batch.Download();
 }
 
 void Decoder::Pass() {
   for (SearchBatch* batch : busy_) batch->Upload();
   executor_->Run(*this, static_cast<int>(busy_.size()));
+  for (SearchBatch* batch : busy_) batch->Download();
   rank_.transport.Finish();
-  const int head = plan_.stages().rbegin()->rank();
   for (SearchBatch* batch : busy_) {
-    const std::string own(stages_.has_head() ? batch->choices() : "");
-    batch->Advance(rank_.Gather(own, "the next tokens")[head]);
+    batch->Advance(rank_.world.AllGather(batch->OwnChoices(), "the next tokens"));
   }
 }
 

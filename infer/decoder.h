@@ -24,7 +24,6 @@ class Decoder : private StageRunner {
   void ReserveCaches(std::span<const Prompt> prompts);
   void Pass();
   void Run(const Work& work) override;
-  std::span<std::byte> TiedGradient(int /*use*/) override { return {}; }
 
   RankContext rank_;
   Stages& stages_;

@@ -1,7 +1,6 @@
 #include "infer/search_batch.h"
 
 #include <algorithm>
-#include <cstring>
 #include <numeric>
 
 #include "model/description.h"
@@ -83,7 +82,7 @@ SearchBatch::SearchBatch(const Model& model, const DecodingOptions& options, Bac
       options_(options.search),
       capacity_(model.spec.capacity),
       history_capacity_(HistoryCapacity(model.spec, options)),
-      width_(std::min(options.search.beam + 1, model.spec.vocabulary)) {
+      choices_(model.spec, model.stages.slices(), options.search.beam, model.eos, backend) {
   Arena counter;
   Input::Bind(counter, capacity_);
   host_memory_ = backend_.AllocateHost(counter.used(), "a search's tokens");
@@ -92,20 +91,11 @@ SearchBatch::SearchBatch(const Model& model, const DecodingOptions& options, Bac
   Arena device(device_memory_.span());
   host_ = Input::Bind(host, capacity_);
   device_ = Input::Bind(device, capacity_);
-
-  // A row holds its tokens and then their log-probabilities.
-  const int64_t bytes = int64_t{capacity_} * 2 * width_ * SizeOf(DType::kI32);
-  host_choices_ = backend_.AllocateHost(bytes, "a search's choices");
-  device_choices_ = backend_.Allocate(bytes, "a search's choices");
-  const auto rows = [&](DType dtype) {
-    return Tensor::Dense(device_choices_.data(), dtype, capacity_, 2 * width_);
-  };
   decoding_ = {.histories = device_.histories,
                .inherited = {device_.inherited},
                .appended = {device_.appended},
-               .top = {.first_token = model.eos,
-                       .tokens = rows(DType::kI32).Cols(0, width_),
-                       .log_probs = rows(DType::kF32).Cols(width_, width_)}};
+               .eos = model.eos,
+               .choices = choices_.on_device()};
 }
 
 bool SearchBatch::TryAdd(const Prompt& prompt, Completion& result) {
@@ -175,27 +165,24 @@ void SearchBatch::Upload() {
   backend_.Upload(device_memory_.data(), host_memory_.data(), host_memory_.size());
 }
 
-std::string_view SearchBatch::choices() const {
-  return {host_choices_.As<char>(), sizeof(int32_t) * 2 * width_ * device_.batch.decoder.rows};
+// A hypothesis goes on from its last row.
+std::string SearchBatch::OwnChoices() const {
+  std::vector<int> rows;
+  for (const RowSpan own :
+       std::span(host_.batch.decoder.sentences, host_.batch.header->sequences)) {
+    rows.push_back(own.first + own.length - 1);
+  }
+  return choices_.Message(rows);
 }
 
-void SearchBatch::Download() {
-  backend_.Download(host_choices_.data(), device_choices_.data(), std::ssize(choices()));
-}
-
-void SearchBatch::Advance(std::string_view heads_choices) {
-  std::memcpy(host_choices_.data(), heads_choices.data(), heads_choices.size());
-  const RowSpan* rows = host_.batch.decoder.sentences;
-  std::vector<BeamSearch::Choices> choices;
+void SearchBatch::Advance(std::span<const std::string> ranks_choices) {
+  const std::vector<BeamSearch::Choices> choices =
+      choices_.Merge(ranks_choices, host_.batch.header->sequences);
+  std::span<const BeamSearch::Choices> rest = choices;
   for (Search& search : searches_) {
-    choices.resize(search.beam.live().size());
-    for (BeamSearch::Choices& own : choices) {
-      const int64_t at = int64_t{2} * width_ * (rows->first + rows->length - 1);
-      own = {std::span(host_choices_.As<int32_t>() + at, width_),
-             std::span(host_choices_.As<float>() + at + width_, width_)};
-      ++rows;
-    }
-    search.beam.Advance(choices);
+    const size_t hypotheses = search.beam.live().size();
+    search.beam.Advance(rest.first(hypotheses));
+    rest = rest.subspan(hypotheses);
     if (search.beam.live().empty()) *search.result = search.beam.best();
   }
   std::erase_if(searches_, [](const Search& search) { return search.beam.live().empty(); });

@@ -3,11 +3,12 @@
 
 #include <cstdint>
 #include <span>
-#include <string_view>
+#include <string>
 #include <vector>
 
 #include "engine/stages.h"
 #include "infer/beam_search.h"
+#include "infer/choices.h"
 #include "model/decoding.h"
 
 namespace deeppipe {
@@ -55,13 +56,13 @@ class SearchBatch {
   bool TryAdd(const Prompt& prompt, Completion& result);
   bool idle() const { return searches_.empty(); }
 
-  // One pass: upload it, run the stages on it, download on the head's rank, and advance.
+  // One pass: upload it, run the stages on it, download, and advance by all ranks' choices.
   void Upload();
   const Batch& batch() const { return device_.batch; }
   const Decoding& decoding() const { return decoding_; }
-  void Download();
-  std::string_view choices() const;
-  void Advance(std::string_view heads_choices);
+  void Download() { choices_.Download(device_.batch.decoder.rows); }
+  std::string OwnChoices() const;
+  void Advance(std::span<const std::string> ranks_choices);
 
  private:
   struct Search {
@@ -93,14 +94,12 @@ class SearchBatch {
   SearchOptions options_;
   int capacity_;
   int history_capacity_;
-  int width_;  // Choices for each row.
+  HeadChoices choices_;
   CacheRows cache_rows_;
   Buffer cache_memory_;
   std::vector<LayerCache> caches_;
   Buffer host_memory_;
   Buffer device_memory_;
-  Buffer host_choices_;
-  Buffer device_choices_;
   Input host_;
   Input device_;
   Decoding decoding_;

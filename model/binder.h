@@ -48,6 +48,10 @@ class Binder {
     return Take(lifetime, spec_.precision, source_rows_, cols);
   }
 
+  std::span<std::byte> Bytes(Lifetime lifetime, int64_t bytes) {
+    return {arenas_[static_cast<int>(lifetime)].TakeBytes(bytes), static_cast<size_t>(bytes)};
+  }
+
   ByLifetime<int64_t> used() const {
     return {arenas_[0].used(), arenas_[1].used(), arenas_[2].used()};
   }

@@ -19,15 +19,23 @@ struct RowMoves {
   int count = 0;
 };
 
+// Where one slice's likeliest tokens go, as TopTokensArgs has them. Tokens count from its first.
+struct SliceChoices {
+  Tensor tokens;
+  Tensor log_probs;
+  Tensor log_sum;
+};
+
 // Each of the batch's sentences is one hypothesis, and its decoder rows are the tokens that the
 // cache lacks. The encoder has rows only in a search's first pass; afterwards its sentences say
 // where each hypothesis' source lies in the cache.
 struct Decoding {
-  std::span<const LayerCache> caches;  // By decoder layer.
-  const RowSpan* histories = nullptr;  // Of each hypothesis, with its new tokens.
-  RowMoves inherited;                  // Within a history cache: from parents to their children.
-  RowMoves appended;                   // From the batch's rows to a history cache.
-  TopTokensArgs top;                   // Where the head's choices go, for each row of the capacity.
+  std::span<const LayerCache> caches;     // By decoder layer.
+  const RowSpan* histories = nullptr;     // Of each hypothesis, with its new tokens.
+  RowMoves inherited;                     // Within a history cache: from parents to their children.
+  RowMoves appended;                      // From the batch's rows to a history cache.
+  int32_t eos = 0;                        // It is always among its slice's choices.
+  std::span<const SliceChoices> choices;  // By slice of the vocabulary.
 };
 
 }  // namespace deeppipe

@@ -15,7 +15,7 @@ ModelDescription::ModelDescription(const ModelSpec& spec) : spec_(spec) {
               .hidden = spec.hidden,
               .widest = table.most_matrix_rows(),
               .heads = spec.heads,
-              .vocabulary = spec.vocabulary};
+              .logits = spec.Slice(0).count};
 }
 
 CacheWidths ModelDescription::DecoderCacheWidths() const {
@@ -43,13 +43,13 @@ double ModelDescription::TrainingFlops(int source_tokens, int target_tokens) con
 }
 
 int64_t CountParameters(const ModelSpec& spec) {
-  int64_t total = spec.share_embeddings ? int64_t{spec.vocabulary} * spec.hidden : 0;
+  int64_t total = 0;
   int64_t own = 0;
   for (int unit = 0; unit < spec.units(); ++unit) {
     if (!RepeatsTheUnitBefore(spec, unit)) {
       TensorTable table(spec);
       const Section section(spec, {unit, 1}, table);
-      own = table.parameter_count() - table.shared_embeddings().value_or(Parameter{}).size();
+      own = table.parameter_count();
     }
     total += own;
   }

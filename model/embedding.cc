@@ -26,8 +26,7 @@ Embedding::Embedding(const ModelSpec& spec, Stack stack, TensorTable& table)
     : spec_(spec),
       stack_(stack),
       scale_(static_cast<float>(std::sqrt(spec.hidden))),
-      embeddings_(table.AddEmbeddings(stack == Stack::kEncoder ? EmbeddingUse::kEncoderInput
-                                                               : EmbeddingUse::kDecoderInput)) {}
+      embeddings_(table.AddInputEmbeddings(stack)) {}
 
 void Embedding::Forward(const Pass& pass, const PartSlots& /*slots*/) const {
   const BatchSide& side = pass.batch.side(stack_);

@@ -1,36 +1,70 @@
-// The vocabulary head, which projects the last stack's output to the vocabulary and computes the
-// loss.
+// Some slices of the vocabulary head, which projects the last stack's output to the vocabulary and
+// computes the loss.
 #pragma once
+
+#include <vector>
 
 #include "model/parameters/layer_norm.h"
 #include "model/part.h"
 
 namespace deeppipe {
 
-// Logits are too large to keep. So in training F keeps only the head's input, and B computes the
-// losses and both gradients, a block of rows at a time. Evaluation computes the losses in F. Either
-// way they are left in the scratch. Decoding gets each row's likeliest tokens instead.
+// Going forward, slices pass on the head's input and each row's LogitSums so far. Going back, they
+// pass on the finished sums, and the input's gradient as one running sum. B computes both
+// gradients.
+//
+// The part that has the last slice learns the finished sums by itself. In training it therefore
+// waits until B, and then does everything a block of rows at a time. Any other part keeps its
+// exponentials from F, or with recomputation computes them again. The losses are left in the
+// scratch. Decoding gets each slice's likeliest tokens instead.
 class Head : public Part {
  public:
-  Head(const ModelSpec& spec, TensorTable& table);
+  Head(const ModelSpec& spec, Range slices, TensorTable& table);
 
   int64_t KeptBytes(Mode mode) const override;
   void Forward(const Pass& pass, const PartSlots& slots) const override;
   void BackwardInput(const Pass& pass, const PartSlots& slots) const override;
 
  private:
+  struct Exponentials {
+    Tensor values;  // Operand.
+    Tensor shifts;
+  };
   struct Kept {
     Tensor input;  // Operand.
     LayerNormKept norm;
+    Tensor sums;                     // As they arrived, if this is not the first slice.
+    std::span<std::byte> by_slices;  // The exponentials, if they are kept.
   };
-  Kept Bind(Binder& memory) const;
-  // With `d_input`, also the gradients.
-  void ComputeLosses(const Pass& pass, const Tensor& input, const Tensor& d_input) const;
-  void ChooseTokens(const Pass& pass, const Tensor& input) const;
+  // Some rows of the micro-batch.
+  struct Block {
+    const Pass& pass;
+    const Kept& kept;
+    Range rows;
+    Tensor sums;
+
+    Tensor Of(const Tensor& tensor) const { return tensor.Rows(rows.first, rows.count); }
+  };
+
+  bool ends() const { return slices_.end() == spec_.slices(); }
+  bool KeepsExponentials(Mode mode) const { return mode == Mode::kTrain && !ends(); }
+  Exponentials BindSlice(Arena& arena) const;
+  int64_t SliceBytes() const;
+  Kept Bind(Binder& memory, Mode mode) const;
+  Exponentials ExponentialsOf(const Block& block, int slice) const;
+  void ForEachBlock(const Pass& pass, const Kept& kept, const Tensor& sums,
+                    FunctionRef<void(const Block&)> work) const;
+
+  Tensor Logits(const Block& block, int slice, const Tensor& room) const;
+  void Exponentiate(const Block& block, int slice, const Tensor& sums) const;
+  CrossEntropyArgs LossArgs(const Block& block) const;
+  void AddGradients(const Block& block, int slice) const;
+  void ChooseTokens(const Block& block, int slice) const;
 
   const ModelSpec& spec_;
+  Range slices_;
   LayerNorm norm_;
-  Parameter embeddings_;
+  std::vector<Parameter> weights_;  // By slice, from this part's first.
 };
 
 }  // namespace deeppipe

@@ -9,7 +9,14 @@ namespace deeppipe {
 Scratch Scratch::Bind(Arena& arena, const ModelSpec& spec, const ScratchOptions& options) {
   const auto take = [&](DType dtype) { return arena.Take(dtype, spec.capacity, spec.hidden); };
   const auto take_flow = [&] {
-    return Flow{take(DType::kF32), spec.depth.has_both() ? take(DType::kF32) : Tensor{}};
+    const Tensor stream = take(DType::kF32);
+    const int width = std::max(spec.depth.has_both() ? spec.hidden : 0, kLogitSumsWidth);
+    std::byte* rest = arena.Take(DType::kF32, spec.capacity, width).data;
+    const auto view = [&](int cols) {
+      return Tensor::Dense(rest, DType::kF32, spec.capacity, cols);
+    };
+    return Flow{stream, spec.depth.has_both() ? view(spec.hidden) : Tensor{},
+                view(kLogitSumsWidth)};
   };
   const auto take_bytes = [&](int64_t bytes) {
     return std::span(arena.TakeBytes(bytes), static_cast<size_t>(bytes));
@@ -31,7 +38,10 @@ Scratch Scratch::Bind(Arena& arena, const ModelSpec& spec, const ScratchOptions&
   scratch.flow = take_flow();
   scratch.branch_output = take(spec.precision);
   scratch.layer_kept = take_bytes(most.from_forward);
-  scratch.logits = arena.Take(DType::kF32, options.logit_rows, spec.vocabulary);
+  // In fp32, exponentials overwrite their own logits.
+  const bool in_place = options.backward && spec.precision == DType::kF32;
+  const int tokens = spec.Slice(0).count;
+  if (!in_place) scratch.logits = arena.Take(DType::kF32, options.logit_rows, tokens);
   scratch.losses = arena.Take(DType::kF32, spec.capacity, 2);
   scratch.position_table = take(DType::kF32);
   if (!options.backward) return scratch;
@@ -39,9 +49,10 @@ Scratch Scratch::Bind(Arena& arena, const ModelSpec& spec, const ScratchOptions&
   scratch.d_flow = take_flow();
   scratch.during_backward = take_bytes(most.during_backward);
   scratch.sublayer_gradients = take_bytes(most.from_backward);
-  scratch.d_logits = spec.precision == DType::kF32
-                         ? scratch.logits
-                         : arena.Take(spec.precision, options.logit_rows, spec.vocabulary);
+  const int rows = options.last_slices * options.logit_rows;
+  scratch.exponentials = arena.Take(spec.precision, rows, tokens);
+  scratch.shifts = arena.Take(DType::kF32, rows, 1);
+  if (in_place) scratch.logits = scratch.exponentials.Rows(0, options.logit_rows);
   return scratch;
 }
 

@@ -9,15 +9,18 @@
 
 namespace deeppipe {
 
-// What flows from one unit to the next, or its gradient. The two lie end to end, in fp32.
+// What flows from one unit to the next, or its gradient. A message is the stream and at most one of
+// the others, so those two share the memory that follows it. All are fp32.
 struct Flow {
-  Tensor stream;  // The residual stream.
-  Tensor memory;  // Inside the decoder of an encoder-decoder: the encoder's output.
+  Tensor stream;      // The residual stream. Inside the head, it is the head's input.
+  Tensor memory;      // Inside the decoder of an encoder-decoder: the encoder's output.
+  Tensor logit_sums;  // Inside the head.
 };
 
 struct ScratchOptions {
   bool backward = true;
-  int logit_rows = 0;  // 0 where the vocabulary head does not run.
+  int logit_rows = 0;   // 0 where no slice of the vocabulary head runs.
+  int last_slices = 1;  // Those of the last stage, whose exponentials are all held at once.
 };
 
 // Tensors have the capacity's rows.
@@ -29,8 +32,9 @@ struct Scratch {
   std::span<std::byte>
       sublayer_gradients;  // What one sublayer's B leaves for a W that follows at once.
   std::span<std::byte> during_backward;  // What one sublayer's B needs only while it runs.
-  Tensor logits;
-  Tensor d_logits;
+  Tensor logits;                         // Of one slice, for a block of rows.
+  Tensor exponentials;    // An operand, with such a block for each of the last slices.
+  Tensor shifts;          // For each of its rows.
   Tensor losses;          // [capacity, 2], as CrossEntropyArgs has them.
   Tensor position_table;  // Constant: see PositionTable.
 

@@ -10,25 +10,33 @@ namespace deeppipe {
 namespace {
 
 bool MemoryEnters(const ModelSpec& spec, int unit) {
-  return spec.depth.has_both() && spec.depth.encoder < unit && unit < spec.depth.total();
+  const int layer = unit - spec.layer_units().first;
+  return spec.depth.has_both() && spec.depth.encoder < layer && layer < spec.depth.total();
 }
 
 }  // namespace
 
 Section::Section(const ModelSpec& spec, Range units, TensorTable& table)
     : receives_memory_(MemoryEnters(spec, units.first)) {
-  for (const Stack stack : kStacks) {
-    const int offset = stack == Stack::kEncoder ? 0 : spec.depth.encoder;
-    const int first = std::max(units.first - offset, 0);
-    const int end = std::min(units.end() - offset, spec.depth.of(stack));
-    if (first >= end) continue;
-    if (first == 0 && offset > 0) parts_.push_back(std::make_unique<Junction>(spec, table));
-    if (stack == Stack::kDecoder) encoder_parts_ = parts_.size();
-    if (first == 0) parts_.push_back(std::make_unique<Embedding>(spec, stack, table));
-    parts_.push_back(std::make_unique<Layers>(spec, stack, Range{first, end - first}, table));
+  const auto add = [&](Stack stack, std::unique_ptr<Part> part) {
+    parts_.push_back(std::move(part));
     if (stack == Stack::kEncoder) encoder_parts_ = parts_.size();
+  };
+  if (units.first == 0) {
+    add(spec.first_stack(), std::make_unique<Embedding>(spec, spec.first_stack(), table));
   }
-  if (units.end() == spec.units()) parts_.push_back(std::make_unique<Head>(spec, table));
+  for (const Stack stack : kStacks) {
+    const int offset = spec.layer_units().first + LayerId{stack, 0}.Number(spec.depth);
+    const Range layers = Range{offset, spec.depth.of(stack)}.PartIn(units);
+    if (layers.count == 0) continue;
+    if (layers.first == 0 && stack != spec.first_stack()) {
+      add(Stack::kEncoder, std::make_unique<Junction>(spec, table));
+      add(stack, std::make_unique<Embedding>(spec, stack, table));
+    }
+    add(stack, std::make_unique<Layers>(spec, stack, layers, table));
+  }
+  const Range slices = spec.slice_units().PartIn(units);
+  if (slices.count > 0) parts_.push_back(std::make_unique<Head>(spec, slices, table));
 }
 
 int64_t Section::KeptBytes(Mode mode) const {
@@ -83,17 +91,16 @@ int64_t FlowBytesInto(const ModelSpec& spec, int unit) {
   if (unit == 0 || unit == spec.units()) return 0;
   Arena counter;
   counter.Take(DType::kF32, spec.capacity, spec.hidden);
-  return counter.used() * (MemoryEnters(spec, unit) ? 2 : 1);
+  if (MemoryEnters(spec, unit)) counter.Take(DType::kF32, spec.capacity, spec.hidden);
+  if (unit > spec.slice_units().first) counter.Take(DType::kF32, spec.capacity, kLogitSumsWidth);
+  return counter.used();
 }
 
-bool UsesEmbeddings(const ModelSpec& spec, Range units) {
-  return units.Contains(0) || units.Contains(spec.depth.encoder) ||
-         units.Contains(spec.depth.total());
-}
-
-// Within a stack, only the first layer differs from the rest.
+// Within a stack, only the decoder's first layer can differ from the rest.
 bool RepeatsTheUnitBefore(const ModelSpec& spec, int unit) {
-  return unit > 0 && !UsesEmbeddings(spec, {unit - 1, 2});
+  const int layer = unit - spec.layer_units().first;
+  const bool at_junction = spec.depth.has_both() && Range{spec.depth.encoder, 2}.Contains(layer);
+  return 0 < layer && layer < spec.depth.total() && !at_junction;
 }
 
 TensorTable WholeTable(const ModelSpec& spec) {

@@ -1,5 +1,4 @@
-// A range of the model's layers, with the embeddings and the head that belong to them. Each
-// pipeline stage is one section.
+// A range of the model's units, as ModelSpec counts them. Each pipeline stage is one section.
 #pragma once
 
 #include <memory>
@@ -10,7 +9,8 @@
 
 namespace deeppipe {
 
-// Each stack's embedding belongs to its first layer's unit, and so does the junction.
+// In an encoder-decoder, the junction and the decoder's embedding belong to the unit of the
+// decoder's first layer.
 class Section : public Part {
  public:
   Section(const ModelSpec& spec, Range units, TensorTable& table);
@@ -33,9 +33,6 @@ class Section : public Part {
 
 // The bytes of the flow that enter a unit, counted from the stream's start.
 int64_t FlowBytesInto(const ModelSpec& spec, int unit);
-
-// Whether any of the units reads embeddings, either for its input or for the output.
-bool UsesEmbeddings(const ModelSpec& spec, Range units);
 
 // Whether a unit has the same tensors and the same costs as the one before it.
 bool RepeatsTheUnitBefore(const ModelSpec& spec, int unit);

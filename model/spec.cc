@@ -1,5 +1,7 @@
 #include "model/spec.h"
 
+#include <algorithm>
+
 #include "model/choices.h"
 #include "runtime/error.h"
 #include "runtime/io/choice.h"
@@ -49,6 +51,13 @@ ModelSpec ModelSpec::From(const proto::Config& config, bool native_bf16) {
           .depth_scaled_lr = config.optimizer().depth_scaled_lr(),
           .precision = UsesBf16(config.train(), native_bf16) ? DType::kBf16 : DType::kF32,
           .capacity = config.train().microbatch_tokens()};
+}
+
+Range ModelSpec::Slice(int index) const {
+  // Every slice of the weights then starts at an aligned address.
+  constexpr int kMultiple = 128;
+  const auto size = static_cast<int>(RoundUp(CeilDiv(vocabulary, slices()), kMultiple));
+  return {index * size, std::min(size, vocabulary - index * size)};
 }
 
 std::string ModelSpec::PrecisionWord() const {

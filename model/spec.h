@@ -36,8 +36,20 @@ struct ModelSpec {
   }
   // The stack that feeds the vocabulary head.
   Stack last_stack() const { return depth.decoder > 0 ? Stack::kDecoder : Stack::kEncoder; }
-  // A pipeline cuts between units. Each layer is one, and the vocabulary head is the last.
-  int units() const { return depth.total() + 1; }
+  Stack first_stack() const { return depth.encoder > 0 ? Stack::kEncoder : Stack::kDecoder; }
+
+  // The head works on slices of the vocabulary. Nothing but the vocabulary's size decides them, so
+  // its sums have one order on any layout.
+  static constexpr int kMaxSliceTokens = 8192;
+  int slices() const { return static_cast<int>(CeilDiv(vocabulary, kMaxSliceTokens)); }
+  // The tokens of one slice. No slice is larger than the first.
+  Range Slice(int index) const;
+
+  // A pipeline cuts between units. They are the first stack's embedding, each layer, and each
+  // slice.
+  Range layer_units() const { return {1, depth.total()}; }
+  Range slice_units() const { return {layer_units().end(), slices()}; }
+  int units() const { return slice_units().end(); }
   // The precision as `train.precision` would give it.
   std::string PrecisionWord() const;
 };

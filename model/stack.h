@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -42,6 +43,11 @@ struct Range {
 
   int end() const { return first + count; }
   bool Contains(int index) const { return first <= index && index < end(); }
+  // The indices that `units` shares with this range, counted from this range's first.
+  Range PartIn(Range units) const {
+    const int from = std::clamp(units.first, first, end());
+    return {from - first, std::clamp(units.end(), from, end()) - from};
+  }
 };
 
 }  // namespace deeppipe

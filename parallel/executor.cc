@@ -14,10 +14,6 @@ using proto::Action;
 constexpr int kStartMark = 0;
 constexpr uint8_t kNanByte = 0xff;  // In fp32 and in bf16.
 
-bool IsTied(const Action& action) {
-  return IsTransfer(action) && action.payload() == Action::TIED_GRADIENT;
-}
-
 }  // namespace
 
 Executor::Executor(const proto::Plan& plan, const ExecutorOptions& options, Backend& backend,
@@ -26,42 +22,57 @@ Executor::Executor(const proto::Plan& plan, const ExecutorOptions& options, Back
       backend_(backend),
       transport_(transport),
       actions_(plan.ranks(options.rank)),
-      last_transfers_(actions_.slot_bytes_size(), -1),
-      planned_microbatches_(plan.microbatches()) {
+      last_transfers_(actions_.slot_bytes_size(), -1) {
   for (const proto::Stage& stage : plan.stages()) boundary_bytes_.push_back(stage.boundary_bytes());
   for (const int64_t bytes : actions_.slot_bytes()) {
     slots_.push_back(backend.Allocate(bytes, fmt::format("pipeline slot {}", slots_.size())));
   }
   int marks = kStartMark + 1;
-  for (const Action& action : actions_.actions()) {
-    descriptions_.push_back(IsTransfer(action) ? DescribePayload(action)
-                                               : Describe(TaskOf(action)));
-    first_marks_.push_back(marks);
-    if (!IsTransfer(action)) marks += 2;
+  for (const Phase phase : kPhases) {
+    for (const Action& action : ActionsOf(actions_, phase)) {
+      prepared_.push_back(
+          {IsTransfer(action) ? DescribePayload(action) : Describe(TaskOf(action)), marks});
+      if (MovesParameters(action))
+        prepared_.back().parameter_memory = options.parameter_memory(action);
+      if (!IsTransfer(action)) marks += 2;
+    }
   }
+  group_.reserve(2 * static_cast<size_t>(plan.replicas()));
+  unawaited_.reserve(prepared_.size());
   backend.ReserveMarks(marks);
-  transport.Reserve(actions_.actions_size());
+  transport.Reserve(static_cast<int>(prepared_.size()));
 }
 
 void Executor::WarmLinks() {
   // Sorted by sender and receiver, which is one order for all ranks.
   std::set<std::pair<int, int>> links;
-  for (const Action& action : actions_.actions()) {
-    if (action.kind() == Action::SEND) links.emplace(options_.rank, action.peer());
-    if (action.kind() == Action::RECV) links.emplace(action.peer(), options_.rank);
+  int replicas = 1;
+  for (const Phase phase : kPhases) {
+    for (const Action& action : ActionsOf(actions_, phase)) {
+      replicas = std::max(replicas, action.replica_offset() + 1);
+      if (IsBetweenReplicas(action)) continue;
+      if (action.kind() == Action::SEND) links.emplace(options_.rank, action.peer());
+      if (action.kind() == Action::RECV) links.emplace(action.peer(), options_.rank);
+    }
   }
   constexpr int64_t kBytes = 256;
-  const Buffer message = backend_.Allocate(kBytes, "a link's first message");
+  constexpr const char* kWhat = "a link's first message";
+  const Buffer messages = backend_.Allocate(replicas * kBytes, kWhat);
   int id = 0;
+  const auto message = [&](bool send, int peer, int place) {
+    return Transfer{id++, send, peer, messages.span().subspan(place * kBytes, kBytes), kWhat};
+  };
   for (const auto& [from, to] : links) {
     const bool send = from == options_.rank;
-    transport_.Start({.id = id,
-                      .send = send,
-                      .peer = WorldRank(send ? to : from),
-                      .data = message.span(),
-                      .description = "a link's first message"});
-    transport_.Await(id++);
+    transport_.Start(message(send, WorldRank(send ? to : from), 0));
+    transport_.Await(id - 1);
   }
+  std::vector<Transfer> group;
+  for (int offset = 1; offset < replicas; ++offset) {
+    group.push_back(message(true, options_.replica_ranks[offset], 0));
+    group.push_back(message(false, options_.replica_ranks[offset], offset));
+  }
+  if (!group.empty()) transport_.StartGroup(group);
   transport_.Finish();
 }
 
@@ -77,29 +88,27 @@ void Executor::Run(StageRunner& stages, int microbatches) {
   microbatches_ = microbatches;
   std::ranges::fill(last_transfers_, -1);
   backend_.Mark(kStartMark);
-  int done_stage = -1;
-  const auto announce = [&] {
-    if (done_stage >= 0) stages.GradientsDone(std::exchange(done_stage, -1));
-  };
   for (int index = 0; index < actions_.actions_size(); ++index) {
     const Action& action = actions_.actions(index);
-    if (!IsTransfer(action) || IsTied(action)) announce();
-    if (!IsTransfer(action) && TaskOf(action).has_weight_gradient() &&
-        action.microbatch() == planned_microbatches_ - 1) {
-      done_stage = action.stage();
-    }
     if (Skipped(action)) continue;
-    backend_.BeginRange(descriptions_[index].c_str());
+    backend_.BeginRange(prepared_[index].description.c_str());
     if (IsTransfer(action)) {
-      StartTransfer(index, stages);
+      StartTransfer(index, action);
     } else {
       Compute(index, stages);
     }
     backend_.EndRange();
   }
-  announce();
-  for (int index = 0; index < actions_.actions_size(); ++index) {
-    if (IsTied(actions_.actions(index))) transport_.Await(index);
+  AwaitParameters();
+}
+
+void Executor::Run(Phase phase) {
+  int id = 0;
+  for (const Phase earlier : kPhases)
+    id += earlier < phase ? ActionsOf(actions_, earlier).size() : 0;
+  for (const Action& action : ActionsOf(actions_, phase)) {
+    StartTransfer(id++, action);
+    if (!action.with_next()) AwaitParameters();
   }
 }
 
@@ -107,8 +116,8 @@ std::vector<Span> Executor::Spans() const {
   std::vector<Span> spans(actions_.actions_size());
   for (int index = 0; index < actions_.actions_size(); ++index) {
     if (IsTransfer(actions_.actions(index)) || Skipped(actions_.actions(index))) continue;
-    spans[index] = {backend_.SecondsBetween(kStartMark, first_marks_[index]),
-                    backend_.SecondsBetween(kStartMark, first_marks_[index] + 1)};
+    spans[index] = {backend_.SecondsBetween(kStartMark, prepared_[index].first_mark),
+                    backend_.SecondsBetween(kStartMark, prepared_[index].first_mark + 1)};
   }
   return spans;
 }
@@ -118,15 +127,15 @@ PipelineTimes Executor::Times() const {
   int last_mark = kStartMark;
   for (int index = 0; index < actions_.actions_size(); ++index) {
     if (IsTransfer(actions_.actions(index)) || Skipped(actions_.actions(index))) continue;
-    last_mark = first_marks_[index] + 1;
-    times.busy_seconds += backend_.SecondsBetween(first_marks_[index], last_mark);
+    last_mark = prepared_[index].first_mark + 1;
+    times.busy_seconds += backend_.SecondsBetween(prepared_[index].first_mark, last_mark);
   }
   times.phase_seconds = backend_.SecondsBetween(kStartMark, last_mark);
   return times;
 }
 
 bool Executor::Skipped(const Action& action) const {
-  return action.microbatch() >= microbatches_ && !IsTied(action);
+  return action.microbatch() >= microbatches_ && !MovesParameters(action);
 }
 
 int Executor::WorldRank(int rank) const {
@@ -155,9 +164,9 @@ void Executor::Compute(int index, StageRunner& stages) {
     work.output =
         Slot(action.output_slot()).first(boundary_bytes_[task.stage - (task.is_forward() ? 0 : 1)]);
   }
-  backend_.Mark(first_marks_[index]);
+  backend_.Mark(prepared_[index].first_mark);
   stages.Run(work);
-  backend_.Mark(first_marks_[index] + 1);
+  backend_.Mark(prepared_[index].first_mark + 1);
   Poison(action.input_slot());
   if (task.has_weight_gradient()) {
     Poison(action.activation_slot());
@@ -165,20 +174,31 @@ void Executor::Compute(int index, StageRunner& stages) {
   }
 }
 
-void Executor::StartTransfer(int index, StageRunner& stages) {
-  const Action& action = actions_.actions(index);
-  Transfer transfer{.id = index,
+void Executor::StartTransfer(int id, const Action& action) {
+  Transfer transfer{.id = id,
                     .send = action.kind() == Action::SEND,
-                    .peer = WorldRank(action.peer()),
-                    .description = descriptions_[index].c_str()};
-  if (IsTied(action)) {
-    transfer.data = stages.TiedGradient(action.tied_use());
-  } else {
+                    .peer = IsBetweenReplicas(action)
+                                ? options_.replica_ranks[action.replica_offset()]
+                                : WorldRank(action.peer()),
+                    .data = prepared_[id].parameter_memory,
+                    .description = prepared_[id].description.c_str()};
+  if (!MovesParameters(action)) {
     const int slot = transfer.send ? action.output_slot() : action.input_slot();
     transfer.data = Slot(slot).first(boundary_bytes_[BoundaryOf(action)]);
-    last_transfers_[slot] = index;
+    last_transfers_[slot] = id;
+    group_.push_back(transfer);
+  } else if (!transfer.data.empty()) {
+    unawaited_.push_back(id);
+    group_.push_back(transfer);
   }
-  transport_.Start(transfer);
+  if (action.with_next() || group_.empty()) return;
+  transport_.StartGroup(group_);
+  group_.clear();
+}
+
+void Executor::AwaitParameters() {
+  for (const int id : unawaited_) transport_.Await(id);
+  unawaited_.clear();
 }
 
 // Returns whether there was a transfer to wait for.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -29,18 +30,17 @@ class StageRunner {
  public:
   virtual ~StageRunner() = default;
   virtual void Run(const Work& work) = 0;
-  // This rank's copy of the tied parameter's gradient from one use, counted in chain order.
-  virtual std::span<std::byte> TiedGradient(int use) = 0;
-  // The stage's last W has been queued, and so has the send of its input's gradient. This comes at
-  // the same point of the plan whichever micro-batches are missing, so it may start transfers to
-  // other ranks that run the same list.
-  virtual void GradientsDone(int /*stage*/) {}
 };
 
 struct ExecutorOptions {
-  int rank = 0;                  // In the pipeline.
-  bool poison_slots = false;     // Fill each slot with NaN when it is freed.
-  std::vector<int> world_ranks;  // Of the pipeline's ranks. Empty if they are the same.
+  int rank = 0;                    // In the pipeline.
+  bool poison_slots = false;       // Fill each slot with NaN when it is freed.
+  std::vector<int> world_ranks;    // Of the pipeline's ranks. Empty if they are the same.
+  std::vector<int> replica_ranks;  // The world's rank at each replica offset.
+  // The memory that a transfer of parameters sends or fills. It is asked for once, and it may be
+  // empty if it is so at both ends.
+  using ParameterMemory = std::function<std::span<std::byte>(const proto::Action&)>;
+  ParameterMemory parameter_memory;
 };
 
 struct PipelineTimes {
@@ -61,8 +61,10 @@ class Executor {
   void Rehearse(StageRunner& stages);
 
   // Queues the plan without the micro-batches from `microbatches` on. Work queued afterwards sees
-  // every use's tied gradient. The caller ends the step with Transport::Finish.
+  // the gradients that have arrived. The caller ends the step with Transport::Finish.
   void Run(StageRunner& stages, int microbatches);
+  // Queues the transfers of a later phase. Work queued afterwards sees what they bring.
+  void Run(Phase phase);
 
   // Of the last Run, once the transport has finished.
   PipelineTimes Times() const;
@@ -71,11 +73,20 @@ class Executor {
   std::vector<Span> Spans() const;
 
  private:
+  // What is worked out once for each action. Those of all phases are numbered in turn, and a
+  // transfer's id is its number.
+  struct Prepared {
+    std::string description;
+    int first_mark = 0;  // The next mark is its end.
+    std::span<std::byte> parameter_memory;
+  };
+
   bool Skipped(const proto::Action& action) const;
   int WorldRank(int rank) const;
   std::span<std::byte> Slot(int slot) const;
   void Compute(int index, StageRunner& stages);
-  void StartTransfer(int index, StageRunner& stages);
+  void StartTransfer(int id, const proto::Action& action);
+  void AwaitParameters();
   bool AwaitSlot(int slot);
   void Poison(int slot);
 
@@ -83,13 +94,13 @@ class Executor {
   Backend& backend_;
   Transport& transport_;
   proto::RankPlan actions_;
-  std::vector<int64_t> boundary_bytes_;    // By stage.
-  std::vector<std::string> descriptions_;  // By action; a transfer's id is its action's index.
-  std::vector<int> first_marks_;           // By action; the next mark is its end.
+  std::vector<int64_t> boundary_bytes_;  // By stage.
+  std::vector<Prepared> prepared_;
+  std::vector<Transfer> group_;  // Until its last member comes.
+  std::vector<int> unawaited_;   // Transfers of parameters.
   std::vector<Buffer> slots_;
   std::vector<int> last_transfers_;  // By slot: the transfer yet to be awaited, or -1.
-  int planned_microbatches_;
-  int microbatches_ = 0;  // Of the last Run.
+  int microbatches_ = 0;             // Of the last Run.
 };
 
 }  // namespace deeppipe

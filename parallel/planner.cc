@@ -8,7 +8,9 @@
 #include "parallel/schedule/memory.h"
 #include "parallel/schedule/plan_file.h"
 #include "parallel/schedule/schedules.h"
+#include "parallel/schedule/search/dispatch.h"
 #include "parallel/schedule/search/layout_search.h"
+#include "parallel/simulate/step_cost.h"
 #include "runtime/io/choice.h"
 
 namespace deeppipe {
@@ -22,17 +24,65 @@ proto::Plan Validated(proto::Plan plan, const Chain& chain) {
   return plan;
 }
 
+proto::Plan NamedPlan(const Chain& chain, const Machines& machines, const Constraints& constraints,
+                      int microbatches, double memory_share = 0) {
+  const Schedule schedule = constraints.schedule;
+  const Layout layout =
+      BalancedLayout(chain, constraints, machines.ranks, PlacementOf(schedule), memory_share);
+  const Pipeline pipeline = MakePipeline(chain, machines, layout, microbatches);
+  return Lower(pipeline, NamedOrder(schedule, pipeline), WordOf(schedule));
+}
+
+// The counts of chunks under which a named schedule is still itself.
+std::vector<int> OpenChunks(const Chain& chain, const Constraints& constraints, int ranks,
+                            int microbatches) {
+  const int usual = WithDefaults(constraints, chain.shape(), ranks).chunks.value_or(1);
+  const bool interleaved = constraints.schedule == proto::PipelineConfig::INTERLEAVED;
+  const bool open = interleaved || constraints.schedule == proto::PipelineConfig::ZERO_BUBBLE;
+  std::vector<int> counts = {usual};
+  for (int count = 2; count <= kMaxNamedChunks && open && !constraints.chunks; count *= 2) {
+    const int64_t stages = int64_t{count} * ranks;
+    if (count != usual && stages <= UnitCount(chain) &&
+        stages * microbatches <= kMaxStageMicrobatches) {
+      counts.push_back(count);
+    }
+  }
+  return counts;
+}
+
+// A named schedule takes its defaults if they fit. Otherwise it takes the fastest of the settings
+// that the user has left open.
+proto::Plan PlanNamed(const Chain& chain, const Machines& machines, const Constraints& constraints,
+                      int microbatches) {
+  proto::Plan best = NamedPlan(
+      chain, machines, WithDefaults(constraints, chain.shape(), machines.ranks), microbatches);
+  if (Fits(chain, machines, best)) return best;
+  double best_seconds = kForever;
+  for (const bool recompute : {false, true}) {
+    if (constraints.recompute.value_or(recompute) != recompute) continue;
+    for (const int chunks : OpenChunks(chain, constraints, machines.ranks, microbatches)) {
+      const Constraints tried = {constraints.schedule, chunks, constraints.units, recompute};
+      for (const double memory_share : kMemoryShares) {
+        proto::Plan plan = NamedPlan(chain, machines, tried, microbatches, memory_share);
+        if (!Fits(chain, machines, plan)) continue;
+        if (const double seconds = TimeStep(chain, machines, plan).end; seconds < best_seconds) {
+          best = std::move(plan);
+          best_seconds = seconds;
+        }
+        break;
+      }
+    }
+  }
+  return best;
+}
+
 proto::Plan ChoosePlan(const Chain& chain, const Machines& machines,
                        const proto::PipelineConfig& config, int microbatches) {
   if (!config.plan().empty()) return ReadPlanFile(chain, machines, config, microbatches);
   const Constraints constraints =
-      ReadConstraints(config, UnitCount(chain), machines.ranks, microbatches);
-  if (constraints.schedule == kAutoSchedule)
-    return SearchPlan(chain, machines, constraints, microbatches);
-  const Layout layout =
-      BalancedLayout(chain, constraints, machines.ranks, PlacementOf(constraints.schedule));
-  const Pipeline pipeline = MakePipeline(chain, machines, layout, microbatches);
-  return Lower(pipeline, NamedOrder(constraints.schedule, pipeline), WordOf(constraints.schedule));
+      ReadConstraints(config, chain.shape(), machines.ranks, microbatches);
+  return (constraints.schedule == kAutoSchedule ? SearchPlan : PlanNamed)(
+      chain, machines, constraints, microbatches);
 }
 
 proto::Plan PlanForward(const Chain& chain, const Machines& machines, const Layout& layout,
@@ -66,7 +116,8 @@ proto::Plan PlanValidation(const Chain& chain, const Machines& machines,
 proto::Plan PlanInference(const Chain& chain, const Machines& machines,
                           const proto::PipelineConfig& pipeline, int microbatches) {
   Constraints constraints =
-      ReadConstraints(pipeline, UnitCount(chain), machines.ranks, microbatches);
+      WithDefaults(ReadConstraints(pipeline, chain.shape(), machines.ranks, microbatches),
+                   chain.shape(), machines.ranks);
   constraints.recompute = false;
   const Layout layout =
       BalancedLayout(chain, constraints, machines.ranks, PlacementOf(constraints.schedule));

@@ -11,7 +11,7 @@
 
 namespace deeppipe {
 
-// The plan of a training step. Every unit but the last counts as one layer of `pipeline.partition`.
+// The plan of a training step.
 // Throws UserError when the keys contradict each other, the chain cannot fill the stages, or
 // nothing fits in memory. Equal inputs give equal plans.
 proto::Plan PlanTraining(const Chain& chain, const Machines& machines,
@@ -28,10 +28,11 @@ proto::Plan PlanInference(const Chain& chain, const Machines& machines,
 struct RankMemory {
   int64_t state = 0;        // Weights, gradients and optimizer state.
   int64_t activations = 0;  // Activation and gradient slots.
-  int64_t messages = 0;
+  int64_t messages = 0;     // Those of validation too.
+  int64_t graphs = 0;
   int64_t overhead = 0;
 
-  int64_t total() const { return state + activations + messages + overhead; }
+  int64_t total() const { return state + activations + messages + graphs + overhead; }
 };
 std::vector<RankMemory> PlannedMemory(const Chain& chain, const proto::Plan& plan);
 

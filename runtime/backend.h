@@ -48,7 +48,7 @@ struct Extents {
   int hidden = 0;
   int widest = 0;  // The most columns that a product inside a layer writes.
   int heads = 0;
-  int vocabulary = 0;
+  int logits = 0;  // The most tokens in one slice of the vocabulary.
 };
 
 // Names a run of operations whose arguments are the same every time.
@@ -129,6 +129,7 @@ class Backend {
   virtual void AddNormBackward(const AddNormBackwardArgs& args) = 0;
   virtual void Embed(const EmbedArgs& args) = 0;
   virtual void EmbedBackward(const EmbedBackwardArgs& args) = 0;
+  virtual void Exponentiate(const ExponentiateArgs& args) = 0;
   virtual void CrossEntropy(const CrossEntropyArgs& args) = 0;
   virtual void TopTokens(const TopTokensArgs& args) = 0;
   virtual void CopyRows(const CopyRowsArgs& args) = 0;

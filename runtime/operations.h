@@ -158,24 +158,50 @@ struct EmbedBackwardArgs {
   Tensor d_table;  // [vocabulary, hidden].
 };
 
+// What a row's loss needs to know of its logits. It takes up a row of four floats in a tensor.
+struct LogitSums {
+  float largest;
+  float exponentials;  // The sum of exp(logit - largest).
+  float logits;        // Their plain sum.
+  float target;        // The target's logit.
+};
+inline constexpr int kLogitSumsWidth = sizeof(LogitSums) / sizeof(float);
+
+// Takes the logits of one slice of the vocabulary into each row's sums, which the slice that starts
+// at token 0 begins afresh. A row whose target is kNoToken is left alone.
+struct ExponentiateArgs {
+  const int32_t* targets = nullptr;
+  int32_t first_token = 0;
+  Tensor logits;        // [rows, the slice's tokens].
+  Tensor sums;          // [rows, kLogitSumsWidth], optional.
+  Tensor exponentials;  // Operand, optional: exp(logit - shift). It may be `logits`.
+  Tensor shifts;        // [rows, 1], given with `exponentials`: the slice's largest logit.
+};
+
 // loss = (1 - smoothing) * -log p[target] + smoothing * mean(-log p), with p = softmax(logits).
 // A row whose target is kNoToken gets zero losses and a zero gradient.
 struct CrossEntropyArgs {
   const BatchHeader* batch = nullptr;
   const int32_t* targets = nullptr;
   float smoothing = 0;
-  Tensor logits;    // [rows, vocabulary].
-  Tensor losses;    // [rows, 2]: the loss, then -log p[target].
-  Tensor d_logits;  // Operand, optional: the gradient of loss_scale * loss. It may be `logits`.
+  int32_t vocabulary = 0;
+  Tensor sums;    // [rows, kLogitSumsWidth], over the whole vocabulary.
+  Tensor losses;  // [rows, 2], optional: the loss, then -log p[target].
+  // Operand, optional. It holds one slice's exponentials, and they are replaced by the gradient of
+  // loss_scale * loss.
+  Tensor d_logits;
+  Tensor shifts;  // Given with `d_logits`, as is that slice's first token.
+  int32_t first_token = 0;
 };
 
 // The likeliest next tokens of each row. Column 0 is `first_token`, and the others are the best of
 // the rest, in falling order; of two equal logits, the lower token's comes first.
 struct TopTokensArgs {
-  Tensor logits;  // [rows, vocabulary].
+  Tensor logits;  // [rows, tokens].
   int32_t first_token = 0;
-  Tensor tokens;     // int32 [rows, count], with count at most the vocabulary.
-  Tensor log_probs;  // [rows, count].
+  Tensor tokens;     // int32 [rows, count], any stride, with count at most the logits' columns.
+  Tensor log_probs;  // [rows, count], any stride.
+  Tensor log_sum;    // [rows, 1], any stride: the logarithm of the softmax's denominator.
 };
 
 struct RowMove {

@@ -156,9 +156,13 @@ void TimedBackend::EmbedBackward(const EmbedBackwardArgs& args) {
   Time("EmbedBackward", {.bytes = 3 * args.d_out.bytes()}, [&] { inner_->EmbedBackward(args); });
 }
 
+void TimedBackend::Exponentiate(const ExponentiateArgs& args) {
+  Time("Exponentiate", {.bytes = Bytes({args.logits, args.exponentials})},
+       [&] { inner_->Exponentiate(args); });
+}
+
 void TimedBackend::CrossEntropy(const CrossEntropyArgs& args) {
-  Time("CrossEntropy", {.bytes = Bytes({args.logits, args.d_logits})},
-       [&] { inner_->CrossEntropy(args); });
+  Time("CrossEntropy", {.bytes = 2 * Bytes({args.d_logits})}, [&] { inner_->CrossEntropy(args); });
 }
 
 void TimedBackend::SumSquares(const SumSquaresArgs& args) {

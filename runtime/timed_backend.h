@@ -65,6 +65,7 @@ class TimedBackend final : public Backend {
   void AddNormBackward(const AddNormBackwardArgs& args) override;
   void Embed(const EmbedArgs& args) override;
   void EmbedBackward(const EmbedBackwardArgs& args) override;
+  void Exponentiate(const ExponentiateArgs& args) override;
   void CrossEntropy(const CrossEntropyArgs& args) override;
   void TopTokens(const TopTokensArgs& args) override { inner_->TopTokens(args); }
   void CopyRows(const CopyRowsArgs& args) override { inner_->CopyRows(args); }

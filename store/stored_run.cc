@@ -13,10 +13,11 @@ std::vector<int64_t> StoredRun::Steps() const {
 }
 
 void StoredRun::ReadWeights(const TensorInfo& tensor, std::span<float> values) {
-  if (readers_.size() == 1) return reader().Read(tensor.name, Field::kWeights, 0, values);
+  if (readers_.size() == 1)
+    return reader().Read(tensor.name, Field::kWeights, tensor.offset, values);
   std::vector<double> sums(values.size());
   for (CheckpointReader& each : readers_) {
-    each.Read(tensor.name, Field::kWeights, 0, values);
+    each.Read(tensor.name, Field::kWeights, tensor.offset, values);
     std::ranges::transform(sums, values, sums.begin(), std::plus());
   }
   std::ranges::transform(sums, values.begin(), [&](double sum) {

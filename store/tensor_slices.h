@@ -9,13 +9,13 @@
 
 namespace deeppipe {
 
-// Elements [first, first + count) of a tensor.
+// Elements [first, first + count) of a whole tensor.
 struct TensorSlice {
   const TensorInfo* tensor = nullptr;
   int64_t first = 0;
   int64_t count = 0;
 
-  int64_t flat() const { return tensor->first + first; }
+  int64_t flat() const { return tensor->first + first - tensor->offset; }
 };
 
 // Large tensors come in several slices, so that a small buffer can stage any of them.
@@ -27,7 +27,7 @@ inline std::vector<TensorSlice> SlicesIn(const TensorTable& table, int64_t first
     const int64_t end = std::min(tensor.size(), first + size - tensor.first);
     for (int64_t at = std::max<int64_t>(0, first - tensor.first); at < end;
          at += kMaxSliceElements) {
-      slices.push_back({&tensor, at, std::min(kMaxSliceElements, end - at)});
+      slices.push_back({&tensor, tensor.offset + at, std::min(kMaxSliceElements, end - at)});
     }
   }
   return slices;

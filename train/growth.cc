@@ -1,5 +1,6 @@
 #include "train/growth.h"
 
+#include <algorithm>
 #include <optional>
 #include <string>
 
@@ -24,9 +25,10 @@ void StartFrom(CheckpointReader& checkpoint, Depth depth, uint64_t seed, Weights
   weights.Set([&](const TensorInfo& tensor, std::span<float> values) {
     const std::optional<std::string> name = OldName(tensor, old.depth, depth);
     const bool is_table = tensor.role == Role::kEmbeddings;
-    const size_t kept = !name ? 0 : is_table ? int64_t{old.vocabulary} * old.hidden : values.size();
+    const int64_t old_end = is_table ? int64_t{old.vocabulary} * old.hidden : tensor.size();
+    const size_t kept = name ? std::clamp<int64_t>(old_end - tensor.offset, 0, tensor.size()) : 0;
     if (kept < values.size()) InitialValues(tensor, seed, values);
-    if (name) checkpoint.Read(*name, Field::kWeights, 0, values.first(kept));
+    if (kept > 0) checkpoint.Read(*name, Field::kWeights, tensor.offset, values.first(kept));
   });
 }
 

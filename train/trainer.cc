@@ -53,17 +53,6 @@ void RequireMostFit(const Batcher& batcher, const Examples& examples,
       batcher.skipped(), examples.size(), train.microbatch_tokens(), examples.LengthBound());
 }
 
-// Lets each stage's gradients leave for the other replicas while the pipeline still drains.
-class SharingRunner final : public FeedRunner {
- public:
-  SharingRunner(Stages& stages, const StageInput& input, Optimizer& optimizer)
-      : FeedRunner(stages, input), optimizer_(optimizer) {}
-  void GradientsDone(int stage) override { optimizer_.ShareGradients(stage); }
-
- private:
-  Optimizer& optimizer_;
-};
-
 }  // namespace
 
 Trainer::Trainer(Engine& engine, const TrainingInput& input, Optimizer& optimizer,
@@ -95,7 +84,9 @@ Trainer::Trainer(Engine& engine, const TrainingInput& input, Optimizer& optimize
         Prefetch(progress_.step() + 1);
       },
       "the first batch");
-  executor_ = engine.MakeExecutor(engine.job().plan);
+  executor_ = engine.MakeExecutor(engine.job().plan, [&](const proto::Action& transfer) {
+    return optimizer.MemoryOf(transfer);
+  });
   FeedRunner runner(stages_, {*feeds_[(progress_.step() + 1) % 2], mode_});
   rank_.world.Together([&] { executor_->Rehearse(runner); }, "the graphs");
   ReportView::Bind(report_, optimizer_.total_segments(), config_.train().microbatches(),
@@ -133,7 +124,7 @@ void Trainer::Report(const Feed& feed, const ControlFlags& flags) {
   const ReportView report = ReportView::Bind(report_, optimizer_.total_segments(),
                                              config_.train().microbatches(), rank_.world.size());
   optimizer_.ReadSquares(report.squares);
-  for (int i = 0; i < feed.count() && stages_.has_head(); ++i) {
+  for (int i = 0; i < feed.count() && stages_.has_losses(); ++i) {
     const Losses losses = feed.SumLosses(i, {0, config_.train().microbatch_tokens()});
     report.losses[rank_.place.replica.Global(i)] = losses.loss;
     report.nlls[rank_.place.replica.Global(i)] = losses.nll;
@@ -179,9 +170,9 @@ const StepMetrics& Trainer::Step(const StepHooks& hooks) {
   metrics_.epoch = progress_.epoch() + 1;
   metrics_.lr = NextRate(config_.optimizer(), progress_);
 
-  SharingRunner runner(stages_, {feed, mode_}, optimizer_);
+  FeedRunner runner(stages_, {feed, mode_});
   executor_->Run(runner, feed.count());
-  optimizer_.ReduceGradients();
+  optimizer_.ReduceGradients(*executor_);
 
   // A GPU is still busy with all of the above.
   progress_.set_step(step);
@@ -198,7 +189,8 @@ const StepMetrics& Trainer::Step(const StepHooks& hooks) {
   Summarise(feed);
   hooks.on_gradients();
   optimizer_.Apply(
-      {.lr = metrics_.lr, .gradient_norm = metrics_.grad_norm, .number = progress_.updates() + 1});
+      {.lr = metrics_.lr, .gradient_norm = metrics_.grad_norm, .number = progress_.updates() + 1},
+      *executor_);
   if (!metrics_.skipped) progress_.set_updates(progress_.updates() + 1);
   metrics_.step_seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();

@@ -42,7 +42,7 @@ void RequireRoom(const std::filesystem::path& run, const ModelSpec& spec) {
 }
 
 void PrintByRank(World& world, const std::string& table) {
-  const std::vector<std::string> tables = world.AllGather(table, kTimes);
+  const std::vector<std::string> tables = world.Gather(table, kTimes);
   for (int rank = 0; rank < world.size() && world.is_coordinator(); ++rank) {
     fmt::print("Rank {}\n{}\n", rank, tables[rank]);
   }
@@ -56,10 +56,9 @@ TrainingJob::TrainingJob(World& world, const TrainingRequest& request, const Sta
       input_(ReadTrainingInput(world, request, start)),
       engine_(world, input_.config, input_.corpus.info,
               {Purpose::kTraining, request.time_operations, request.cluster,
-               Validator::LongestSide(train_, input_.corpus)}),
+               Validator::LongestSide(train_, input_.corpus), &input_.corpus}),
       stored_config_(ConfigToStore(input_.config, engine_.spec())),
-      optimizer_(engine_.rank(), weights_, input_.config.optimizer(),
-                 {engine_.job().plan, engine_.forward_plan()}) {
+      optimizer_(engine_.rank(), weights_, input_.config.optimizer(), engine_.job().plan) {
   const proto::Progress progress = LoadWeights(start);
   trainer_ = std::make_unique<Trainer>(engine_, input_, optimizer_, progress);
   spike_watch_ = SpikeWatch(progress.sound_loss());
@@ -132,6 +131,7 @@ void TrainingJob::Open(const RunFolder* folder, std::span<const std::filesystem:
 
 void TrainingJob::Introduce() {
   PrintLayout(engine_, input_.config);
+  if (!engine_.advice().empty()) Say(world_, "faster    {}", engine_.advice());
   if (counts_)
     Say(world_, "baseline  piece counts alone give an nll of {:.4f}", counts_->training_nll());
   if (const int64_t skipped = trainer_->skipped_examples(); skipped > 0) {

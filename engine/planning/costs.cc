@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "model/description.h"
+#include "engine/planning/estimate.h"
 #include "runtime/error.h"
 #include "runtime/io/choice.h"
 #include "runtime/io/text_proto.h"
@@ -18,119 +18,39 @@ constexpr std::string_view kTypicalCpu = R"(
   between_hosts { latency_microseconds: 50 gb_per_second: 1 })";
 constexpr std::string_view kTypicalGpu = R"(
   device: "cuda"
-  rates { bf16_tflops: 550 fp32_tflops: 45 memory_gb_per_second: 2500 launch_microseconds: 2 }
-  within_host { latency_microseconds: 10 gb_per_second: 300 }
+  rates { bf16_tflops: 600 fp32_tflops: 45 memory_gb_per_second: 2700 launch_microseconds: 2.4 }
+  within_host { latency_microseconds: 10 gb_per_second: 48 }
   between_hosts { latency_microseconds: 20 gb_per_second: 40 })";
 
-// The time of a floating-point operation in a product, of a byte through memory, and of a launch.
-struct Prices {
-  double flop = 0;
-  double byte = 0;
-  double launch = 0;
-  bool on_gpu = false;
-};
-
-Prices PricesOn(const proto::Cluster& cluster, DType precision, int threads) {
-  const proto::Rates& rates = cluster.rates();
-  const double speedup = OnGpu(cluster) ? 1 : std::pow(threads, 0.8);
-  const double tflops = precision == DType::kBf16 ? rates.bf16_tflops() : rates.fp32_tflops();
-  return {.flop = 1e-12 / tflops / speedup,
-          .byte = 1e-9 / rates.memory_gb_per_second() / speedup,
-          .launch = 1e-6 * rates.launch_microseconds(),
-          .on_gpu = OnGpu(cluster)};
+// A sample that does not say is taken to be of sentences, as like the job's as those can be.
+proto::Sequences SequencesOf(const proto::Sample& sample, const CostedJob& job) {
+  constexpr double kLongSentence = 32;
+  if (sample.has_sequences()) return sample.sequences();
+  proto::Sequences sequences = job.sequences;
+  sequences.set_source_length(std::min(sequences.source_length(), kLongSentence));
+  sequences.set_target_length(std::min(sequences.target_length(), kLongSentence));
+  return sequences;
 }
 
-// `reread` is the part of W that an unsplit backward saves, by finding its inputs in cache.
-proto::PassSeconds Passes(double forward, double input, double weight, double reread = 0) {
-  proto::PassSeconds seconds;
-  seconds.set_forward(forward);
-  seconds.set_input_gradient(input);
-  seconds.set_weight_gradient(weight + reread);
-  seconds.set_backward(input + weight);
-  seconds.set_recomputed(forward + seconds.backward());
-  return seconds;
-}
-
-proto::PassSeconds EstimateLayer(const ModelSpec& spec, std::span<const Sublayer> sublayers,
-                                 const Prices& prices) {
-  // Attention is priced for sentences of this length. Their products are small, and run this many
-  // times below a GEMM's rate.
-  constexpr double kSentenceTokens = 20;
-  constexpr double kAttentionSlowdown = 5;
-  const double elements = 1.0 * spec.capacity * spec.hidden;
-  double forward = 0;
-  double input = 0;
-  double weight = 0;
-  double reread = 0;
-  for (const Sublayer& sublayer : sublayers) {
-    const Arithmetic sentence = sublayer.branch().ArithmeticFor({kSentenceTokens, kSentenceTokens});
-    const double parameters = sentence.projections / kSentenceTokens;
-    const double attention_flops = 2 * sentence.attention / kSentenceTokens * spec.capacity;
-    const double gemms = 2 * parameters * spec.capacity * prices.flop + 2 * prices.launch;
-    const double attention =
-        attention_flops > 0 ? kAttentionSlowdown * attention_flops * prices.flop + prices.launch
-                            : 0;
-    // The fp32 stream is read and written, and so is whatever the sublayer keeps.
-    const double traffic =
-        (8 * elements +
-         (prices.on_gpu ? 2 : 1) * static_cast<double>(sublayer.bytes().from_forward) +
-         parameters * static_cast<double>(SizeOf(spec.precision))) *
-            prices.byte +
-        prices.launch;
-    const double gradients = static_cast<double>(sublayer.bytes().from_backward) * prices.byte;
-    forward += gemms + attention + traffic;
-    input += gemms + 2 * attention + traffic;
-    weight += gemms + (prices.on_gpu ? gradients : 0) + 8 * parameters * prices.byte;
-    reread += prices.on_gpu
-                  ? 0
-                  : 2 * (2 * gradients +
-                         static_cast<double>(sublayer.bytes().from_forward) * prices.byte);
-  }
-  proto::PassSeconds seconds = Passes(forward, input, weight, reread);
-  seconds.set_recomputed(seconds.recomputed() + forward);
-  return seconds;
-}
-
-proto::Costs Estimate(const ModelSpec& spec, const Prices& prices) {
-  const double logits = 1.0 * spec.capacity * spec.vocabulary;
-  const double stream = 8.0 * spec.capacity * spec.hidden * prices.byte + prices.launch;
-  // A CPU waits for each token's row of the table, and its products over logits overflow its cache.
-  const double lookups = stream + (prices.on_gpu ? 0 : 3.5e-7 * spec.capacity);
-  const double products = 6 * logits * spec.hidden * prices.flop * (prices.on_gpu ? 1 : 1.2);
-  // The logits are written, read twice and written again as a gradient, which is read twice.
-  const double softmax =
-      logits * (12 + 3.0 * static_cast<double>(SizeOf(spec.precision))) * prices.byte;
-  // A model with one stack gets a cost for both, since its sample may be scaled to a model with
-  // two.
-  const ModelDescription model(spec);
-  const auto layer_of = [&](Stack stack) {
-    return model.layer(spec.depth.of(stack) > 0 ? stack : spec.last_stack());
-  };
-  proto::Costs costs;
-  *costs.mutable_embedding() = Passes(lookups, lookups, 0);
-  *costs.mutable_encoder_layer() = EstimateLayer(spec, layer_of(Stack::kEncoder), prices);
-  *costs.mutable_decoder_layer() = EstimateLayer(spec, layer_of(Stack::kDecoder), prices);
-  *costs.mutable_head() = Passes(stream, products + softmax, 0);
-  costs.set_optimizer_seconds_per_parameter((prices.on_gpu ? 38 : 27) * prices.byte);
-  costs.set_copy_seconds_per_byte(2 * prices.byte);
-  costs.set_packing_seconds_per_token(prices.on_gpu ? 0 : 1.7e-7);
-  return costs;
-}
-
-double Distance(const ModelSpec& spec, int threads, const proto::Config& sample) {
-  const ModelSpec other = ModelSpec::From(sample);
+double Distance(const CostedJob& job, const proto::Sample& sample) {
+  const ModelSpec& spec = job.spec;
+  const ModelSpec other = ModelSpec::From(sample.config());
   const auto apart = [](double a, double b) { return std::abs(std::log(a / b)); };
   return (spec.precision == other.precision ? 0 : 4) +
-         4 * apart(threads, std::max(1, sample.runtime().threads())) +
+         4 * apart(job.threads, std::max(1, sample.config().runtime().threads())) +
          apart(spec.hidden, other.hidden) + apart(spec.ffn, other.ffn) +
          apart(spec.capacity, other.capacity) + apart(spec.vocabulary, other.vocabulary) / 4 +
+         apart(job.sequences.target_length(), sample.sequences().target_length()) / 2 +
          apart(spec.depth.total(), other.depth.total()) / 100;
 }
 
-const proto::Sample& NearestSample(const proto::Cluster& cluster, const ModelSpec& spec,
-                                   int threads) {
-  return *std::ranges::min_element(
-      cluster.samples(), {}, [&](auto& one) { return Distance(spec, threads, one.config()); });
+const proto::Sample& NearestSample(const proto::Cluster& cluster, const CostedJob& job) {
+  return *std::ranges::min_element(cluster.samples(), {},
+                                   [&](auto& one) { return Distance(job, one); });
+}
+
+proto::Costs Estimate(const proto::Cluster& cluster, const CostedJob& job) {
+  return EstimateCosts(job.spec, job.sequences, {cluster.rates(), OnGpu(cluster), job.threads});
 }
 
 // `wanted` and `expected` are our estimates for the job and for a sample. This replaces `wanted`
@@ -182,14 +102,14 @@ proto::Cluster ReadCluster(const std::filesystem::path& path) {
   return cluster;
 }
 
-proto::Costs CostsOn(const proto::Cluster& cluster, const ModelSpec& spec, int threads) {
-  proto::Costs costs = Estimate(spec, PricesOn(cluster, spec.precision, threads));
+proto::Costs CostsOn(const proto::Cluster& cluster, const CostedJob& job) {
+  proto::Costs costs = Estimate(cluster, job);
   if (cluster.samples().empty()) return costs;
-  const proto::Sample& sample = NearestSample(cluster, spec, threads);
-  const ModelSpec timed = ModelSpec::From(sample.config());
+  const proto::Sample& sample = NearestSample(cluster, job);
   const proto::Costs& measured = sample.costs();
-  const proto::Costs expected = Estimate(
-      timed, PricesOn(cluster, timed.precision, std::max(1, sample.config().runtime().threads())));
+  const proto::Costs expected =
+      Estimate(cluster, {ModelSpec::From(sample.config()), SequencesOf(sample, job),
+                         std::max(1, sample.config().runtime().threads())});
 
   if (measured.has_embedding()) {
     Correct(*costs.mutable_embedding(), expected.embedding(), measured.embedding());
@@ -217,8 +137,8 @@ proto::Costs CostsOn(const proto::Cluster& cluster, const ModelSpec& spec, int t
   return costs;
 }
 
-double JitterOn(const proto::Cluster& cluster, const ModelSpec& spec, int threads) {
-  return cluster.samples().empty() ? 0 : NearestSample(cluster, spec, threads).jitter();
+double JitterOn(const proto::Cluster& cluster, const CostedJob& job) {
+  return cluster.samples().empty() ? 0 : NearestSample(cluster, job).jitter();
 }
 
 void SetLinks(const proto::Cluster& cluster, bool on_one_host, Machines& machines) {

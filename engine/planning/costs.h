@@ -1,5 +1,4 @@
-// Reads cluster files, and estimates how long a layer, the embeddings and the vocabulary head each
-// take on a cluster.
+// Reads cluster files, and says how long each kind of unit takes on a cluster.
 #pragma once
 
 #include <filesystem>
@@ -16,12 +15,18 @@ proto::Cluster TypicalCluster(bool on_gpu);
 // Fills in what the file leaves out. Throws UserError.
 proto::Cluster ReadCluster(const std::filesystem::path& path);
 
+struct CostedJob {
+  const ModelSpec& spec;
+  proto::Sequences sequences;
+  int threads = 1;
+};
+
 // Estimates the costs from counts of operations and bytes, and corrects them by the cluster's
 // nearest sample.
-proto::Costs CostsOn(const proto::Cluster& cluster, const ModelSpec& spec, int threads);
+proto::Costs CostsOn(const proto::Cluster& cluster, const CostedJob& job);
 
 // The jitter of the nearest sample, or 0 if the cluster has no samples.
-double JitterOn(const proto::Cluster& cluster, const ModelSpec& spec, int threads);
+double JitterOn(const proto::Cluster& cluster, const CostedJob& job);
 
 // `on_one_host` says whether all ranks of all replicas are on one host.
 void SetLinks(const proto::Cluster& cluster, bool on_one_host, Machines& machines);

@@ -1,5 +1,8 @@
 #include "engine/planning/job_plan.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "engine/planning/costs.h"
 #include "parallel/planner.h"
 #include "parallel/schedule/constraints.h"
@@ -11,6 +14,18 @@ namespace {
 int MicrobatchesOfAReplica(const proto::Config& config) {
   return static_cast<int>(
       CeilDiv(config.train().microbatches(), config.pipeline().data_parallel()));
+}
+
+// All replicas run one plan, so it must suit the one with the least memory.
+Machines MachinesOf(const Resources& resources, int replicas) {
+  Machines machines = {.ranks = resources.world_size / replicas, .replicas = replicas};
+  machines.hosts.assign(resources.hosts.begin(), resources.hosts.begin() + machines.ranks);
+  for (int place = 0; place < std::ssize(resources.memory_bytes); ++place) {
+    if (place < machines.ranks) machines.memory_bytes.push_back(resources.memory_bytes[place]);
+    int64_t& least = machines.memory_bytes[place % machines.ranks];
+    least = std::min(least, resources.memory_bytes[place]);
+  }
+  return machines;
 }
 
 }  // namespace
@@ -29,25 +44,29 @@ void CheckLayout(const proto::Config& config, int world_size) {
         replicas, world_size);
   }
   if (!config.pipeline().plan().empty()) return;
-  ReadConstraints(config.pipeline(), ModelSpec::From(config).units(), world_size / replicas,
-                  MicrobatchesOfAReplica(config));
+  const ModelSpec spec = ModelSpec::From(config);
+  ReadConstraints(config.pipeline(), {spec.layer_units().first, spec.depth.total(), spec.slices()},
+                  world_size / replicas, MicrobatchesOfAReplica(config));
 }
 
 JobPlan DescribeJob(const Job& job, const proto::Cluster& cluster) {
   const Resources& resources = job.resources;
-  const int replicas = job.config.pipeline().data_parallel();
-  JobPlan described = {.chain = ModelChain(job.spec, CostsOn(cluster, job.spec, resources.threads),
-                                           {.training = job.purpose == Purpose::kTraining,
-                                            .on_gpu = resources.on_gpu,
-                                            .replicas = replicas,
-                                            .microbatches = job.config.train().microbatches(),
-                                            .logit_rows = resources.logit_rows,
-                                            .workspace_bytes = resources.workspace_bytes}),
-                       .machines = {.ranks = resources.world_size / replicas,
-                                    .memory_bytes = resources.memory_bytes,
-                                    .hosts = resources.hosts,
-                                    .replicas = replicas}};
-  SetLinks(cluster, resources.on_one_host, described.machines);
+  const bool training = job.purpose == Purpose::kTraining;
+  // A run that saves evaluates its last weights, even without validation.
+  const bool evaluates = training && (job.longest_validated > 0 || job.config.train().save());
+  const bool graphs = resources.on_gpu && job.config.runtime().cuda_graphs();
+  const ChainOptions options = {
+      .training = training,
+      .on_gpu = resources.on_gpu,
+      .replicas = job.config.pipeline().data_parallel(),
+      .microbatches = job.config.train().microbatches(),
+      .threads = resources.threads,
+      .evaluated_tokens = evaluates ? std::max(job.spec.capacity, job.longest_validated) : 0,
+      .graph_bytes_per_kernel = graphs ? std::llround(1024 * cluster.graph_kib_per_kernel()) : 0};
+  JobPlan described = {
+      ModelChain(job.spec, CostsOn(cluster, {job.spec, job.sequences, resources.threads}), options),
+      MachinesOf(resources, options.replicas)};
+  SetLinks(cluster, resources.hosts.front() == resources.hosts.back(), described.machines);
   return described;
 }
 

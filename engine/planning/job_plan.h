@@ -24,14 +24,11 @@ void CheckLayout(const proto::Config& config, int world_size);
 struct Resources {
   int world_size = 1;
   bool on_gpu = false;
-  bool on_one_host = true;
-  // These two are by rank in one pipeline. Without `memory_bytes`, there is no limit.
+  // These two go by replica, and then by rank in the pipeline. Ranks that share a host are
+  // neighbours. Without `memory_bytes`, there is no limit.
   std::vector<int> hosts;
   std::vector<int64_t> memory_bytes;
   int threads = 1;
-  // What the back end asks for, as Backend defines them.
-  int logit_rows = 0;
-  int64_t workspace_bytes = 0;
 };
 
 struct Job {
@@ -39,6 +36,8 @@ struct Job {
   const ModelSpec& spec;
   Resources resources;
   Purpose purpose = Purpose::kTraining;
+  proto::Sequences sequences;
+  int longest_validated = 0;  // The tokens on a side that validation must hold. 0 if there is none.
 
   // The most that one replica runs in a step.
   int microbatches() const;

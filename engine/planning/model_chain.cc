@@ -1,8 +1,11 @@
 #include "engine/planning/model_chain.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "engine/planning/estimate.h"
 #include "engine/stages.h"
+#include "model/description.h"
 #include "model/section.h"
 
 namespace deeppipe {
@@ -52,75 +55,128 @@ void AddTimes(const proto::PassSeconds& seconds, Unit& unit) {
 }
 
 // Asks the code that will bind the memory how much it needs.
-Unit DescribeUnit(const ModelSpec& spec, const proto::Costs& costs, const ChainOptions& options,
-                  int index) {
+Unit SizesOf(const ModelSpec& spec, const proto::Costs& costs, const ChainOptions& options,
+             int index) {
   TensorTable table(spec);
   const Section section(spec, {index, 1}, table);
-  const int64_t elements = table.size() - table.shared_embeddings().value_or(Parameter{}).size();
-  const bool is_head = index == spec.depth.total();
-  Unit unit = {.state_bytes = StateBytes(spec, options, elements),
+  Unit unit = {.state_bytes = StateBytes(spec, options, table.size()),
                .overhead_bytes = options.on_gpu ? 0 : kBytesPerTensor * std::ssize(table.tensors()),
-               .tied = table.shared_embeddings().has_value()};
-  if (is_head) {
-    unit.overhead_bytes += ScratchBytes(spec, {options.training, options.logit_rows}) -
-                           ScratchBytes(spec, {options.training, 0});
-    AddTimes(costs.head(), unit);
-  } else {
-    AddTimes(index < spec.depth.encoder ? costs.encoder_layer() : costs.decoder_layer(), unit);
-    if (UsesEmbeddings(spec, {index, 1})) AddTimes(costs.embedding(), unit);
-  }
-  if (!options.training) {
-    // The head's losses take about a third of its B, and evaluation runs them in F.
-    return {
-        .forward_seconds = unit.forward_seconds + (is_head ? unit.input_gradient_seconds / 3 : 0),
-        .state_bytes = unit.state_bytes,
-        .overhead_bytes = unit.overhead_bytes,
-        .tied = unit.tied};
-  }
-  unit.optimizer_seconds = OptimizerSeconds(costs, options, elements);
-  unit.parameter_bytes = elements * kFloatBytes;
+               .boundary_bytes = FlowBytesInto(spec, index + 1),
+               .uses_tied = !table.lookups().empty()};
+  if (!options.training) return unit;
+  unit.optimizer_seconds = OptimizerSeconds(costs, options, table.size());
+  unit.parameter_bytes = table.size() * kFloatBytes;
   unit.activation_bytes = section.KeptBytes(Mode::kTrain);
   unit.recompute_activation_bytes = section.KeptBytes(Mode::kRecompute);
   unit.gradient_bytes = section.GradientBytes();
   return unit;
 }
 
-void DescribeSharedEmbeddings(const ModelSpec& spec, const proto::Costs& costs,
-                              const ChainOptions& options, Chain& chain) {
-  const int64_t elements = int64_t{spec.vocabulary} * spec.hidden;
-  chain.tied_gradient_bytes = options.training ? elements * kFloatBytes : 0;
-  chain.tied_state_bytes = StateBytes(spec, options, elements) - chain.tied_gradient_bytes;
-  if (!options.training) return;
-  // Each further use's gradient is added in and cleared.
-  const int64_t further = std::ranges::count(chain.units, true, &Unit::tied) - 1;
-  chain.tied_optimizer_seconds =
-      OptimizerSeconds(costs, options, elements) +
-      2 * static_cast<double>(further * chain.tied_gradient_bytes) * costs.copy_seconds_per_byte();
+Unit DescribeLayerOrEmbedding(const ModelSpec& spec, const proto::Costs& costs,
+                              const ChainOptions& options, int index) {
+  constexpr int kKernelsPerSublayer = 5;  // In each of F, B and W, as a mean.
+  Unit unit = SizesOf(spec, costs, options, index);
+  const int layer = index - spec.layer_units().first;
+  if (index == 0 || (spec.depth.has_both() && layer == spec.depth.encoder)) {
+    AddTimes(costs.embedding(), unit);
+  }
+  if (index == 0) return unit;
+  const bool encodes = layer < spec.depth.encoder;
+  AddTimes(encodes ? costs.encoder_layer() : costs.decoder_layer(), unit);
+  const auto sublayers =
+      std::ssize(ModelDescription(spec).layer(encodes ? Stack::kEncoder : Stack::kDecoder));
+  unit.graph_bytes = kKernelsPerSublayer * sublayers * options.graph_bytes_per_kernel;
+  return unit;
+}
+
+// Adds a slice as it is in an earlier stage, and as it is in the last. The head's costs are those
+// of the last stage, which does everything in B.
+void AddSlice(const ModelSpec& spec, const proto::Costs& costs, const ChainOptions& options,
+              int logit_rows, int slice, Chain& chain) {
+  constexpr double kForwardShare = 0.4;  // One product of three, and the exponentials.
+  Unit last = SizesOf(spec, costs, options, spec.slice_units().first + slice);
+  const int tokens = spec.Slice(slice).count;
+  if (spec.share_embeddings) last.tied_bytes = int64_t{tokens} * spec.hidden * kFloatBytes;
+  last.graph_bytes = 3 * CeilDiv(spec.capacity, logit_rows) * options.graph_bytes_per_kernel;
+  // A stage keeps the head's input once, however many slices it has.
+  if (slice > 0) {
+    last.entry_bytes = std::exchange(last.recompute_activation_bytes, 0);
+    last.activation_bytes -= last.entry_bytes;
+  }
+  Unit whole;
+  AddTimes(costs.head(), whole);
+  const double share = 1.0 * tokens / spec.vocabulary;
+  last.forward_seconds = slice == 0 ? whole.forward_seconds : 0;
+  last.input_gradient_seconds =
+      share * (whole.input_gradient_seconds + whole.weight_gradient_seconds);
+
+  Unit earlier = last;
+  earlier.recompute_seconds = kForwardShare * last.input_gradient_seconds;
+  earlier.forward_seconds += earlier.recompute_seconds;
+  earlier.input_gradient_seconds -= earlier.recompute_seconds;
+  const bool is_last = slice + 1 == spec.slices();
+  last.activation_bytes = last.recompute_activation_bytes;
+  if (!is_last) {
+    last.overhead_bytes +=
+        ScratchBytes(spec, {true, logit_rows, 2}) - ScratchBytes(spec, {true, logit_rows, 1});
+  }
+  chain.units.push_back(is_last && options.training ? last : earlier);
+  chain.tail_in_last_stage.push_back(options.training ? last : earlier);
+}
+
+// Adds what one set of stages needs on a rank, beside its slots.
+void AddScratch(const ModelSpec& spec, bool training, int logit_rows, Chain& chain) {
+  const int64_t without_head = ScratchBytes(spec, {training, 0});
+  chain.rank_overhead_bytes += without_head + Stages::SlotOverheadBytes(spec);
+  chain.tail_overhead_bytes += ScratchBytes(spec, {training, logit_rows}) - without_head;
+}
+
+void AddOverheads(const ModelSpec& spec, const ChainOptions& options, Chain& chain) {
+  ModelSpec evaluated = spec;
+  evaluated.capacity = std::max(spec.capacity, options.evaluated_tokens);
+  const BackendNeeds needs = NeedsOf(evaluated, options.on_gpu, options.threads);
+  chain.rank_overhead_bytes = needs.workspace_bytes;
+  AddScratch(spec, options.training, NeedsOf(spec, options.on_gpu, 1).logit_rows, chain);
+  if (evaluated.capacity > spec.capacity) AddScratch(evaluated, false, needs.logit_rows, chain);
+  if (options.evaluated_tokens > 0)
+    chain.evaluation_scale = 1.0 * evaluated.capacity / spec.capacity;
+  if (options.on_gpu) return;
+  // Two steps' micro-batches are held at a time.
+  chain.rank_overhead_bytes += kProgramBytes + 2 * CeilDiv(options.microbatches, options.replicas) *
+                                                   Batch::Bytes(spec.capacity);
+}
+
+void KeepOnlyForward(std::vector<Unit>& units) {
+  for (Unit& unit : units) {
+    unit.input_gradient_seconds = unit.weight_gradient_seconds = 0;
+    unit.split_seconds = unit.recompute_seconds = 0;
+  }
 }
 
 }  // namespace
 
 Chain ModelChain(const ModelSpec& spec, const proto::Costs& costs, const ChainOptions& options) {
-  Chain chain;
-  for (int index = 0; index < spec.units(); ++index) {
+  Chain chain = {.lead = spec.layer_units().first,
+                 .training = options.training,
+                 .copy_seconds_per_byte = costs.copy_seconds_per_byte(),
+                 .rank_overhead_seconds =
+                     costs.packing_seconds_per_token() * spec.capacity * options.microbatches,
+                 .slot_overhead_bytes = Stages::SlotOverheadBytes(spec)};
+  for (int index = 0; index < spec.layer_units().end(); ++index) {
     chain.units.push_back(RepeatsTheUnitBefore(spec, index)
                               ? chain.units.back()
-                              : DescribeUnit(spec, costs, options, index));
+                              : DescribeLayerOrEmbedding(spec, costs, options, index));
     chain.units.back().boundary_bytes = FlowBytesInto(spec, index + 1);
   }
-  chain.boundary_seconds_per_byte = costs.copy_seconds_per_byte();
-  chain.rank_overhead_seconds =
-      costs.packing_seconds_per_token() * spec.capacity * options.microbatches;
-  chain.slot_overhead_bytes = Stages::SlotOverheadBytes(spec);
-  chain.rank_overhead_bytes = ScratchBytes(spec, {options.training, 0}) +
-                              chain.slot_overhead_bytes + options.workspace_bytes;
-  if (!options.on_gpu) {
-    // Two steps' micro-batches are held at a time.
-    chain.rank_overhead_bytes +=
-        kProgramBytes +
-        2 * CeilDiv(options.microbatches, options.replicas) * Batch::Bytes(spec.capacity);
+  const int logit_rows = NeedsOf(spec, options.on_gpu, 1).logit_rows;
+  for (int slice = 0; slice < spec.slices(); ++slice) {
+    AddSlice(spec, costs, options, logit_rows, slice, chain);
   }
-  if (spec.share_embeddings) DescribeSharedEmbeddings(spec, costs, options, chain);
+  AddOverheads(spec, options, chain);
+  if (!options.training) {
+    KeepOnlyForward(chain.units);
+    KeepOnlyForward(chain.tail_in_last_stage);
+  }
   return chain;
 }
 

@@ -12,8 +12,9 @@ struct ChainOptions {
   bool on_gpu = false;
   int replicas = 1;
   int microbatches = 1;  // Over all replicas.
-  int logit_rows = 0;
-  int64_t workspace_bytes = 0;  // The back end's own.
+  int threads = 1;
+  int evaluated_tokens = 0;  // The capacity at which a training run also evaluates, if it does.
+  int64_t graph_bytes_per_kernel = 0;
 };
 
 Chain ModelChain(const ModelSpec& spec, const proto::Costs& costs, const ChainOptions& options);

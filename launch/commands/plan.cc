@@ -14,6 +14,7 @@
 #include "runtime/io/files.h"
 #include "study/forecast/forecast_report.h"
 #include "study/forecast/profiler.h"
+#include "study/forecast/submission.h"
 
 DECLARE_string(cluster);
 DECLARE_string(trace);
@@ -25,24 +26,29 @@ Forecast ForecastOrAdvise(const ForecastRequest& request) {
   try {
     return MakeForecast(request);
   } catch (const OutOfMemory& error) {
-    const std::optional<ReplicaCount> other =
-        FindFasterReplicaCount(request, std::numeric_limits<double>::infinity());
+    const std::optional<Split> other =
+        FindFasterSplit(request, std::numeric_limits<double>::infinity(), /*sizes=*/true);
     if (!other) throw;
-    throw UserError("{}. It also fits these ranks with pipeline.data_parallel={}", error.what(),
-                    other->replicas);
+    throw UserError("{}. It also fits these ranks with {}", error.what(),
+                    other->KeysBeside(request.workload.config));
   }
 }
 
-void Report(const ForecastRequest& request) {
+void Report(const ForecastRequest& request, std::span<const std::string> overrides) {
+  // A smaller gain is within the forecast's own error.
+  constexpr double kWorthwhile = 0.98;
   const Forecast forecast = ForecastOrAdvise(request);
-  const std::optional<ReplicaCount> faster =
-      FindFasterReplicaCount(request, forecast.time.step_seconds());
+  const double seconds = forecast.time.step_seconds();
+  Advice advice = {.faster = FindFasterSplit(request, kWorthwhile * seconds, /*sizes=*/true)};
+  if (FLAGS_json) advice.faster_by_replicas = FindFasterSplit(request, seconds, /*sizes=*/false);
+  advice.sbatch =
+      SbatchLine(request, {FLAGS_config, FLAGS_data, FLAGS_cluster, overrides}, advice.faster);
   if (!FLAGS_out.empty()) WriteFile(FLAGS_out, PlanFileText(forecast.plan));
   if (!FLAGS_trace.empty()) {
     WriteTrace(FLAGS_trace, forecast.plan,
                std::array{PredictedStep(forecast.chain, forecast.machines, forecast.plan)});
   }
-  fmt::print("{}", (FLAGS_json ? ForecastJson : ForecastText)(request, forecast, faster));
+  fmt::print("{}", (FLAGS_json ? ForecastJson : ForecastText)(request, forecast, advice));
 }
 
 int Plan(const Invocation& invocation) {
@@ -58,7 +64,7 @@ int Plan(const Invocation& invocation) {
         workload = MeasureWorkload(std::move(input));
         if (!world.is_coordinator()) return;
         CheckOutputFile(FLAGS_out, "--out", kPlanFileMark, {FLAGS_config, FLAGS_cluster});
-        CheckOutputFile(FLAGS_trace, "--trace", kTraceMark,
+        CheckOutputFile(FLAGS_trace, "--trace", TraceMarkOf(FLAGS_trace),
                         {FLAGS_config, FLAGS_cluster, workload.config.pipeline().plan()});
         if (!FLAGS_cluster.empty()) cluster = ReadCluster(FLAGS_cluster);
       },
@@ -72,7 +78,8 @@ int Plan(const Invocation& invocation) {
       FLAGS_cluster.empty() ? Steering::kByTypicalCosts : Steering::kByCluster;
   world.Together(
       [&] {
-        if (world.is_coordinator()) Report({workload, cluster, FLAGS_ranks, steering});
+        if (world.is_coordinator())
+          Report({workload, cluster, FLAGS_ranks, steering}, invocation.overrides);
       },
       "the plan");
   return 0;
@@ -89,7 +96,8 @@ const CommandRegistration kPlan({
               {"cluster", "FILE.txtpb", "The machines. Without it, this one is measured."},
               {"json", "", "Print JSON."},
               {"out", "PLAN.txtpb", "Write the plan, to edit or to use as pipeline.plan."},
-              {"trace", "FILE.json", "Write the predicted step's timeline, for Perfetto."}},
+              {"trace", "FILE",
+               "Write the predicted timeline: a picture if FILE is .svg, else JSON."}},
     .takes_overrides = true,
     .ranks = Ranks::kAll,
     .run = Plan,

@@ -17,6 +17,7 @@
 #include "parallel/schedule/schedules.h"
 #include "parallel/simulate/drawing.h"
 #include "parallel/simulate/order_timing.h"
+#include "parallel/simulate/trace.h"
 #include "runtime/error.h"
 #include "runtime/io/choice.h"
 #include "runtime/io/files.h"
@@ -27,6 +28,7 @@ DEFINE_int32(microbatches, 0, "");
 DEFINE_int32(chunks, 0, "");
 DEFINE_string(costs, "1,1,1,0", "");
 DEFINE_double(max_inflight, 0, "");
+DECLARE_string(trace);
 
 namespace deeppipe {
 namespace {
@@ -119,7 +121,13 @@ void PrintDrawing(const IdealSchedule& result) {
 
 int Simulate(const Invocation& /*invocation*/) {
   CheckOutputFile(FLAGS_out, "--out", kPlanFileMark, {FLAGS_plan});
+  CheckOutputFile(FLAGS_trace, "--trace", TraceMarkOf(FLAGS_trace), {FLAGS_plan});
   const IdealSchedule result = ScheduleFromFlags();
+  if (!FLAGS_trace.empty()) {
+    const proto::Plan plan =
+        Lower(result.pipeline, result.order, FLAGS_plan.empty() ? FLAGS_schedule : FLAGS_plan);
+    WriteTrace(FLAGS_trace, plan, std::array{IdealStep(result.pipeline, plan)});
+  }
   if (!FLAGS_out.empty()) {
     proto::Plan plan = Lower(result.pipeline, result.order, FLAGS_schedule);
     for (proto::Stage& stage : *plan.mutable_stages()) stage.clear_units();
@@ -144,6 +152,7 @@ const CommandRegistration kSimulate({
               {"plan", "PLAN.txtpb",
                "Time your own order, in place of the flags above but --costs."},
               {"out", "PLAN.txtpb", "Write the order, to edit or to use as pipeline.plan."},
+              {"trace", "FILE", "Write the timeline: a picture if FILE is .svg, else JSON."},
               {"json", "", "Print JSON, with the order, in place of the drawing."}},
     .run = Simulate,
 });

@@ -51,7 +51,7 @@ int Train(const Invocation& invocation) {
       [&] {
         request.config = ReadConfig(FLAGS_config, invocation.overrides);
         if (!world.is_coordinator()) return;
-        CheckSideOutput(request.trace, "--trace", kTraceMark);
+        CheckSideOutput(request.trace, "--trace", TraceMarkOf(request.trace));
         CheckSideOutput(request.gradients, "--gradients", kGradientsMark);
       },
       "the config to be read");
@@ -71,7 +71,8 @@ const CommandRegistration kTrain({
               {"out", "RUN", "The run's folder: config, checkpoints and metrics.", true},
               {"gradients", "FILE", "Write the last step's raw gradients, as safetensors."},
               {"cluster", "FILE.txtpb", "Plan by the costs that `deeppipe profile` measured."},
-              {"trace", "FILE.json", "Write the last step's timeline, for Perfetto."},
+              {"trace", "FILE",
+               "Write the last step's timeline: a picture if FILE is .svg, else JSON."},
               {"time_operations", "", "Print each operation's time and rate, beside the ceiling."}},
     .takes_overrides = true,
     .lists_keys = true,

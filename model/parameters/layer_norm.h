@@ -17,6 +17,8 @@ struct LayerNormKept {
 
 class LayerNorm {
  public:
+  // No norm, which leaves its input as it is.
+  LayerNorm() = default;
   // The norm of a sublayer. A sublayer with several gives each a suffix of its own.
   explicit LayerNorm(const SublayerPlace& place, const std::string& suffix = "_layer_norm");
   // The norm at a stack's end. If the residual scheme has none, this one leaves its input as it is.
@@ -30,7 +32,6 @@ class LayerNorm {
   void Backward(const Pass& pass, const LayerNormKept& kept, AddNormBackwardArgs args) const;
 
  private:
-  LayerNorm() = default;
   LayerNorm(std::optional<LayerId> layer, const std::string& name, int width, TensorTable& table);
 
   std::optional<LayerId> layer_;

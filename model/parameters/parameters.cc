@@ -20,13 +20,17 @@ Parameters::Parameters(const TensorTable& table, const Options& options, Backend
   if (options.precision == DType::kBf16) {
     bf16_weights_ = backend.Allocate(table.size() * SizeOf(DType::kBf16), "bf16 weights");
   }
+  if (options.gradients) gradients_ = backend.Allocate(table.size() * f32, "gradients");
+  if (table.lookups().empty()) return;
+
+  const int64_t elements = table.WholeOutput().size();
+  const std::optional<int64_t> whole = table.FindOutput(0, elements);
+  if (!whole) lookup_copy_ = backend.Allocate(elements * f32, "a copy of the shared embeddings");
+  lookup_weights_ = whole ? weights_.data() + *whole * f32 : lookup_copy_.data();
   if (!options.gradients) return;
-  gradients_ = backend.Allocate(table.size() * f32, "gradients");
-  if (const std::optional<Parameter>& shared = table.shared_embeddings()) {
-    for (int use = 1; use < options.shared_uses; ++use) {
-      further_shared_gradients_.push_back(
-          backend.Allocate(shared->size() * f32, "a gradient of the shared embeddings"));
-    }
+  for (const int lookup : table.lookups()) {
+    lookup_gradients_[lookup] =
+        backend.Allocate(elements * f32, "a gradient of the shared embeddings");
   }
 }
 
@@ -36,7 +40,7 @@ int64_t Parameters::BytesPerElement(const Options& options) {
 }
 
 Tensor Parameters::Weight(const Parameter& parameter) const {
-  return View(weights_.data(), DType::kF32, parameter);
+  return View(parameter.lookup ? lookup_weights_ : weights_.data(), DType::kF32, parameter);
 }
 
 Tensor Parameters::Operand(const Parameter& parameter) const {
@@ -45,9 +49,8 @@ Tensor Parameters::Operand(const Parameter& parameter) const {
 }
 
 Tensor Parameters::Gradient(const Parameter& parameter) const {
-  if (parameter.use == 0) return View(gradients_.data(), DType::kF32, parameter);
-  return Tensor::Dense(further_shared_gradients_[parameter.use - 1].data(), DType::kF32,
-                       parameter.rows, parameter.cols);
+  return View((parameter.lookup ? lookup_gradients_[*parameter.lookup] : gradients_).data(),
+              DType::kF32, parameter);
 }
 
 void Parameters::Refresh(int64_t first, int64_t count) {

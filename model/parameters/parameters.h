@@ -1,8 +1,8 @@
 // The flat buffers of weights and gradients, and views into them.
 #pragma once
 
+#include <array>
 #include <span>
-#include <vector>
 
 #include "model/parameters/tensor_table.h"
 #include "runtime/backend.h"
@@ -14,11 +14,10 @@ class Parameters {
   struct Options {
     DType precision = DType::kF32;
     bool gradients = true;
-    int shared_uses = 0;  // Of the shared embeddings, in the whole model.
   };
   Parameters(const TensorTable& table, const Options& options, Backend& backend);
 
-  // Bytes for each element of a flat buffer, without the shared embeddings' further gradients.
+  // Bytes for each element of the flat buffers.
   static int64_t BytesPerElement(const Options& options);
 
   // Each is empty for a parameter that the model lacks.
@@ -26,7 +25,12 @@ class Parameters {
   Tensor Operand(const Parameter& parameter) const;
   Tensor Gradient(const Parameter& parameter) const;
 
-  int shared_uses() const { return 1 + static_cast<int>(further_shared_gradients_.size()); }
+  // A look-up reads all of the shared embeddings. Unless the flat buffers have them all, it reads
+  // this copy, which is otherwise empty.
+  std::span<std::byte> lookup_copy() const { return lookup_copy_.span(); }
+  // Empty for a look-up that the table lacks.
+  std::span<std::byte> LookupGradient(int lookup) const { return lookup_gradients_[lookup].span(); }
+
   float* weights() { return weights_.As<float>(); }
   float* gradients() { return gradients_.As<float>(); }
   const float* weights() const { return weights_.As<float>(); }
@@ -42,7 +46,9 @@ class Parameters {
   Buffer weights_;
   Buffer bf16_weights_;
   Buffer gradients_;
-  std::vector<Buffer> further_shared_gradients_;  // For uses from 1.
+  Buffer lookup_copy_;
+  std::byte* lookup_weights_ = nullptr;
+  std::array<Buffer, std::size(kStacks)> lookup_gradients_;
 };
 
 }  // namespace deeppipe

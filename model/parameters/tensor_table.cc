@@ -15,10 +15,16 @@ constexpr const char* kSharedEmbeddingsName = "embed_tokens.weight";
 // A stack of up to this many layers learns at the full rate.
 constexpr double kShallowLayers = 6;
 
-std::string NameOfUse(const ModelSpec& spec, EmbeddingUse use) {
-  if (use == EmbeddingUse::kEncoderInput) return "encoder.embed_tokens.weight";
-  if (use == EmbeddingUse::kDecoderInput) return "decoder.embed_tokens.weight";
+std::string InputName(Stack stack) { return std::string(NameOf(stack)) + ".embed_tokens.weight"; }
+
+std::string OutputName(const ModelSpec& spec) {
   return std::string(NameOf(spec.last_stack())) + ".output_projection.weight";
+}
+
+TensorDeclaration OutputRows(const ModelSpec& spec, int rows) {
+  return {spec.share_embeddings ? kSharedEmbeddingsName : OutputName(spec),
+          {rows, spec.hidden},
+          Role::kEmbeddings};
 }
 
 double MatrixGain(const ModelSpec& spec, LayerId layer, Reach reach) {
@@ -36,14 +42,6 @@ double RateScale(const ModelSpec& spec, Stack stack, Reach reach) {
 }
 
 }  // namespace
-
-std::vector<EmbeddingUse> EmbeddingUses(const ModelSpec& spec) {
-  std::vector<EmbeddingUse> uses;
-  if (spec.depth.encoder > 0) uses.push_back(EmbeddingUse::kEncoderInput);
-  if (spec.depth.decoder > 0) uses.push_back(EmbeddingUse::kDecoderInput);
-  uses.push_back(EmbeddingUse::kOutput);
-  return uses;
-}
 
 TensorInfo TensorTable::Describe(std::optional<LayerId> layer,
                                  const TensorDeclaration& declared) const {
@@ -110,34 +108,55 @@ Parameter TensorTable::Add(std::optional<LayerId> layer,
   return parameter;
 }
 
-Parameter TensorTable::AddEmbeddingsNamed(const std::string& name) {
-  return Add(std::nullopt, {{name, {spec_.vocabulary, spec_.hidden}, Role::kEmbeddings}});
+Parameter TensorTable::AddInputEmbeddings(Stack stack) {
+  if (!spec_.share_embeddings) {
+    return Add(std::nullopt,
+               {{InputName(stack), {spec_.vocabulary, spec_.hidden}, Role::kEmbeddings}});
+  }
+  shared_uses_.push_back({InputName(stack), tensors_.size()});
+  lookups_.push_back(stack == spec_.first_stack() ? 0 : 1);
+  return {.rows = spec_.vocabulary, .cols = spec_.hidden, .lookup = lookups_.back()};
 }
 
-void TensorTable::PlaceSharedEmbeddings() {
-  if (shared_embeddings_) return;
-  shared_tensor_ = static_cast<int>(tensors_.size());
-  shared_embeddings_ = AddEmbeddingsNamed(kSharedEmbeddingsName);
+Parameter TensorTable::AddOutputRows(Range tokens) {
+  if (spec_.share_embeddings && tokens.first == 0) {
+    shared_uses_.push_back({OutputName(spec_), tensors_.size()});
+  }
+  const int64_t offset = int64_t{tokens.first} * spec_.hidden;
+  const bool follows_on = offset > 0 && FindOutput(offset - 1, 1) == size_ - 1;
+  const Parameter rows = Add(std::nullopt, {OutputRows(spec_, tokens.count)});
+  tensors_.back().offset = offset;
+  if (follows_on) {
+    tensors_.pop_back();
+    tensors_.back().shape[0] += tokens.count;
+  }
+  return rows;
 }
 
-Parameter TensorTable::AddEmbeddings(EmbeddingUse use) {
-  if (!spec_.share_embeddings) return AddEmbeddingsNamed(NameOfUse(spec_, use));
-  shared_uses_.push_back({use, tensors_.size()});
-  PlaceSharedEmbeddings();
-  const std::vector<EmbeddingUse> uses = EmbeddingUses(spec_);
-  Parameter parameter = *shared_embeddings_;
-  parameter.use = static_cast<int>(std::ranges::find(uses, use) - uses.begin());
-  return parameter;
+TensorInfo TensorTable::WholeOutput() const {
+  return Describe(std::nullopt, OutputRows(spec_, spec_.vocabulary));
+}
+
+// The head's weights are the last of a table's tensors.
+std::optional<int64_t> TensorTable::FindOutput(int64_t offset, int64_t count) const {
+  const std::string name = OutputRows(spec_, 0).name;
+  for (auto rows = tensors_.rbegin(); rows != tensors_.rend() && rows->name == name; ++rows) {
+    if (rows->offset <= offset && offset + count <= rows->offset + rows->size()) {
+      return rows->first + offset - rows->offset;
+    }
+  }
+  return std::nullopt;
 }
 
 std::vector<ExportedName> TensorTable::ExportedNames() const {
   std::vector<ExportedName> names;
+  const int output = static_cast<int>(tensors_.size()) - 1;
   auto shared = shared_uses_.begin();
-  for (size_t place = 0; place <= tensors_.size(); ++place) {
+  for (size_t place = 0; place < tensors_.size(); ++place) {
     for (; shared != shared_uses_.end() && shared->tensors_before == place; ++shared) {
-      names.push_back({NameOfUse(spec_, shared->use), shared_tensor_});
+      names.push_back({shared->name, output});
     }
-    if (place < tensors_.size() && std::cmp_not_equal(place, shared_tensor_)) {
+    if (tensors_[place].name != kSharedEmbeddingsName) {
       names.push_back({tensors_[place].name, static_cast<int>(place)});
     }
   }
@@ -153,7 +172,7 @@ void InitialValues(const TensorInfo& tensor, uint64_t seed, std::span<float> val
   if (tensor.deviation == 0) return;
   const uint64_t stream = StreamNamed(tensor.name);
   for (size_t first = 0; first < values.size(); first += 4) {
-    const std::array<float, 4> normals = RandomNormals(seed, stream, first / 4);
+    const std::array<float, 4> normals = RandomNormals(seed, stream, (tensor.offset + first) / 4);
     for (size_t i = 0; i < normals.size() && first + i < values.size(); ++i) {
       values[first + i] += tensor.deviation * normals[i];
     }

@@ -41,6 +41,9 @@ struct TensorInfo {
   float deviation = 0;
   float lr_scale = 1;  // Multiplies the learning rate.
   int64_t first = 0;   // Its first element in the flat buffers.
+  // A table may hold only some rows of the head's weights. The shape is then theirs, and this many
+  // of the whole tensor's elements come before them.
+  int64_t offset = 0;
 
   int64_t size() const { return shape[0] * (shape.size() > 1 ? shape[1] : 1); }
   // The name of the same tensor in another layer. This one must have a layer.
@@ -60,15 +63,12 @@ struct Parameter {
   int64_t first = 0;
   int rows = 0;  // 0 for a parameter that the model lacks.
   int cols = 0;
-  // Each use of the shared embeddings writes a gradient of its own. Gradient 0 is the usual one.
-  int use = 0;
+  // Set if this is a stack's look-up in the shared embeddings, counted in model order. A look-up
+  // has no place in the flat buffers, and it writes a gradient of its own.
+  std::optional<int> lookup;
 
   int64_t size() const { return int64_t{rows} * cols; }
 };
-
-enum class EmbeddingUse : uint8_t { kEncoderInput, kDecoderInput, kOutput };
-// The uses that the model has, in model order.
-std::vector<EmbeddingUse> EmbeddingUses(const ModelSpec& spec);
 
 class TensorTable {
  public:
@@ -76,18 +76,25 @@ class TensorTable {
 
   // Places the tensors end to end, as one matrix, or as one row if they are vectors.
   Parameter Add(std::optional<LayerId> layer, const std::vector<TensorDeclaration>& tensors);
-  Parameter AddEmbeddings(EmbeddingUse use);
-  // Places the shared embeddings now, unless they have a place. Otherwise their first use does so.
-  void PlaceSharedEmbeddings();
+  Parameter AddInputEmbeddings(Stack stack);
+  // Some rows of the head's weights, which are the shared embeddings if the model has those. Rows
+  // that follow on from the last ones added join them as one tensor.
+  Parameter AddOutputRows(Range tokens);
 
   const std::vector<TensorInfo>& tensors() const { return tensors_; }
-  // In model order.
+  // In model order. The table must be that of the whole model.
   std::vector<ExportedName> ExportedNames() const;
   // Every parameter is cut in the same places, whatever else the table holds.
   const std::vector<Segment>& segments() const { return segments_; }
   // The tensor that a segment starts in. All of a segment has that tensor's layer, role and rate.
   const TensorInfo& TensorOf(const Segment& segment) const;
-  const std::optional<Parameter>& shared_embeddings() const { return shared_embeddings_; }
+
+  // The look-ups in the shared embeddings that were added.
+  const std::vector<int>& lookups() const { return lookups_; }
+  // The whole of the head's weights, without a place in the flat buffers.
+  TensorInfo WholeOutput() const;
+  // Where `count` elements of those weights lie, from `offset` on, if this table holds them.
+  std::optional<int64_t> FindOutput(int64_t offset, int64_t count) const;
 
   // The elements of a flat buffer, with the gaps that align each parameter.
   int64_t size() const { return size_; }
@@ -97,26 +104,24 @@ class TensorTable {
 
  private:
   struct SharedUse {
-    EmbeddingUse use;
+    std::string name;
     size_t tensors_before;
   };
 
   TensorInfo Describe(std::optional<LayerId> layer, const TensorDeclaration& declared) const;
-  Parameter AddEmbeddingsNamed(const std::string& name);
   void AddSegments(int64_t first, float lr_scale);
 
   ModelSpec spec_;
   std::vector<TensorInfo> tensors_;
   std::vector<Segment> segments_;
-  std::optional<Parameter> shared_embeddings_;
-  int shared_tensor_ = -1;
+  std::vector<int> lookups_;
   std::vector<SharedUse> shared_uses_;
   int64_t size_ = 0;
   int64_t parameter_count_ = 0;
   int most_matrix_rows_ = 0;
 };
 
-// Writes all of a tensor's values.
+// Writes the values of a tensor, from its `offset` on.
 using TensorSource = FunctionRef<void(const TensorInfo&, std::span<float>)>;
 
 // Writes a tensor's initial values, which depend on the seed, its name and nothing else.

@@ -19,24 +19,8 @@ class MpiTransport final : public Transport {
     started_.reserve(requests_.size());
   }
 
-  void Start(const Transfer& transfer) override {
-    constexpr int kTag = 0;
-    // MPI counts in an int. Only a table of floats can outgrow that.
-    const bool as_floats = transfer.data.size() > INT_MAX;
-    const size_t count = transfer.data.size() / (as_floats ? sizeof(float) : 1);
-    CHECK_LE(count, size_t{INT_MAX}) << transfer.description << " is too large for MPI";
-    MPI_Datatype type = as_floats ? MPI_FLOAT : MPI_BYTE;
-    Request& request = requests_[transfer.id];
-    request.peer = transfer.peer;
-    request.description = transfer.description;
-    if (transfer.send) {
-      MPI_Issend(transfer.data.data(), static_cast<int>(count), type, transfer.peer, kTag,
-                 MPI_COMM_WORLD, &request.handle);
-    } else {
-      MPI_Irecv(transfer.data.data(), static_cast<int>(count), type, transfer.peer, kTag,
-                MPI_COMM_WORLD, &request.handle);
-    }
-    started_.push_back(transfer.id);
+  void StartGroup(std::span<const Transfer> group) override {
+    for (const Transfer& transfer : group) Post(transfer);
   }
 
   void Await(int id) override {
@@ -61,6 +45,26 @@ class MpiTransport final : public Transport {
     int peer = 0;
     const char* description = "";
   };
+
+  void Post(const Transfer& transfer) {
+    constexpr int kTag = 0;
+    // MPI counts in an int. Only a table of floats can outgrow that.
+    const bool as_floats = transfer.data.size() > INT_MAX;
+    const size_t count = transfer.data.size() / (as_floats ? sizeof(float) : 1);
+    CHECK_LE(count, size_t{INT_MAX}) << transfer.description << " is too large for MPI";
+    MPI_Datatype type = as_floats ? MPI_FLOAT : MPI_BYTE;
+    Request& request = requests_[transfer.id];
+    request.peer = transfer.peer;
+    request.description = transfer.description;
+    if (transfer.send) {
+      MPI_Issend(transfer.data.data(), static_cast<int>(count), type, transfer.peer, kTag,
+                 MPI_COMM_WORLD, &request.handle);
+    } else {
+      MPI_Irecv(transfer.data.data(), static_cast<int>(count), type, transfer.peer, kTag,
+                MPI_COMM_WORLD, &request.handle);
+    }
+    started_.push_back(transfer.id);
+  }
 
   static bool Ended(Request& request) {
     int ended = 0;

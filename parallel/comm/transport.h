@@ -27,8 +27,10 @@ class Transport {
 
   // Makes room for ids below `count`. It never shrinks.
   virtual void Reserve(int count) = 0;
-  // Begins once the back end has done all work queued so far. It does not block.
-  virtual void Start(const Transfer& transfer) = 0;
+  // Begins once the back end has done all work queued so far. It does not block. The transfers of a
+  // group move at once, so none of them waits for another.
+  virtual void StartGroup(std::span<const Transfer> group) = 0;
+  void Start(const Transfer& transfer) { StartGroup({&transfer, 1}); }
   // Work queued on the back end from now on runs after this transfer has ended.
   virtual void Await(int id) = 0;
   // Lets transfers advance. Compute calls it often, also while a graph is being recorded.

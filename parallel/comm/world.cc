@@ -5,10 +5,11 @@
 #include <mpi.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdlib>
+#include <cstring>
 #include <fstream>
-#include <numeric>
 #include <thread>
 
 #include "parallel/comm/deadline.h"
@@ -90,6 +91,14 @@ void Complete(const World& world, MPI_Request& request, std::string_view what) {
       World::kAllRanks, what);
 }
 
+// MPI counts in an int, so a large value moves in pieces.
+void ForEachPiece(size_t bytes, FunctionRef<void(size_t first, int count)> move) {
+  constexpr size_t kMostBytes = size_t{1} << 30;
+  for (size_t first = 0; first < bytes; first += kMostBytes) {
+    move(first, static_cast<int>(std::min(kMostBytes, bytes - first)));
+  }
+}
+
 }  // namespace
 
 void ReportError(std::string_view message) {
@@ -155,31 +164,74 @@ void World::AwaitUser(FunctionRef<void()> action) const {
   action();
 }
 
-std::string World::Broadcast(std::string coordinators_value, std::string_view what) {
-  if (!is_coordinator()) coordinators_value.clear();
-  return std::move(AllGather(coordinators_value, what).front());
+std::string World::Broadcast(std::string value, std::string_view what, int from) {
+  if (size() == 1) return value;
+  uint64_t length = value.size();
+  MPI_Request request = MPI_REQUEST_NULL;
+  MPI_Ibcast(&length, 1, MPI_UINT64_T, from, MPI_COMM_WORLD, &request);
+  Complete(*this, request, what);
+  value.resize(length);
+  ForEachPiece(length, [&](size_t first, int count) {
+    MPI_Ibcast(&value[first], count, MPI_CHAR, from, MPI_COMM_WORLD, &request);
+    Complete(*this, request, what);
+  });
+  return value;
+}
+
+std::vector<std::string> World::Gather(const std::string& value, std::string_view what) {
+  constexpr int kTag = 1;  // The transport has 0.
+  if (size() == 1) return {value};
+  const uint64_t length = value.size();
+  std::vector<uint64_t> lengths(is_coordinator() ? size() : 0);
+  std::vector<MPI_Request> requests(1);
+  MPI_Igather(&length, 1, MPI_UINT64_T, lengths.data(), 1, MPI_UINT64_T, 0, MPI_COMM_WORLD,
+              requests.data());
+  Complete(*this, requests.front(), what);
+
+  std::vector<std::string> values(lengths.size());
+  if (is_coordinator()) {
+    values[0] = value;
+  } else {
+    ForEachPiece(length, [&](size_t first, int count) {
+      MPI_Isend(&value[first], count, MPI_CHAR, 0, kTag, MPI_COMM_WORLD, &requests.emplace_back());
+    });
+  }
+  for (int rank = 1; rank < std::ssize(values); ++rank) {
+    values[rank].resize(lengths[rank]);
+    ForEachPiece(lengths[rank], [&](size_t first, int count) {
+      MPI_Irecv(&values[rank][first], count, MPI_CHAR, rank, kTag, MPI_COMM_WORLD,
+                &requests.emplace_back());
+    });
+  }
+  for (MPI_Request& request : requests) Complete(*this, request, what);
+  return values;
 }
 
 std::vector<std::string> World::AllGather(const std::string& value, std::string_view what) {
-  if (size() == 1) return {value};
-  const int length = static_cast<int>(value.size());
-  std::vector<int> lengths(size());
-  MPI_Request request = MPI_REQUEST_NULL;
-  MPI_Iallgather(&length, 1, MPI_INT, lengths.data(), 1, MPI_INT, MPI_COMM_WORLD, &request);
-  Complete(*this, request, what);
-
-  std::vector<int> offsets(size());
-  std::exclusive_scan(lengths.begin(), lengths.end(), offsets.begin(), 0);
-  std::string joined(offsets.back() + lengths.back(), '\0');
-  MPI_Iallgatherv(value.data(), length, MPI_CHAR, joined.data(), lengths.data(), offsets.data(),
-                  MPI_CHAR, MPI_COMM_WORLD, &request);
-  Complete(*this, request, what);
-
-  std::vector<std::string> values(size());
-  for (int rank = 0; rank < size(); ++rank) {
-    values[rank] = joined.substr(offsets[rank], lengths[rank]);
+  std::string joined;
+  for (const std::string& one : Gather(value, what)) {
+    const uint64_t length = one.size();
+    joined.append(reinterpret_cast<const char*>(&length), sizeof(length)).append(one);
+  }
+  joined = Broadcast(std::move(joined), what);
+  std::vector<std::string> values;
+  for (size_t at = 0; at < joined.size();) {
+    uint64_t length = 0;
+    std::memcpy(&length, &joined[at], sizeof(length));
+    values.push_back(joined.substr(at + sizeof(length), length));
+    at += sizeof(length) + length;
   }
   return values;
+}
+
+std::optional<int> World::FirstRank(bool holds, std::string_view what) {
+  int first = holds ? rank_ : size();
+  if (size() > 1) {
+    MPI_Request request = MPI_REQUEST_NULL;
+    MPI_Iallreduce(MPI_IN_PLACE, &first, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD, &request);
+    Complete(*this, request, what);
+  }
+  return first < size() ? std::optional(first) : std::nullopt;
 }
 
 void World::Merge(std::span<double> entries, std::string_view what) {
@@ -201,21 +253,19 @@ void World::Together(FunctionRef<void()> action, std::string_view what) {
   } catch (const std::exception& error) {
     outcome = kFailure + std::string(error.what());
   }
-  const std::vector<std::string> outcomes = AllGather(outcome, what);
-  for (int rank = 0; rank < size(); ++rank) {
-    if (outcomes[rank].empty()) continue;
-    const std::string origin = rank == 0 ? "" : Name(rank) + ": ";
-    throw SharedError(origin + outcomes[rank].substr(1), outcomes[rank][0] == kBadInput);
-  }
+  const std::optional<int> failed = FirstRank(!outcome.empty(), what);
+  if (!failed) return;
+  outcome = Broadcast(std::move(outcome), what, *failed);
+  const std::string origin = *failed == 0 ? "" : Name(*failed) + ": ";
+  throw SharedError(origin + outcome.substr(1), outcome[0] == kBadInput);
 }
 
 void World::RequireSame(const std::string& value, std::string_view what, std::string_view fix) {
-  const std::vector<std::string> values = AllGather(value, fmt::format("each rank's {}", what));
-  for (int rank = 1; rank < size(); ++rank) {
-    if (values[rank] == values[0]) continue;
-    throw SharedError(fmt::format("{} has another {} than {}; {}", Name(rank), what, Name(0), fix),
-                      true);
-  }
+  const std::string awaited = fmt::format("each rank's {}", what);
+  const std::optional<int> other = FirstRank(Broadcast(value, awaited) != value, awaited);
+  if (!other) return;
+  throw SharedError(fmt::format("{} has another {} than {}; {}", Name(*other), what, Name(0), fix),
+                    true);
 }
 
 void World::Abort(int status, std::string_view message) const {

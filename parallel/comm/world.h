@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -59,9 +60,15 @@ class World {
   // Runs input or output that may block for as long as a person or another program likes.
   void AwaitUser(FunctionRef<void()> action) const;
 
-  // Collectives. `what` is as above.
-  std::string Broadcast(std::string coordinators_value, std::string_view what);
+  // Collectives. `what` is as above. Each runs over a tree or through the coordinator, so that no
+  // other rank opens a connection to every rank.
+  std::string Broadcast(std::string value, std::string_view what, int from = 0);
+  // Gives the coordinator every rank's value, and the other ranks nothing.
+  std::vector<std::string> Gather(const std::string& value, std::string_view what);
+  // Gives every rank every value. It is for small ones.
   std::vector<std::string> AllGather(const std::string& value, std::string_view what);
+  // The lowest rank for which `holds` is true, if there is one.
+  std::optional<int> FirstRank(bool holds, std::string_view what);
   // Each entry may differ from zero on one rank only, so the result has no order of addition.
   void Merge(std::span<double> entries, std::string_view what);
   // Runs `action`, which must not communicate. If it throws on any rank, all throw SharedError.

@@ -2,6 +2,7 @@
 // sizes. It also describes the machines that are to run the chain.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -15,10 +16,12 @@ struct Unit {
   double split_seconds = 0;      // What B costs beyond the above when W runs apart from it.
   double optimizer_seconds = 0;  // Once a step.
 
-  int64_t state_bytes = 0;       // Weights, gradients and optimizer state, bar the tied parameter.
+  int64_t state_bytes = 0;       // Weights, gradients and optimizer state.
   int64_t parameter_bytes = 0;   // Of its gradient, as replicas exchange it.
   int64_t overhead_bytes = 0;    // Scratch that only its own rank needs.
+  int64_t graph_bytes = 0;       // For recording one F, B or W on one set of slots.
   int64_t activation_bytes = 0;  // Kept from F until W ends.
+  int64_t entry_bytes = 0;       // Kept as well, if a stage starts with this unit.
   int64_t gradient_bytes = 0;    // Kept from B until W ends. An unsplit backward keeps none.
   int64_t boundary_bytes = 0;    // The message to the next unit, and its gradient coming back.
 
@@ -27,20 +30,46 @@ struct Unit {
   double recompute_seconds = 0;
   int64_t recompute_activation_bytes = 0;
 
-  // Whether it uses the chain's tied parameter. Each use has a gradient of its own.
-  bool tied = false;
+  // The chain's tied parameter is cut into parts, which units own as they do any other parameter.
+  int64_t tied_bytes = 0;
+  // A unit may also use the whole of it. Each such use has a gradient of its own.
+  bool uses_tied = false;
+};
+
+// Users count only the layers of a chain. Its lead comes before them, and its tail after them.
+struct ChainShape {
+  int lead = 0;
+  int layers = 0;
+  int tail = 1;
+
+  int units() const { return lead + layers + tail; }
 };
 
 struct Chain {
   std::vector<Unit> units;
-  double boundary_seconds_per_byte = 0;  // What a stage spends taking in or putting out a message.
-  double rank_overhead_seconds = 0;      // Once a step, on every rank.
-  int64_t slot_overhead_bytes = 0;       // In every activation slot, beside its units' bytes.
-  int64_t rank_overhead_bytes = 0;       // Scratch and workspace, on every rank.
-  // A rank with any use of the tied parameter holds its state once, and every use's gradient.
-  int64_t tied_state_bytes = 0;
-  int64_t tied_gradient_bytes = 0;  // Of one use.
-  double tied_optimizer_seconds = 0;
+  int lead = 0;
+  // The tail's units as they are in the last stage, which waits for no other. If this is empty, the
+  // tail is the last unit.
+  std::vector<Unit> tail_in_last_stage;
+  bool training = true;
+  double copy_seconds_per_byte = 0;  // A stage also spends this to take in or put out a message.
+  double rank_overhead_seconds = 0;  // Once a step, on every rank.
+  int64_t slot_overhead_bytes = 0;   // In every activation slot, beside its units' bytes.
+  int64_t rank_overhead_bytes = 0;   // Scratch and workspace, on every rank.
+  int64_t tail_overhead_bytes = 0;   // Further scratch, on every rank with a unit of the tail.
+  // The size of a message in validation, as a multiple of training's. It is 0 without validation.
+  double evaluation_scale = 0;
+
+  ChainShape shape() const {
+    const int tail = std::max(1, static_cast<int>(tail_in_last_stage.size()));
+    return {lead, static_cast<int>(units.size()) - lead - tail, tail};
+  }
+  const Unit& UnitIn(int index, bool last_stage) const {
+    const auto from_end = units.size() - index;
+    return last_stage && from_end <= tail_in_last_stage.size()
+               ? tail_in_last_stage[tail_in_last_stage.size() - from_end]
+               : units[index];
+  }
 };
 
 struct Link {

@@ -1,44 +1,16 @@
 #include "parallel/plan/lowering.h"
 
 #include <algorithm>
-#include <array>
-#include <set>
 #include <string>
+#include <utility>
 
+#include "parallel/plan/parameter_transfers.h"
 #include "parallel/plan/slots.h"
-#include "parallel/simulate/order_timing.h"
 
 namespace deeppipe {
 namespace {
 
 using proto::Action;
-
-struct Event {
-  double end = 0;
-  int rank = 0;
-  Task task;
-};
-
-// Every task, by its simulated end. Ties keep a task after those that it needs.
-std::vector<Event> GlobalSequence(const Pipeline& pipeline, const Order& order) {
-  const OrderTiming timing = TimeOrder(pipeline, order);
-  std::vector<Event> events;
-  events.reserve(timing.sequence.size());
-  std::vector<int> next(pipeline.ranks);
-  for (const int rank : timing.sequence) {
-    const int position = next[rank]++;
-    events.push_back({timing.spans[rank][position].end, rank, order[rank][position]});
-  }
-  std::ranges::stable_sort(events, {}, &Event::end);
-  return events;
-}
-
-// The stage that takes the task's result, or -1.
-int Consumer(const Pipeline& pipeline, const Task& task) {
-  if (task.kind == Action::W) return -1;
-  const int stage = task.stage + (task.is_forward() ? 1 : -1);
-  return stage < pipeline.stage_count() ? stage : -1;
-}
 
 Action& Append(proto::Plan& plan, int rank, const Task& task) {
   Action& action = *plan.mutable_ranks(rank)->add_actions();
@@ -48,9 +20,7 @@ Action& Append(proto::Plan& plan, int rank, const Task& task) {
   return action;
 }
 
-// Returns the SEND and the RECV.
-std::array<Action*, 2> AppendTransfer(proto::Plan& plan, int to, const Task& source,
-                                      Action::Payload payload) {
+void AppendTransfer(proto::Plan& plan, int to, const Task& source, Action::Payload payload) {
   const int from = plan.stages(source.stage).rank();
   Action& send = Append(plan, from, {Action::SEND, source.stage, source.microbatch});
   Action& receive = Append(plan, to, {Action::RECV, source.stage, source.microbatch});
@@ -58,7 +28,6 @@ std::array<Action*, 2> AppendTransfer(proto::Plan& plan, int to, const Task& sou
   receive.set_peer(from);
   send.set_payload(payload);
   receive.set_payload(payload);
-  return {&send, &receive};
 }
 
 // Moves the rank's last action, a receive, above the compute before it, to overlap with that.
@@ -70,32 +39,40 @@ void Hoist(proto::RankPlan& rank) {
 }
 
 void AddActions(const Pipeline& pipeline, const Order& order, proto::Plan& plan) {
-  for (const auto& [end, rank, task] : GlobalSequence(pipeline, order)) {
-    Append(plan, rank, task);
-    const int consumer = Consumer(pipeline, task);
-    if (consumer < 0 || pipeline.stages[consumer].rank == rank) continue;
-    const int peer = pipeline.stages[consumer].rank;
-    AppendTransfer(plan, peer, task, task.is_forward() ? Action::ACTIVATION : Action::GRADIENT);
-    Hoist(*plan.mutable_ranks(peer));
+  // A stage's gradients leave for the other replicas when the rank has no more messages, which
+  // would otherwise wait behind them. The rank's W passes and other ranks' work go on meanwhile.
+  const std::vector<SequenceEntry> sequence = GlobalSequence(pipeline, order);
+  const auto rank_of = [&](int stage) { return pipeline.stages[stage].rank; };
+  std::vector<int> messages_left(pipeline.ranks);
+  for (const auto& [task, is_message] : sequence) {
+    if (!is_message) continue;
+    ++messages_left[rank_of(task.stage)];
+    ++messages_left[rank_of(ConsumerOf(pipeline, task))];
   }
-}
-
-// The last use goes first: its gradient is the first to be whole.
-void AddTiedTransfers(const Pipeline& pipeline, proto::Plan& plan) {
-  std::vector<int> stages;
-  std::set<int> holders;
-  for (int stage = 0; stage < pipeline.stage_count(); ++stage) {
-    stages.insert(stages.end(), pipeline.stages[stage].tied_uses, stage);
-    if (pipeline.stages[stage].tied_uses > 0) holders.insert(pipeline.stages[stage].rank);
-  }
-  for (int use = static_cast<int>(stages.size()) - 1; use >= 0; --use) {
-    for (const int holder : holders) {
-      if (holder == pipeline.stages[stages[use]].rank) continue;
-      for (Action* end :
-           AppendTransfer(plan, holder, {.stage = stages[use]}, Action::TIED_GRADIENT)) {
-        end->set_tied_use(use);
+  std::vector<std::vector<int>> finished(pipeline.ranks);
+  const auto exchange = [&](int rank) {
+    if (messages_left[rank] > 0) return;
+    for (const int stage : std::exchange(finished[rank], {})) {
+      AddExchange(pipeline.replicas, stage, Action::REPLICA_GRADIENT,
+                  *plan.mutable_ranks(rank)->mutable_actions());
+    }
+  };
+  for (const auto& [task, is_message] : sequence) {
+    const int rank = rank_of(task.stage);
+    if (is_message) {
+      const int peer = rank_of(ConsumerOf(pipeline, task));
+      AppendTransfer(plan, peer, task, task.is_forward() ? Action::ACTIVATION : Action::GRADIENT);
+      Hoist(*plan.mutable_ranks(peer));
+      --messages_left[rank];
+      --messages_left[peer];
+    } else {
+      Append(plan, rank, task);
+      if (task.has_weight_gradient() && task.microbatch + 1 == pipeline.microbatches &&
+          pipeline.stages[task.stage].tied_bytes == 0) {
+        finished[rank].push_back(task.stage);
       }
     }
+    if (is_message || messages_left[rank] == 0) exchange(rank);
   }
 }
 
@@ -172,6 +149,7 @@ void AddInputSlots(const Pipeline& pipeline, std::vector<int>& table, proto::Ran
           {.first = position, .owner = boundary, .bytes = pipeline.stages[boundary].boundary_bytes},
           setter);
     };
+    if (MovesParameters(action)) continue;
     if (action.kind() == Action::RECV) open(BoundaryOf(action), &Action::set_input_slot);
     if (IsTransfer(action) || action.kind() == Action::W) continue;
     const Task task = TaskOf(action);
@@ -179,7 +157,7 @@ void AddInputSlots(const Pipeline& pipeline, std::vector<int>& table, proto::Ran
     if (inward >= 0 && inward + 1 < pipeline.stage_count()) {
       pool.Use(pipeline.Cell(inward, task.microbatch), position, &Action::set_input_slot);
     }
-    const int consumer = Consumer(pipeline, task);
+    const int consumer = ConsumerOf(pipeline, task);
     if (consumer >= 0 && pipeline.stages[consumer].rank == pipeline.stages[task.stage].rank) {
       open(std::min(task.stage, consumer), &Action::set_output_slot);
     }
@@ -187,19 +165,25 @@ void AddInputSlots(const Pipeline& pipeline, std::vector<int>& table, proto::Ran
   pool.Assign(rank);
 }
 
-// Each SEND comes straight after the compute that makes its payload.
-void AddSendSlots(const Pipeline& pipeline, proto::RankPlan& rank) {
+// The tasks whose results leave the rank take the slots in turn.
+void AddSendSlots(const Pipeline& pipeline, std::vector<int>& table, proto::RankPlan& rank) {
   const int first = rank.slot_bytes_size();
   int sends = 0;
-  for (int position = 0; position < rank.actions_size(); ++position) {
-    Action& send = *rank.mutable_actions(position);
-    if (send.kind() != Action::SEND) continue;
+  for (Action& action : *rank.mutable_actions()) {
+    if (action.kind() == Action::SEND && !MovesParameters(action)) {
+      action.set_output_slot(table[pipeline.Cell(BoundaryOf(action), action.microbatch())]);
+    }
+    const int consumer = IsTransfer(action) ? -1 : ConsumerOf(pipeline, TaskOf(action));
+    if (consumer < 0 || pipeline.stages[consumer].rank == pipeline.stages[action.stage()].rank) {
+      continue;
+    }
+    const int boundary = std::min(action.stage(), consumer);
     const int slot = first + sends++ % kSendSlots;
     if (slot == rank.slot_bytes_size()) rank.add_slot_bytes(0);
-    rank.set_slot_bytes(
-        slot, std::max(rank.slot_bytes(slot), pipeline.stages[BoundaryOf(send)].boundary_bytes));
-    send.set_output_slot(slot);
-    rank.mutable_actions(position - 1)->set_output_slot(slot);
+    rank.set_slot_bytes(slot,
+                        std::max(rank.slot_bytes(slot), pipeline.stages[boundary].boundary_bytes));
+    action.set_output_slot(slot);
+    table[pipeline.Cell(boundary, action.microbatch())] = slot;
   }
 }
 
@@ -212,9 +196,13 @@ proto::Plan Lower(const Pipeline& pipeline, const Order& order, std::string_view
   plan.set_microbatches(pipeline.microbatches);
   plan.set_recompute(pipeline.recompute);
   plan.set_forward_only(pipeline.forward_only);
+  plan.set_replicas(pipeline.replicas);
   for (const StageCost& cost : pipeline.stages) {
     proto::Stage& stage = *plan.add_stages();
-    stage.set_units(cost.units);
+    stage.set_units(cost.layers + (&cost == &pipeline.stages.back() ? 1 : 0));
+    if (cost.tail_units > 0) stage.set_head_slices(cost.tail_units);
+    stage.set_chain_units(cost.units);
+    stage.set_tied_bytes(cost.tied_bytes);
     stage.set_rank(cost.rank);
     stage.set_activation_bytes(cost.activation_bytes);
     stage.set_gradient_bytes(cost.gradient_bytes);
@@ -228,9 +216,9 @@ proto::Plan Lower(const Pipeline& pipeline, const Order& order, std::string_view
     AddKeptSlots(pipeline, Action::F, table, rank);
     AddKeptSlots(pipeline, Action::B, table, rank);
     AddInputSlots(pipeline, table, rank);
-    AddSendSlots(pipeline, rank);
+    AddSendSlots(pipeline, table, rank);
   }
-  if (!pipeline.forward_only) AddTiedTransfers(pipeline, plan);
+  if (!pipeline.forward_only) AddClosingTransfers(pipeline, plan);
   return plan;
 }
 

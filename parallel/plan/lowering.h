@@ -5,12 +5,10 @@
 #include <string_view>
 
 #include "parallel/plan/pipeline.h"
+#include "parallel/plan/sequence.h"
 #include "proto/plan.pb.h"
 
 namespace deeppipe {
-
-// Sends use this many slots in turn, so compute stalls only for a peer that is this far behind.
-inline constexpr int kSendSlots = 4;
 
 // The order must be valid. Every rank lists its transfers in one global sequence, that of their
 // simulated send times. Each action then waits only for earlier ones, so the plan cannot deadlock,

@@ -2,17 +2,32 @@
 
 #include <fmt/format.h>
 
-#include <span>
+#include <algorithm>
 
 #include "runtime/error.h"
 
 namespace deeppipe {
 namespace {
 
-StageCost SumUnits(std::span<const Unit> units, bool recompute) {
-  StageCost stage{.units = static_cast<int>(units.size())};
-  for (const Unit& unit : units) {
-    stage.tied_uses += unit.tied ? 1 : 0;
+StageCost SumUnits(const Chain& chain, int first, int count, bool recompute) {
+  const ChainShape shape = chain.shape();
+  const int end = first + count;
+  const auto within = [&](int from, int to) {
+    return std::max(0, std::min(end, to) - std::max(first, from));
+  };
+  StageCost stage{.units = count,
+                  .layers = within(shape.lead, shape.lead + shape.layers),
+                  .tail_units = within(shape.lead + shape.layers, shape.units()),
+                  .activation_bytes = chain.slot_overhead_bytes + chain.units[first].entry_bytes};
+  for (int index = first; index < end; ++index) {
+    const Unit& unit = chain.UnitIn(index, end == shape.units());
+    stage.tied_uses += unit.uses_tied ? 1 : 0;
+    stage.tied_bytes += unit.tied_bytes;
+    stage.optimizer += unit.optimizer_seconds;
+    stage.state_bytes += unit.state_bytes;
+    stage.overhead_bytes += unit.overhead_bytes;
+    stage.graph_bytes += unit.graph_bytes;
+    stage.parameter_bytes += unit.parameter_bytes;
     stage.forward += unit.forward_seconds;
     stage.input_gradient += unit.input_gradient_seconds + unit.split_seconds;
     stage.weight_gradient += unit.weight_gradient_seconds;
@@ -45,17 +60,17 @@ std::vector<int> Place(Placement placement, int ranks, int chunks) {
 
 Pipeline MakePipeline(const Chain& chain, const Machines& machines, const Layout& layout,
                       int microbatches) {
-  Pipeline pipeline{
-      .ranks = machines.ranks, .microbatches = microbatches, .recompute = layout.recompute};
-  std::span<const Unit> rest = chain.units;
+  Pipeline pipeline{.ranks = machines.ranks,
+                    .microbatches = microbatches,
+                    .recompute = layout.recompute,
+                    .replicas = machines.replicas};
+  int first = 0;
   for (size_t index = 0; index < layout.units.size(); ++index) {
-    const std::span<const Unit> units = rest.first(layout.units[index]);
-    rest = rest.subspan(units.size());
-    StageCost stage = SumUnits(units, layout.recompute);
+    StageCost stage = SumUnits(chain, first, layout.units[index], layout.recompute);
+    first += stage.units;
     stage.rank = layout.stage_ranks[index];
-    stage.activation_bytes += chain.slot_overhead_bytes;
     if (index + 1 < layout.units.size()) {
-      stage.boundary_bytes = units.back().boundary_bytes;
+      stage.boundary_bytes = chain.units[first - 1].boundary_bytes;
       const int next = layout.stage_ranks[index + 1];
       if (next != stage.rank) {
         stage.link = machines.Between(stage.rank, next).Seconds(stage.boundary_bytes);
@@ -63,7 +78,7 @@ Pipeline MakePipeline(const Chain& chain, const Machines& machines, const Layout
     }
     const int64_t inward = index == 0 ? 0 : pipeline.stages.back().boundary_bytes;
     const double copies =
-        chain.boundary_seconds_per_byte * static_cast<double>(inward + stage.boundary_bytes);
+        chain.copy_seconds_per_byte * static_cast<double>(inward + stage.boundary_bytes);
     for (double* seconds : {&stage.forward, &stage.input_gradient, &stage.backward}) {
       *seconds += copies;
     }
@@ -76,25 +91,59 @@ Pipeline ShapeOf(const proto::Plan& plan) {
   Pipeline pipeline{.ranks = plan.ranks_size(),
                     .microbatches = plan.microbatches(),
                     .recompute = plan.recompute(),
-                    .forward_only = plan.forward_only()};
+                    .forward_only = plan.forward_only(),
+                    .replicas = plan.replicas()};
   for (const proto::Stage& stage : plan.stages()) {
     pipeline.stages.push_back({.rank = stage.rank(),
-                               .units = stage.units(),
+                               .units = stage.chain_units(),
                                .tied_uses = stage.tied_uses(),
                                .activation_bytes = stage.activation_bytes(),
                                .gradient_bytes = stage.gradient_bytes(),
-                               .boundary_bytes = stage.boundary_bytes()});
+                               .boundary_bytes = stage.boundary_bytes(),
+                               .tied_bytes = stage.tied_bytes()});
   }
   return pipeline;
+}
+
+std::vector<TiedShare> TiedShares(const Pipeline& pipeline) {
+  std::vector<TiedShare> shares(pipeline.ranks);
+  int uses = 0;
+  int64_t bytes = 0;
+  for (const StageCost& stage : pipeline.stages) {
+    shares[stage.rank].uses += stage.tied_uses;
+    shares[stage.rank].owned_bytes += stage.tied_bytes;
+    uses += stage.tied_uses;
+    bytes += stage.tied_bytes;
+  }
+  for (TiedShare& share : shares) {
+    share.other_uses = uses - share.uses;
+    share.whole_bytes = bytes;
+  }
+  return shares;
 }
 
 Layout LayoutOf(const proto::Plan& plan) {
   Layout layout{.recompute = plan.recompute()};
   for (const proto::Stage& stage : plan.stages()) {
-    layout.units.push_back(stage.units());
+    layout.units.push_back(stage.chain_units());
     layout.stage_ranks.push_back(stage.rank());
   }
   return layout;
+}
+
+std::vector<int> LayersOf(const proto::Plan& plan) {
+  std::vector<int> layers;
+  for (const proto::Stage& stage : plan.stages()) layers.push_back(stage.units());
+  --layers.back();
+  return layers;
+}
+
+std::vector<int> HeadSlicesOf(const proto::Plan& plan) {
+  std::vector<int> slices;
+  for (const proto::Stage& stage : plan.stages()) {
+    if (stage.has_head_slices() || !slices.empty()) slices.push_back(stage.head_slices());
+  }
+  return slices;
 }
 
 Order OrderOf(const proto::Plan& plan) {
@@ -113,12 +162,31 @@ std::string Describe(const Task& task) {
 }
 
 std::string DescribePayload(const proto::Action& transfer) {
-  if (transfer.payload() == proto::Action::TIED_GRADIENT) {
-    return fmt::format("the shared table's gradient from stage {}", transfer.stage());
+  const auto of_stage = [&](std::string_view what) {
+    return fmt::format("{} stage {}", what, transfer.stage());
+  };
+  switch (transfer.payload()) {
+    case proto::Action::TIED_GRADIENT:
+      return of_stage("a gradient of the shared table's rows in");
+    case proto::Action::TIED_WEIGHTS:
+      return of_stage("the shared table's new rows from");
+    case proto::Action::REPLICA_GRADIENT:
+      return of_stage("a replica's gradients of");
+    case proto::Action::REPLICA_WEIGHTS:
+      return of_stage("a replica's new weights of");
+    case proto::Action::ACTIVATION:
+    case proto::Action::GRADIENT:
+      break;
   }
   return fmt::format("the {} of stage {}, micro-batch {}",
                      transfer.payload() == proto::Action::ACTIVATION ? "activations" : "gradient",
                      transfer.stage(), transfer.microbatch());
+}
+
+std::string DescribeAction(int rank, const proto::Action& action) {
+  if (!IsTransfer(action)) return fmt::format("{} on rank {}", Describe(TaskOf(action)), rank);
+  return fmt::format("rank {}'s {} of {}", rank, proto::Action::Kind_Name(action.kind()),
+                     DescribePayload(action));
 }
 
 }  // namespace deeppipe

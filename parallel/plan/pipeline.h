@@ -49,6 +49,8 @@ struct Layout {
 struct StageCost {
   int rank = 0;
   int units = 1;
+  int layers = 0;
+  int tail_units = 0;
   int tied_uses = 0;
   double forward = 0;
   double input_gradient = 0;
@@ -58,6 +60,12 @@ struct StageCost {
   int64_t activation_bytes = 0;
   int64_t gradient_bytes = 0;
   int64_t boundary_bytes = 0;
+  double optimizer = 0;  // Once a step.
+  int64_t state_bytes = 0;
+  int64_t overhead_bytes = 0;
+  int64_t graph_bytes = 0;
+  int64_t parameter_bytes = 0;
+  int64_t tied_bytes = 0;
 
   double Seconds(proto::Action::Kind kind) const {
     if (kind == proto::Action::F) return forward;
@@ -71,6 +79,7 @@ struct Pipeline {
   int microbatches = 1;
   bool recompute = false;
   bool forward_only = false;
+  int replicas = 1;
   std::vector<StageCost> stages;
 
   int stage_count() const { return static_cast<int>(stages.size()); }
@@ -88,11 +97,40 @@ Pipeline MakePipeline(const Chain& chain, const Machines& machines, const Layout
 // With the plan's stages and sizes, and no times.
 Pipeline ShapeOf(const proto::Plan& plan);
 Layout LayoutOf(const proto::Plan& plan);
+// Each stage's layers, and the tail's units in each stage that has some.
+std::vector<int> LayersOf(const proto::Plan& plan);
+std::vector<int> HeadSlicesOf(const proto::Plan& plan);
 Order OrderOf(const proto::Plan& plan);
 
 inline bool IsTransfer(const proto::Action& action) {
   return action.kind() == proto::Action::SEND || action.kind() == proto::Action::RECV;
 }
+// Whether the action moves parameters or their gradients, which no slot holds.
+inline bool MovesParameters(const proto::Action& action) {
+  return IsTransfer(action) && action.payload() != proto::Action::ACTIVATION &&
+         action.payload() != proto::Action::GRADIENT;
+}
+inline bool IsBetweenReplicas(const proto::Action& action) { return action.replica_offset() != 0; }
+
+// A step has three lists of actions on each rank. The tied parameter's gradients are summed after
+// the first, and the optimizer runs after the second.
+enum class Phase : uint8_t { kPipeline, kAfterTiedSum, kAfterUpdate };
+inline constexpr Phase kPhases[] = {Phase::kPipeline, Phase::kAfterTiedSum, Phase::kAfterUpdate};
+using Actions = google::protobuf::RepeatedPtrField<proto::Action>;
+inline const Actions& ActionsOf(const proto::RankPlan& rank, Phase phase) {
+  if (phase == Phase::kPipeline) return rank.actions();
+  return phase == Phase::kAfterTiedSum ? rank.after_tied_sum() : rank.after_update();
+}
+
+// What one rank has to do with the tied parameter.
+struct TiedShare {
+  int uses = 0;
+  int other_uses = 0;  // On other ranks.
+  int64_t owned_bytes = 0;
+  int64_t whole_bytes = 0;
+};
+std::vector<TiedShare> TiedShares(const Pipeline& pipeline);
+
 inline Task TaskOf(const proto::Action& action) {
   return {action.kind(), action.stage(), action.microbatch()};
 }
@@ -105,5 +143,7 @@ inline int BoundaryOf(const proto::Action& transfer) {
 std::string Describe(const Task& task);
 // "the activations of stage 3, micro-batch 5"
 std::string DescribePayload(const proto::Action& transfer);
+// "rank 2's SEND of the activations of stage 3, micro-batch 5"
+std::string DescribeAction(int rank, const proto::Action& action);
 
 }  // namespace deeppipe

@@ -2,7 +2,6 @@
 #include <fmt/format.h>
 
 #include <map>
-#include <set>
 #include <tuple>
 #include <utility>
 
@@ -14,12 +13,6 @@ namespace {
 
 using proto::Action;
 
-std::string DescribeAction(int rank, const Action& action) {
-  if (!IsTransfer(action)) return fmt::format("{} on rank {}", Describe(TaskOf(action)), rank);
-  return fmt::format("rank {}'s {} of {}", rank, Action::Kind_Name(action.kind()),
-                     DescribePayload(action));
-}
-
 // Follows what each slot of one rank holds through the rank's list.
 class SlotWalk {
  public:
@@ -28,7 +21,7 @@ class SlotWalk {
 
   // Whether the action finds its inputs, and room for its results.
   bool Step(const Action& action) {
-    if (IsTransfer(action)) return action.payload() == Action::TIED_GRADIENT || Transfer(action);
+    if (IsTransfer(action)) return MovesParameters(action) || Transfer(action);
     const Task task = TaskOf(action);
     const StageCost& stage = pipeline_.stages[task.stage];
     const Content activations = {kKeptActivations, task.stage, task.microbatch};
@@ -129,53 +122,59 @@ Fault FindSlotFault(const proto::Plan& plan, const Pipeline& pipeline) {
   return std::nullopt;
 }
 
+bool HasValidPeer(const proto::Plan& plan, int rank, const Action& action) {
+  const bool for_replica =
+      action.payload() == Action::REPLICA_GRADIENT || action.payload() == Action::REPLICA_WEIGHTS;
+  if (for_replica) return 0 < action.replica_offset() && action.replica_offset() < plan.replicas();
+  return !IsBetweenReplicas(action) && 0 <= action.peer() && action.peer() < plan.ranks_size() &&
+         action.peer() != rank;
+}
+
 // Messages have no tags, so the n-th that one rank sends to another is the n-th that it receives.
-Fault FindMatchFault(const proto::Plan& plan) {
+Fault FindMatchFault(const proto::Plan& plan, Phase phase) {
   using Message = std::tuple<int, int, int, int>;
-  std::map<std::pair<int, int>, std::pair<std::vector<Message>, std::vector<Message>>> links;
+  // By the sender, the receiver, and how many replicas further on the receiver is.
+  std::map<std::tuple<int, int, int>, std::pair<std::vector<Message>, std::vector<Message>>> links;
   for (int rank = 0; rank < plan.ranks_size(); ++rank) {
-    for (const Action& action : plan.ranks(rank).actions()) {
+    bool in_group = false;
+    for (const Action& action : ActionsOf(plan.ranks(rank), phase)) {
+      if ((std::exchange(in_group, action.with_next()) || in_group) && !IsBetweenReplicas(action)) {
+        return fmt::format("{} is in a group, which is only for replicas",
+                           DescribeAction(rank, action));
+      }
+      if (phase != Phase::kPipeline && !MovesParameters(action)) {
+        return fmt::format("{} comes after the pipeline's end", DescribeAction(rank, action));
+      }
       if (!IsTransfer(action)) continue;
-      if (action.peer() < 0 || action.peer() >= plan.ranks_size() || action.peer() == rank) {
+      if (!HasValidPeer(plan, rank, action)) {
         return fmt::format("{} has no valid peer", DescribeAction(rank, action));
       }
-      auto& messages = action.kind() == Action::SEND ? links[{rank, action.peer()}].first
-                                                     : links[{action.peer(), rank}].second;
+      const int offset = action.replica_offset();
+      const int peer = offset != 0 ? rank : action.peer();
+      auto& messages =
+          action.kind() == Action::SEND
+              ? links[{rank, peer, offset}].first
+              : links[{peer, rank, (plan.replicas() - offset) % plan.replicas()}].second;
       messages.emplace_back(action.payload(), action.stage(), action.microbatch(),
                             action.tied_use());
     }
+    if (in_group) return fmt::format("rank {} ends in the middle of a group", rank);
   }
-  for (const auto& [ranks, messages] : links) {
+  for (const auto& [link, messages] : links) {
     if (messages.first == messages.second) continue;
-    return fmt::format("rank {} does not receive what rank {} sends it, in the same order",
-                       ranks.second, ranks.first);
+    const auto [from, to, offset] = link;
+    return fmt::format("rank {}{} does not receive what rank {} sends it, in the same order", to,
+                       offset != 0 ? " of another replica" : "", from);
   }
   return std::nullopt;
 }
 
-// Each rank with a use of the tied parameter ends with every use's finished gradient.
-Fault FindTiedFault(const proto::Plan& plan) {
-  std::vector<int> owners;
-  for (const proto::Stage& stage : plan.stages()) {
-    owners.insert(owners.end(), stage.tied_uses(), stage.rank());
-  }
-  for (const int rank : std::set<int>(owners.begin(), owners.end())) {
-    std::set<std::pair<int, int>> received;
-    bool sending = false;
-    for (const Action& action : plan.ranks(rank).actions()) {
-      if (sending && !IsTransfer(action)) {
-        return fmt::format("{} comes after a tied gradient is sent", DescribeAction(rank, action));
-      }
-      if (!IsTransfer(action) || action.payload() != Action::TIED_GRADIENT) continue;
-      sending |= action.kind() == Action::SEND;
-      if (action.kind() == Action::RECV) received.emplace(action.tied_use(), action.peer());
-    }
-    for (int use = 0; use < std::ssize(owners); ++use) {
-      if (owners[use] == rank || received.contains({use, owners[use]})) continue;
-      return fmt::format("rank {} never gets the tied gradient of use {}", rank, use);
-    }
-  }
-  return std::nullopt;
+Fault FindDeadlock(const proto::Plan& plan, Phase phase) {
+  const std::optional<ActionPlace> stuck = FindStuckAction(plan, phase);
+  if (!stuck) return std::nullopt;
+  return fmt::format(
+      "the transfers deadlock: {} waits for ever",
+      DescribeAction(stuck->rank, ActionsOf(plan.ranks(stuck->rank), phase)[stuck->position]));
 }
 
 }  // namespace
@@ -184,13 +183,14 @@ Fault FindPlanFault(const proto::Plan& plan, int units) {
   if (Fault fault = FindLayoutFault(LayoutOf(plan), units, plan.ranks_size())) return fault;
   const Pipeline pipeline = ShapeOf(plan);
   if (Fault fault = FindOrderFault(pipeline, OrderOf(plan))) return fault;
-  if (Fault fault = FindMatchFault(plan)) return fault;
+  for (const Phase phase : kPhases) {
+    if (Fault fault = FindMatchFault(plan, phase)) return fault;
+  }
   if (Fault fault = FindSlotFault(plan, pipeline)) return fault;
-  if (Fault fault = plan.forward_only() ? std::nullopt : FindTiedFault(plan)) return fault;
-  const std::optional<ActionPlace> stuck = FindStuckAction(plan);
-  if (!stuck) return std::nullopt;
-  return fmt::format("the transfers deadlock: {} waits for ever",
-                     DescribeAction(stuck->rank, plan.ranks(stuck->rank).actions(stuck->position)));
+  for (const Phase phase : kPhases) {
+    if (Fault fault = FindDeadlock(plan, phase)) return fault;
+  }
+  return plan.forward_only() ? std::nullopt : FindParameterFault(plan);
 }
 
 }  // namespace deeppipe

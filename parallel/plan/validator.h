@@ -19,7 +19,11 @@ Fault FindLayoutFault(const Layout& layout, int units, int ranks);
 // micro-batch order, which keeps the sums of gradients the same; and no tasks wait in a cycle.
 Fault FindOrderFault(const Pipeline& pipeline, const Order& order);
 
-// As both above. Also, every message reaches the task that needs it, no slot is too small or is
+// Every owner of a parameter gets all of its finished gradients, and every copy gets its new
+// values. The plan's messages must already be known to match.
+Fault FindParameterFault(const proto::Plan& plan);
+
+// As all above. Also, every message reaches the task that needs it, no slot is too small or is
 // overwritten while in use, and the ranks cannot deadlock over unbuffered, serialised transfers.
 Fault FindPlanFault(const proto::Plan& plan, int units);
 

@@ -1,5 +1,7 @@
 #include "parallel/schedule/constraints.h"
 
+#include <algorithm>
+#include <functional>
 #include <numeric>
 
 #include "runtime/error.h"
@@ -25,7 +27,8 @@ int ChunksOfPartition(const proto::PipelineConfig& pipeline, int ranks) {
   return stages / ranks;
 }
 
-void CheckFilled(Schedule schedule, int chunks, int units, int ranks) {
+void CheckFilled(Schedule schedule, int chunks, ChainShape shape, int ranks) {
+  const int units = shape.units();
   if (int64_t{chunks} * ranks <= units) return;
   std::string fix = fmt::format("use at most {} ranks", std::max(1, units / chunks));
   if (units < ranks) {
@@ -37,55 +40,95 @@ void CheckFilled(Schedule schedule, int chunks, int units, int ranks) {
     fix = fmt::format("set pipeline.chunks to at most {}", units / ranks);
   }
   throw UserError(
-      "{} ranks with pipeline.chunks={} make {} stages, but {} layers and the vocabulary head can "
-      "fill only {}; {}, or add layers",
-      ranks, chunks, int64_t{chunks} * ranks, units - 1, units, fix);
+      "{} ranks with pipeline.chunks={} make {} stages, but the embedding, {} layers and the "
+      "vocabulary head's {} slice(s) can fill only {}; {}, or add layers",
+      ranks, chunks, int64_t{chunks} * ranks, shape.layers, shape.tail, units, fix);
+}
+
+// The last stages that have no layers share the head evenly.
+std::vector<int> EvenSlices(const std::vector<int>& layers, int slices) {
+  const auto last_with_layers = std::find_if(layers.rbegin(), layers.rend(), std::identity());
+  const int stages = std::clamp(static_cast<int>(last_with_layers - layers.rbegin()), 1, slices);
+  std::vector<int> shares(stages, slices / stages);
+  for (int i = 0; i < slices % stages; ++i) ++shares[stages - 1 - i];
+  return shares;
+}
+
+void CheckSlices(const WrittenPartition& partition, ChainShape shape) {
+  const auto& [layers, slices, layers_name, slices_name] = partition;
+  const int64_t sum = std::accumulate(slices.begin(), slices.end(), int64_t{0});
+  if (sum != shape.tail) {
+    throw UserError("{} adds up to {}, but this vocabulary gives the head {} slice(s)", slices_name,
+                    sum, shape.tail);
+  }
+  const auto later = static_cast<std::ptrdiff_t>(slices.size()) - 1;
+  if (slices.size() > layers.size() || std::count(layers.end() - later, layers.end(), 0) < later) {
+    throw UserError(
+        "{} spreads the head over the last {} stages, so {} must end with {} that have no layers",
+        slices_name, slices.size(), layers_name, later);
+  }
 }
 
 }  // namespace
 
-std::vector<int> ReadPartition(const proto::PipelineConfig& pipeline, int units) {
-  std::vector<int> stages(pipeline.partition().begin(), pipeline.partition().end());
-  if (stages.empty()) return stages;
-  const int64_t layers = std::accumulate(stages.begin(), stages.end(), int64_t{0});
-  if (layers != units - 1) {
-    throw UserError(
-        "pipeline.partition adds up to {} layers, but the model has {}; give each stage's layers, "
-        "the encoder's and then the decoder's",
-        layers, units - 1);
+std::vector<int> UnitsOf(const WrittenPartition& partition, ChainShape shape) {
+  std::vector<int> units = partition.layers;
+  if (units.empty()) {
+    if (partition.head_slices.empty()) return units;
+    throw UserError("{} needs {} too, to say where the layers go", partition.slices_name,
+                    partition.layers_name);
   }
-  ++stages.back();
-  for (size_t stage = 0; stage < stages.size(); ++stage) {
-    if (stages[stage] > 0) continue;
+  const int64_t layers = std::accumulate(units.begin(), units.end(), int64_t{0});
+  if (layers != shape.layers) {
     throw UserError(
-        "pipeline.partition gives stage {} no layers; only the last stage, which has the "
-        "vocabulary head, may have none",
-        stage);
+        "{} adds up to {} layers, but the model has {}; give each stage's layers, the encoder's "
+        "and then the decoder's",
+        partition.layers_name, layers, shape.layers);
   }
-  return stages;
+  if (!partition.head_slices.empty()) CheckSlices(partition, shape);
+  const std::vector<int> slices =
+      partition.head_slices.empty() ? EvenSlices(units, shape.tail) : partition.head_slices;
+  std::transform(slices.rbegin(), slices.rend(), units.rbegin(), units.rbegin(), std::plus());
+  units.front() += shape.lead;
+  const auto empty = std::ranges::find(units, 0);
+  if (empty == units.end()) return units;
+  throw UserError(
+      "{} gives stage {} no layers; only the first stage, which has the embedding, and the last "
+      "ones that share the vocabulary head's {} slice(s) may have none",
+      partition.layers_name, empty - units.begin(), shape.tail);
 }
 
-Constraints ReadConstraints(const proto::PipelineConfig& pipeline, int units, int ranks,
+std::vector<int> ReadPartition(const proto::PipelineConfig& pipeline, ChainShape shape) {
+  return UnitsOf({{pipeline.partition().begin(), pipeline.partition().end()},
+                  {pipeline.head_slices().begin(), pipeline.head_slices().end()}},
+                 shape);
+}
+
+Constraints WithDefaults(Constraints constraints, ChainShape shape, int ranks) {
+  constraints.chunks =
+      constraints.chunks.value_or(DefaultChunks(constraints.schedule, ranks, shape.layers + 1));
+  constraints.recompute = constraints.recompute.value_or(false);
+  return constraints;
+}
+
+Constraints ReadConstraints(const proto::PipelineConfig& pipeline, ChainShape shape, int ranks,
                             int microbatches) {
   Constraints constraints{.schedule = ChoiceOf<Schedule>(pipeline.schedule()),
-                          .units = ReadPartition(pipeline, units)};
-  const bool named = constraints.schedule != kAutoSchedule;
+                          .units = ReadPartition(pipeline, shape)};
   if (!constraints.units.empty()) {
     constraints.chunks = ChunksOfPartition(pipeline, ranks);
   } else if (pipeline.has_chunks()) {
     constraints.chunks = pipeline.chunks();
-  } else if (named) {
-    constraints.chunks = DefaultChunks(constraints.schedule, ranks, units);
   }
-  if (named || pipeline.has_recompute()) constraints.recompute = pipeline.recompute();
-  const int chunks = constraints.chunks.value_or(1);
+  if (pipeline.has_recompute()) constraints.recompute = pipeline.recompute();
+  const int chunks = WithDefaults(constraints, shape, ranks).chunks.value_or(1);
   if (!AllowsChunks(constraints.schedule, chunks)) {
     throw UserError(
         "pipeline.schedule=zb_v has 2 stages per rank, but {} asks for {}; change that, or use "
         "zero_bubble or auto, which take any number",
         constraints.units.empty() ? "pipeline.chunks" : "pipeline.partition", chunks);
   }
-  CheckFilled(constraints.schedule, chunks, units, ranks);
+  CheckFilled(constraints.schedule, chunks, shape, ranks);
   CheckPlanSize(int64_t{chunks} * ranks, microbatches,
                 "train.microbatches, pipeline.chunks or the number of ranks");
   return constraints;

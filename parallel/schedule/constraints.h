@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "parallel/schedule/schedules.h"
@@ -16,11 +17,22 @@ struct Constraints {
   std::optional<bool> recompute;
 };
 
-// A named schedule leaves nothing open but the partition. Throws UserError.
-Constraints ReadConstraints(const proto::PipelineConfig& pipeline, int units, int ranks,
+// Throws UserError.
+Constraints ReadConstraints(const proto::PipelineConfig& pipeline, ChainShape shape, int ranks,
                             int microbatches);
+// Gives a named schedule its usual chunks, and no recomputation, unless the user has chosen.
+Constraints WithDefaults(Constraints constraints, ChainShape shape, int ranks);
 
-// `pipeline.partition` as units per stage, with the head added to the last. Throws UserError.
-std::vector<int> ReadPartition(const proto::PipelineConfig& pipeline, int units);
+// A partition as users write it.
+struct WrittenPartition {
+  std::vector<int> layers;       // By stage.
+  std::vector<int> head_slices;  // For the last stages. If it is empty, the layers decide.
+  // How errors name the two.
+  std::string layers_name = "pipeline.partition";
+  std::string slices_name = "pipeline.head_slices";
+};
+// The units of each stage, or nothing if no layers are given. Throws UserError.
+std::vector<int> UnitsOf(const WrittenPartition& partition, ChainShape shape);
+std::vector<int> ReadPartition(const proto::PipelineConfig& pipeline, ChainShape shape);
 
 }  // namespace deeppipe

@@ -124,7 +124,10 @@ IdealSchedule TimePlanFile(const std::string& path, const IdealCosts& costs) {
     throw UserError("{} must give `microbatches`, `stages` and `ranks`; see docs/schedules.md",
                     path);
   }
-  for (proto::Stage& stage : *file.mutable_stages()) stage.set_units(1);
+  for (proto::Stage& stage : *file.mutable_stages()) {
+    stage.set_units(1);
+    stage.clear_head_slices();
+  }
   const Chain chain = EqualUnits(costs, file.stages_size(), file.ranks_size());
   const Machines machines = IdealLinks(costs, file.ranks_size());
   const proto::Plan plan = CompletePlan(file, path, chain, machines, {}, file.microbatches());

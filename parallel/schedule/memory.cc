@@ -1,9 +1,11 @@
 #include "parallel/schedule/memory.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "parallel/plan/lowering.h"
@@ -19,9 +21,12 @@ namespace {
 // One micro-batch at a time, so few already use every slot that more would.
 constexpr int kMicrobatchesToFillSlots = kSendSlots;
 
-int64_t TiedBytes(const Chain& chain) {
-  return chain.tied_state_bytes +
-         chain.tied_gradient_bytes * std::ranges::count(chain.units, true, &Unit::tied);
+// Beside the part that it owns, a rank with a use needs the whole parameter, and a gradient for
+// each use. An owner needs room for its part of other ranks' gradients.
+int64_t TiedBytes(const Chain& chain, const TiedShare& share) {
+  const bool has_copy = share.uses > 0 && share.owned_bytes < share.whole_bytes;
+  const int64_t gradients = share.uses * share.whole_bytes + share.other_uses * share.owned_bytes;
+  return (has_copy ? share.whole_bytes : 0) + (chain.training ? gradients : 0);
 }
 
 std::vector<double> Shares(std::vector<double> amounts) {
@@ -31,13 +36,48 @@ std::vector<double> Shares(std::vector<double> amounts) {
 }
 
 std::vector<double> UnitBytes(const Chain& chain, bool recompute) {
-  const int64_t tied_bytes = TiedBytes(chain);
+  int64_t whole = 0;
+  for (const Unit& unit : chain.units) whole += unit.tied_bytes;
+  const auto uses = static_cast<int>(std::ranges::count(chain.units, true, &Unit::uses_tied));
   std::vector<double> bytes;
   bytes.reserve(chain.units.size());
   for (const Unit& unit : chain.units) {
     const int64_t kept = recompute ? unit.recompute_activation_bytes : unit.activation_bytes;
-    bytes.push_back(static_cast<double>(unit.state_bytes + unit.overhead_bytes + kept +
-                                        (unit.tied ? tied_bytes : 0)));
+    const int64_t tied = TiedBytes(chain, {unit.uses_tied ? 1 : 0, uses, unit.tied_bytes, whole});
+    bytes.push_back(static_cast<double>(unit.state_bytes + unit.overhead_bytes + kept + tied));
+  }
+  return bytes;
+}
+
+// A forward-only plan has its send slots, and a few for messages that have arrived.
+void AddValidationSlots(const Chain& chain, const Pipeline& pipeline,
+                        std::vector<RankMemory>& memory) {
+  constexpr int kInputSlots = 3;
+  std::vector<int64_t> sent(pipeline.ranks);
+  std::vector<int64_t> taken(pipeline.ranks);
+  for (int stage = 0; stage + 1 < pipeline.stage_count(); ++stage) {
+    const StageCost& from = pipeline.stages[stage];
+    const int to = pipeline.stages[stage + 1].rank;
+    taken[to] = std::max(taken[to], from.boundary_bytes);
+    if (to != from.rank) sent[from.rank] = std::max(sent[from.rank], from.boundary_bytes);
+  }
+  for (int rank = 0; rank < pipeline.ranks; ++rank) {
+    const auto bytes = static_cast<double>(kSendSlots * sent[rank] + kInputSlots * taken[rank]);
+    memory[rank].messages += std::llround(chain.evaluation_scale * bytes);
+  }
+}
+
+// There is a graph for each stage, kind of pass and set of slots.
+int64_t GraphBytes(const Pipeline& pipeline, const proto::RankPlan& rank) {
+  std::set<std::array<int, 4>> graphs;
+  int64_t bytes = 0;
+  for (const proto::Action& action : rank.actions()) {
+    if (IsTransfer(action) || pipeline.stages[action.stage()].graph_bytes == 0) continue;
+    const std::array<int, 4> key = {action.stage(), action.kind(), action.activation_slot(),
+                                    action.gradient_slot()};
+    if (!graphs.insert(key).second) continue;
+    const int passes = action.kind() != proto::Action::BW ? 1 : pipeline.recompute ? 3 : 2;
+    bytes += passes * pipeline.stages[action.stage()].graph_bytes;
   }
   return bytes;
 }
@@ -102,26 +142,32 @@ std::string Remedy(const Chain& chain, const Machines& machines) {
 }  // namespace
 
 std::vector<RankMemory> FixedMemory(const Chain& chain, const Layout& layout) {
-  std::vector<RankMemory> memory(std::ranges::max(layout.stage_ranks) + 1,
-                                 {.overhead = chain.rank_overhead_bytes});
-  std::vector<bool> holds_tied(memory.size());
-  auto unit = chain.units.begin();
-  for (size_t stage = 0; stage < layout.units.size(); ++stage) {
-    const int rank = layout.stage_ranks[stage];
-    for (int i = 0; i < layout.units[stage]; ++i, ++unit) {
-      memory[rank].state += unit->state_bytes;
-      memory[rank].overhead += unit->overhead_bytes;
-      if (unit->tied && !holds_tied[rank]) memory[rank].state += TiedBytes(chain);
-      if (unit->tied) holds_tied[rank] = true;
-    }
+  const int ranks = std::ranges::max(layout.stage_ranks) + 1;
+  const Pipeline pipeline = MakePipeline(chain, {.ranks = ranks}, layout, 1);
+  std::vector<RankMemory> memory;
+  for (const TiedShare& share : TiedShares(pipeline)) {
+    memory.push_back({.state = TiedBytes(chain, share), .overhead = chain.rank_overhead_bytes});
+  }
+  AddValidationSlots(chain, pipeline, memory);
+  std::vector<bool> has_tail(ranks);
+  for (const StageCost& stage : pipeline.stages) {
+    RankMemory& own = memory[stage.rank];
+    own.state += stage.state_bytes;
+    own.overhead += stage.overhead_bytes;
+    if (chain.evaluation_scale > 0) own.graphs += stage.graph_bytes;
+    if (stage.tail_units == 0 || has_tail[stage.rank]) continue;
+    own.overhead += chain.tail_overhead_bytes;
+    has_tail[stage.rank] = true;
   }
   return memory;
 }
 
 std::vector<RankMemory> PlannedMemory(const Chain& chain, const proto::Plan& plan) {
   std::vector<RankMemory> ranks = FixedMemory(chain, LayoutOf(plan));
+  const Pipeline pipeline = MakePipeline(chain, {.ranks = plan.ranks_size()}, LayoutOf(plan), 1);
   for (int rank = 0; rank < plan.ranks_size(); ++rank) {
     const proto::RankPlan& own = plan.ranks(rank);
+    ranks[rank].graphs += GraphBytes(pipeline, own);
     std::vector<bool> is_message(own.slot_bytes_size());
     for (const proto::Action& action : own.actions()) {
       if (action.input_slot() >= 0) is_message[action.input_slot()] = true;

@@ -24,6 +24,9 @@ std::vector<RankMemory> FixedMemory(const Chain& chain, const Layout& layout);
 
 bool Fits(const Chain& chain, const Machines& machines, const proto::Plan& plan);
 
+// The values of `memory_share` that are worth trying, in order of preference.
+inline constexpr double kMemoryShares[] = {0, 0.25, 0.5, 1};
+
 // The stages that the constraints ask for, cut to balance time (`memory_share` 0), memory (1) or a
 // blend of the two.
 Layout BalancedLayout(const Chain& chain, const Constraints& constraints, int ranks,

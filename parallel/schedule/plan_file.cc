@@ -58,11 +58,30 @@ Fault FindKeyFault(const proto::Plan& file, const proto::PipelineConfig& pipelin
   return std::nullopt;
 }
 
+// Empty if the file leaves them open.
+std::vector<int> UnitsInFile(const proto::Plan& file, const std::string& origin, ChainShape shape) {
+  const auto given = std::ranges::count(file.stages(), true, &proto::Stage::has_units);
+  if (given > 0 && given < file.stages_size()) {
+    throw UserError("{}: give `units` for every stage, or for none", origin);
+  }
+  if (given > 0 && file.stages().rbegin()->units() == 0) {
+    throw UserError("{}: the last stage's `units` must count 1 for the vocabulary head", origin);
+  }
+  try {
+    return UnitsOf({given > 0 ? LayersOf(file) : std::vector<int>(), HeadSlicesOf(file),
+                    "`units`, without the last stage's 1 for the head,", "`head_slices`"},
+                   shape);
+  } catch (const UserError& error) {
+    throw UserError("{}: {}", origin, error.what());
+  }
+}
+
 Fault FillLayout(const Chain& chain, const proto::PipelineConfig& pipeline, Layout& layout) {
-  const std::vector<int> keyed = ReadPartition(pipeline, static_cast<int>(chain.units.size()));
+  const std::vector<int> keyed = ReadPartition(pipeline, chain.shape());
   layout.recompute |= pipeline.recompute();
-  const bool left_open = std::ranges::max(layout.units) == 0;
-  if (!keyed.empty() && (left_open ? keyed.size() != layout.units.size() : keyed != layout.units)) {
+  const bool left_open = layout.units.empty();
+  if (!keyed.empty() &&
+      (left_open ? keyed.size() != layout.stage_ranks.size() : keyed != layout.units)) {
     return "its stages contradict pipeline.partition; leave that key unset";
   }
   if (left_open) {
@@ -93,6 +112,7 @@ proto::Plan CompletePlan(const proto::Plan& file, const std::string& origin, con
   refuse(FindKeyFault(file, pipeline));
   CheckPlanSize(file.stages_size(), microbatches, "train.microbatches or the plan's stages");
   Layout layout = LayoutOf(file);
+  layout.units = UnitsInFile(file, origin, chain.shape());
   refuse(FillLayout(chain, pipeline, layout));
   refuse(FindLayoutFault(layout, units, machines.ranks));
   const Pipeline stages = MakePipeline(chain, machines, layout, microbatches);
@@ -110,9 +130,13 @@ std::string PlanFileText(const proto::Plan& plan) {
   std::string text =
       fmt::format("{} Transfers and slots are derived when it is read.\n", kPlanFileMark);
   text += ToText(header);
+  const bool splits_head = HeadSlicesOf(plan).size() > 1;
   for (const proto::Stage& stage : plan.stages()) {
-    const std::string units = stage.has_units() ? fmt::format("units: {} ", stage.units()) : "";
-    text += fmt::format("stages {{ {}rank: {} }}\n", units, stage.rank());
+    std::string held = stage.has_units() ? fmt::format("units: {} ", stage.units()) : "";
+    if (splits_head && stage.has_head_slices()) {
+      held += fmt::format("head_slices: {} ", stage.head_slices());
+    }
+    text += fmt::format("stages {{ {}rank: {} }}\n", held, stage.rank());
   }
   for (const std::vector<Task>& tasks : OrderOf(plan)) {
     text += "ranks {\n";

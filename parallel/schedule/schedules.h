@@ -16,6 +16,9 @@ inline constexpr Schedule kAutoSchedule = proto::PipelineConfig::AUTO;
 // Of two that are equally fast, the search takes the earlier one.
 std::vector<Schedule> NamedSchedules();
 
+// The most chunks that are tried for a named schedule, unless the user asks for more.
+inline constexpr int kMaxNamedChunks = 8;
+
 Placement PlacementOf(Schedule schedule);
 // Only zb_v is bound to a count, 2. With several chunks, 1f1b is interleaved.
 bool AllowsChunks(Schedule schedule, int chunks);

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "parallel/schedule/partition.h"
 #include "parallel/simulate/order_timing.h"
 #include "parallel/simulate/simulator.h"
 #include "parallel/simulate/step_cost.h"
@@ -17,37 +16,43 @@ double MakespanOverFreeLinks(const Chain& chain, const proto::Plan& plan) {
   return TimeOrder(pipeline, OrderOf(plan)).makespan;
 }
 
-void FindHeaviestUnit(const Chain& chain, const proto::Plan& plan, Breakdown& breakdown) {
-  const std::vector<double> seconds = UnitSeconds(chain, plan.recompute());
-  double heaviest = 0;
-  int unit = 0;
-  for (const proto::Stage& stage : plan.stages()) {
-    for (int i = 0; i < stage.units(); ++i, ++unit) {
-      if (stage.rank() != breakdown.busiest_rank || seconds[unit] <= heaviest) continue;
-      heaviest = seconds[unit];
-      breakdown.heaviest_unit = unit;
-      breakdown.heaviest_unit_share = heaviest * plan.microbatches() / breakdown.busiest_seconds;
-    }
+double FloorSeconds(const Pipeline& pipeline) {
+  double seconds = 0;
+  for (const StageCost& stage : pipeline.stages) {
+    const double back =
+        pipeline.recompute ? stage.backward : std::min(stage.backward, stage.input_gradient);
+    seconds += stage.forward + back + 2 * stage.link;
   }
+  return seconds;
+}
+
+// Of the time between the pipeline's end and the step's, the part that a free exchange would save.
+double ReplicaSeconds(const Chain& chain, Machines machines, const proto::Plan& plan,
+                      const StepTiming& step) {
+  if (machines.replicas == 1) return 0;
+  machines.between_replicas = {};
+  const StepTiming free = TimeStep(chain, machines, plan);
+  return std::max(0.0, (step.end - step.passes_end) - (free.end - free.passes_end));
 }
 
 }  // namespace
 
 Breakdown BreakDown(const Chain& chain, const Machines& machines, const proto::Plan& plan) {
-  const Timeline timeline = Simulate(chain, machines, plan);
-  Breakdown breakdown{.optimizer_seconds = OptimizerSeconds(chain, LayoutOf(plan)),
-                      .replica_seconds = ReplicaSeconds(chain, machines, plan, timeline)};
+  const Pipeline pipeline = MakePipeline(chain, machines, LayoutOf(plan), plan.microbatches());
+  const StepTiming step = TimeStep(chain, machines, plan);
+  const double whole = step.passes_end;
+  Breakdown breakdown{.pipeline_seconds = whole,
+                      .optimizer_seconds = OptimizerSeconds(chain, pipeline),
+                      .replica_seconds = ReplicaSeconds(chain, machines, plan, step),
+                      .floor_seconds = FloorSeconds(pipeline)};
+  breakdown.tied_seconds = std::max(0.0, step.end - breakdown.step_seconds());
   std::vector<double> busy(plan.ranks_size());
   for (int rank = 0; rank < plan.ranks_size(); ++rank) {
     for (int position = 0; position < plan.ranks(rank).actions_size(); ++position) {
       if (IsTransfer(plan.ranks(rank).actions(position))) continue;
-      busy[rank] += timeline[rank][position].seconds();
-      breakdown.pipeline_seconds =
-          std::max(breakdown.pipeline_seconds, timeline[rank][position].end);
+      busy[rank] += step.timeline[rank][position].seconds();
     }
   }
-  const double whole = breakdown.pipeline_seconds;
-  breakdown.tied_seconds = EndOf(timeline) - whole;
   if (whole <= 0) return breakdown;
   breakdown.busiest_rank = static_cast<int>(std::ranges::max_element(busy) - busy.begin());
   breakdown.busiest_seconds = busy[breakdown.busiest_rank];
@@ -56,7 +61,6 @@ Breakdown BreakDown(const Chain& chain, const Machines& machines, const proto::P
   breakdown.imbalance = std::max(0.0, breakdown.busiest_seconds - mean) / whole;
   breakdown.fill_and_drain = std::max(0.0, ideal - breakdown.busiest_seconds) / whole;
   breakdown.links = std::max(0.0, whole - ideal) / whole;
-  FindHeaviestUnit(chain, plan, breakdown);
   return breakdown;
 }
 

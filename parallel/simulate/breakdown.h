@@ -11,9 +11,11 @@ namespace deeppipe {
 
 struct Breakdown {
   double pipeline_seconds = 0;  // Until the last F, B or W ends.
-  double tied_seconds = 0;      // From then until the tied gradients have arrived.
+  double tied_seconds = 0;      // What the tied parameter's transfers and sum add to that.
   double optimizer_seconds = 0;
-  double replica_seconds = 0;
+  double replica_seconds = 0;  // What the exchange between replicas adds after the pipeline.
+  // One micro-batch's F and B through every stage and link. No order makes the pipeline shorter.
+  double floor_seconds = 0;
 
   // Idle shares of `pipeline_seconds`, as means over ranks.
   double imbalance = 0;       // Other ranks have less work than the busiest.
@@ -22,8 +24,6 @@ struct Breakdown {
 
   int busiest_rank = 0;
   double busiest_seconds = 0;
-  double heaviest_unit_share = 0;  // Of the busiest rank's work, in its heaviest unit.
-  int heaviest_unit = 0;
 
   double step_seconds() const {
     return pipeline_seconds + tied_seconds + optimizer_seconds + replica_seconds;

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
 #include <numeric>
+#include <span>
 
 #include "runtime/function_ref.h"
 
@@ -16,12 +16,15 @@ using Duration = FunctionRef<double(int rank, const Action&)>;
 // A rank's two in-order queues, one of compute and one of transfers.
 class Queues {
  public:
-  explicit Queues(const proto::RankPlan& plan)
-      : plan_(plan), spans_(plan.actions_size()), waits_(plan.actions_size(), {-1, -1}) {
+  Queues(const proto::RankPlan& plan, Phase phase, double start)
+      : actions_(ActionsOf(plan, phase)),
+        spans_(actions_.size()),
+        waits_(actions_.size(), {-1, -1}),
+        free_at_{start, start} {
     std::vector<int> last_transfers(plan.slot_bytes_size(), -1);
     int last_compute = -1;
-    for (int position = 0; position < plan.actions_size(); ++position) {
-      const Action& action = plan.actions(position);
+    for (int position = 0; position < actions_.size(); ++position) {
+      const Action& action = actions_[position];
       const std::array<int, 2> slots = {action.input_slot(), action.output_slot()};
       for (size_t i = 0; i < slots.size(); ++i) {
         if (slots[i] < 0) continue;
@@ -47,9 +50,9 @@ class Queues {
   // The queue's next action, if all that it waits for on this rank has been timed.
   const Action* Ready(int queue) const {
     const int position = heads_[queue];
-    if (position == plan_.actions_size()) return nullptr;
+    if (position == actions_.size()) return nullptr;
     const bool ready = std::ranges::max(waits_[position]) < heads_[1 - queue];
-    return ready ? &plan_.actions(position) : nullptr;
+    return ready ? &actions_[position] : nullptr;
   }
 
   double EarliestStart(int queue) const {
@@ -66,27 +69,59 @@ class Queues {
     Seek(queue);
   }
 
+  // The group that the next transfer begins.
+  std::span<const Action* const> NextGroup() const {
+    int last = heads_[kTransfers];
+    while (actions_[last].with_next()) ++last;
+    return {actions_.data() + heads_[kTransfers], actions_.data() + last + 1};
+  }
+
   int first_untimed() const { return std::ranges::min(heads_); }
   std::vector<Span>& spans() { return spans_; }
 
  private:
   void Seek(int queue) {
     int& head = heads_[queue];
-    while (head < plan_.actions_size() &&
-           IsTransfer(plan_.actions(head)) != (queue == kTransfers)) {
+    while (head < actions_.size() && IsTransfer(actions_[head]) != (queue == kTransfers)) {
       ++head;
     }
   }
 
-  const proto::RankPlan& plan_;
+  const Actions& actions_;
   std::vector<Span> spans_;
   std::vector<std::array<int, 2>> waits_;  // Positions in the other queue, or -1.
   std::array<int, 2> heads_ = {0, 0};
-  std::array<double, 2> free_at_ = {0, 0};
+  std::array<double, 2> free_at_;
 };
 
-std::vector<Queues> RunQueues(const proto::Plan& plan, Duration duration) {
-  std::vector<Queues> ranks(plan.ranks().begin(), plan.ranks().end());
+// Every replica is in this same group, so it ends only if it has the other end of each transfer.
+bool AnswersItself(std::span<const Action* const> group, int replicas) {
+  std::vector<int> unanswered(replicas);
+  for (const Action* action : group) {
+    const int offset = action->replica_offset();
+    action->kind() == Action::SEND ? ++unanswered[offset] : --unanswered[replicas - offset];
+  }
+  return std::ranges::count(unanswered, 0) == replicas;
+}
+
+// A rank's sends share its link, and its receives come in beside them.
+void RunGroup(int rank, Queues& own, Duration duration) {
+  const std::span<const Action* const> group = own.NextGroup();
+  const double start = own.EarliestStart(Queues::kTransfers);
+  double end = start;
+  for (const Action* action : group) {
+    if (action->kind() == Action::SEND) end += duration(rank, *action);
+  }
+  for (size_t i = 0; i < group.size(); ++i) own.Pop(Queues::kTransfers, {start, end});
+}
+
+std::vector<Queues> RunQueues(const proto::Plan& plan, Phase phase, std::span<const double> starts,
+                              Duration duration) {
+  std::vector<Queues> ranks;
+  ranks.reserve(plan.ranks_size());
+  for (const proto::RankPlan& rank : plan.ranks()) {
+    ranks.emplace_back(rank, phase, starts.empty() ? 0 : starts[ranks.size()]);
+  }
   std::vector<int> awake(ranks.size());
   std::iota(awake.begin(), awake.end(), 0);
   while (!awake.empty()) {
@@ -99,9 +134,18 @@ std::vector<Queues> RunQueues(const proto::Plan& plan, Duration duration) {
     }
     const Action* transfer = own.Ready(Queues::kTransfers);
     if (transfer == nullptr) continue;
+    if (IsBetweenReplicas(*transfer)) {
+      if (!AnswersItself(own.NextGroup(), plan.replicas())) continue;
+      RunGroup(rank, own, duration);
+      awake.push_back(rank);
+      continue;
+    }
     Queues& peer = ranks[transfer->peer()];
     const Action* match = peer.Ready(Queues::kTransfers);
-    if (match == nullptr || match->peer() != rank || match->kind() == transfer->kind()) continue;
+    if (match == nullptr || IsBetweenReplicas(*match) || match->peer() != rank ||
+        match->kind() == transfer->kind()) {
+      continue;
+    }
     const double start =
         std::max(own.EarliestStart(Queues::kTransfers), peer.EarliestStart(Queues::kTransfers));
     const Span span = {start, start + duration(rank, *transfer)};
@@ -114,23 +158,31 @@ std::vector<Queues> RunQueues(const proto::Plan& plan, Duration duration) {
 
 }  // namespace
 
-Timeline Simulate(const Chain& chain, const Machines& machines, const proto::Plan& plan) {
-  const Pipeline pipeline = MakePipeline(chain, machines, LayoutOf(plan), plan.microbatches());
+Timeline Simulate(const Pipeline& pipeline, const Machines& machines, const proto::Plan& plan,
+                  Phase phase, std::span<const double> starts) {
   const auto duration = [&](int rank, const Action& action) {
-    if (!IsTransfer(action)) return pipeline.stages[action.stage()].Seconds(action.kind());
-    if (action.payload() != Action::TIED_GRADIENT) return pipeline.stages[BoundaryOf(action)].link;
-    return machines.Between(rank, action.peer()).Seconds(chain.tied_gradient_bytes);
+    const StageCost& stage = pipeline.stages[action.stage()];
+    if (!IsTransfer(action)) return stage.Seconds(action.kind());
+    if (!MovesParameters(action)) return pipeline.stages[BoundaryOf(action)].link;
+    if (!IsBetweenReplicas(action)) {
+      return machines.Between(rank, action.peer()).Seconds(stage.tied_bytes);
+    }
+    const int64_t shard = stage.parameter_bytes / plan.replicas();
+    return shard > 0 ? machines.between_replicas.Seconds(shard) : 0;
   };
   Timeline timeline;
-  for (Queues& rank : RunQueues(plan, duration)) timeline.push_back(std::move(rank.spans()));
+  for (Queues& rank : RunQueues(plan, phase, starts, duration)) {
+    timeline.push_back(std::move(rank.spans()));
+  }
   return timeline;
 }
 
-std::optional<ActionPlace> FindStuckAction(const proto::Plan& plan) {
-  const std::vector<Queues> ranks = RunQueues(plan, [](int, const Action&) { return 0.0; });
+std::optional<ActionPlace> FindStuckAction(const proto::Plan& plan, Phase phase) {
+  const std::vector<Queues> ranks =
+      RunQueues(plan, phase, {}, [](int, const Action&) { return 0.0; });
   for (int rank = 0; rank < plan.ranks_size(); ++rank) {
     const int position = ranks[rank].first_untimed();
-    if (position < plan.ranks(rank).actions_size()) return ActionPlace{rank, position};
+    if (position < ActionsOf(plan.ranks(rank), phase).size()) return ActionPlace{rank, position};
   }
   return std::nullopt;
 }

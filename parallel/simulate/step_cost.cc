@@ -1,87 +1,80 @@
 #include "parallel/simulate/step_cost.h"
 
 #include <algorithm>
-#include <map>
 
 namespace deeppipe {
+namespace {
 
-std::vector<double> RankOptimizerSeconds(const Chain& chain, const Layout& layout) {
-  std::vector<double> seconds(std::ranges::max(layout.stage_ranks) + 1,
-                              chain.rank_overhead_seconds);
-  std::vector<bool> holds_tied(seconds.size());
-  auto unit = chain.units.begin();
-  for (size_t stage = 0; stage < layout.units.size(); ++stage) {
-    const int rank = layout.stage_ranks[stage];
-    for (int i = 0; i < layout.units[stage]; ++i, ++unit) {
-      seconds[rank] += unit->optimizer_seconds;
-      if (unit->tied && !holds_tied[rank]) seconds[rank] += chain.tied_optimizer_seconds;
-      if (unit->tied) holds_tied[rank] = true;
-    }
-  }
+std::vector<double> RankOptimizerSeconds(const Chain& chain, const Pipeline& pipeline) {
+  std::vector<double> seconds(pipeline.ranks, chain.rank_overhead_seconds);
+  for (const StageCost& stage : pipeline.stages) seconds[stage.rank] += stage.optimizer;
   return seconds;
 }
 
-double OptimizerSeconds(const Chain& chain, const Layout& layout) {
-  return std::ranges::max(RankOptimizerSeconds(chain, layout));
+// A rank adds each use's gradient into the part that it owns, and clears its own uses' gradients.
+double TiedSumSeconds(const Chain& chain, const TiedShare& share) {
+  const auto added = static_cast<double>((share.uses + share.other_uses) * share.owned_bytes);
+  const auto cleared = static_cast<double>(share.uses * share.whole_bytes);
+  return (1.25 * added + 0.75 * cleared) * chain.copy_seconds_per_byte;
 }
 
-double TiedSeconds(const Chain& chain, const Machines& machines, const Pipeline& pipeline) {
-  std::map<int, int> uses;  // By rank.
+// Moves each rank's time on to the end of its last action.
+void Pass(const Timeline& timeline, std::vector<double>& times) {
+  for (size_t rank = 0; rank < times.size(); ++rank) {
+    for (const Span& span : timeline[rank]) times[rank] = std::max(times[rank], span.end);
+  }
+}
+
+}  // namespace
+
+double OptimizerSeconds(const Chain& chain, const Pipeline& pipeline) {
+  return std::ranges::max(RankOptimizerSeconds(chain, pipeline));
+}
+
+StepTiming TimeStep(const Chain& chain, const Machines& machines, const proto::Plan& plan) {
+  const Pipeline pipeline = MakePipeline(chain, machines, LayoutOf(plan), plan.microbatches());
+  const std::vector<TiedShare> shares = TiedShares(pipeline);
+  StepTiming step = {.timeline = Simulate(pipeline, machines, plan)};
+  std::vector<double> times(pipeline.ranks);
+  Pass(step.timeline, times);
+  for (int rank = 0; rank < pipeline.ranks; ++rank) {
+    int last = plan.ranks(rank).actions_size() - 1;
+    while (IsTransfer(plan.ranks(rank).actions(last))) --last;
+    step.passes_end = std::max(step.passes_end, step.timeline[rank][last].end);
+    times[rank] += TiedSumSeconds(chain, shares[rank]);
+  }
+  Pass(Simulate(pipeline, machines, plan, Phase::kAfterTiedSum, times), times);
+
+  // The gradient's norm needs every rank's gradients.
+  const double whole_at = std::ranges::max(times);
+  times = RankOptimizerSeconds(chain, pipeline);
+  for (double& time : times) time += whole_at;
+  Pass(Simulate(pipeline, machines, plan, Phase::kAfterUpdate, times), times);
+  for (int rank = 0; rank < pipeline.ranks; ++rank) {
+    // A rank with a use copies the part that it owns into the whole, unless they are the same.
+    const TiedShare& share = shares[rank];
+    const bool copies = share.uses > 0 && share.owned_bytes < share.whole_bytes;
+    const auto bytes = static_cast<double>(copies ? share.owned_bytes : 0);
+    step.end = std::max(step.end, times[rank] + bytes * chain.copy_seconds_per_byte);
+  }
+  return step;
+}
+
+double ClosingSeconds(const Machines& machines, const Pipeline& pipeline) {
+  // The first stage's rank sends gradients to the other owners, and gets new values back.
+  const int first = pipeline.stages.front().rank;
+  const int messages = TiedShares(pipeline)[first].uses + 1;
+  double tied = 0;
+  std::vector<int64_t> bytes(pipeline.ranks);
   for (const StageCost& stage : pipeline.stages) {
-    if (stage.tied_uses > 0) uses[stage.rank] += stage.tied_uses;
+    bytes[stage.rank] += stage.parameter_bytes;
+    if (stage.tied_bytes == 0 || stage.rank == first) continue;
+    tied += messages * machines.Between(first, stage.rank).Seconds(stage.tied_bytes);
   }
-  double seconds = 0;
-  for (const auto& from : uses) {
-    for (const auto& to : uses) {
-      if (from.first == to.first) continue;
-      const Link& link = machines.Between(from.first, to.first);
-      seconds += from.second * link.Seconds(chain.tied_gradient_bytes);
-    }
-  }
-  return seconds;
-}
-
-double ReplicaSeconds(const Chain& chain, const Machines& machines, const proto::Plan& plan,
-                      const Timeline& timeline) {
-  if (machines.replicas == 1) return 0;
-  // A rank sends a share to each other replica and receives one from it, a message at a time.
-  const auto exchange = [&](int64_t bytes) {
-    return 2 * (machines.replicas - 1) *
-           machines.between_replicas.Seconds(bytes / machines.replicas);
-  };
-  std::vector<double> by_stage;
-  std::vector<double> tied(plan.ranks_size());
-  auto unit = chain.units.begin();
-  for (const proto::Stage& stage : plan.stages()) {
-    int64_t bytes = 0;
-    for (int i = 0; i < stage.units(); ++i) bytes += (unit++)->parameter_bytes;
-    by_stage.push_back(bytes > 0 ? exchange(bytes) : 0);
-    if (stage.tied_uses() > 0) tied[stage.rank()] = exchange(chain.tied_gradient_bytes);
-  }
-  const double end = EndOf(timeline);
-  double gradients_end = end;
-  double weights = 0;
-  for (int rank = 0; rank < plan.ranks_size(); ++rank) {
-    double free_at = 0;
-    double total = tied[rank];
-    for (int position = 0; position < plan.ranks(rank).actions_size(); ++position) {
-      const proto::Action& action = plan.ranks(rank).actions(position);
-      if (!TaskOf(action).has_weight_gradient()) continue;
-      if (action.microbatch() + 1 < plan.microbatches()) continue;
-      free_at = std::max(free_at, timeline[rank][position].end) + by_stage[action.stage()];
-      total += by_stage[action.stage()];
-    }
-    if (tied[rank] > 0) free_at = std::max(free_at, end) + tied[rank];
-    gradients_end = std::max(gradients_end, free_at);
-    weights = std::max(weights, total);
-  }
-  return gradients_end - end + weights;
-}
-
-double StepSeconds(const Chain& chain, const Machines& machines, const proto::Plan& plan) {
-  const Timeline timeline = Simulate(chain, machines, plan);
-  return EndOf(timeline) + OptimizerSeconds(chain, LayoutOf(plan)) +
-         ReplicaSeconds(chain, machines, plan, timeline);
+  // The pipeline hides the exchange of all gradients but those of a rank's last stage to finish.
+  const double exchanges = 1 + 1.0 * pipeline.ranks / pipeline.stage_count();
+  return tied + exchanges * (machines.replicas - 1) *
+                    machines.between_replicas.Seconds(std::ranges::max(bytes) / machines.replicas);
 }
 
 }  // namespace deeppipe

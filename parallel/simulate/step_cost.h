@@ -1,5 +1,5 @@
-// Estimates the work that follows the pipeline in a step, which is the optimizer, the sum of the
-// shared embeddings' gradients, and the exchange between replicas.
+// Times a whole step: the pipeline, and then the sum of the tied parameter's gradients, the
+// optimizer, and the transfers around those two.
 #pragma once
 
 #include <vector>
@@ -8,18 +8,17 @@
 
 namespace deeppipe {
 
-// The optimizer starts when every rank's gradients are whole, and the step waits for the slowest.
-std::vector<double> RankOptimizerSeconds(const Chain& chain, const Layout& layout);
-double OptimizerSeconds(const Chain& chain, const Layout& layout);
+struct StepTiming {
+  Timeline timeline;      // Of the pipeline's phase.
+  double passes_end = 0;  // When the last F, B or W ends.
+  double end = 0;
+};
+StepTiming TimeStep(const Chain& chain, const Machines& machines, const proto::Plan& plan);
 
-// About how long the exchange of tied gradients takes, without a plan.
-double TiedSeconds(const Chain& chain, const Machines& machines, const Pipeline& pipeline);
+// That of the slowest rank.
+double OptimizerSeconds(const Chain& chain, const Pipeline& pipeline);
 
-// What replicas add to the step: the part of the gradients' exchange that the drain does not hide,
-// and all of the new weights' exchange.
-double ReplicaSeconds(const Chain& chain, const Machines& machines, const proto::Plan& plan,
-                      const Timeline& timeline);
-
-double StepSeconds(const Chain& chain, const Machines& machines, const proto::Plan& plan);
+// About how long the transfers of parameters add to a step, without a plan.
+double ClosingSeconds(const Machines& machines, const Pipeline& pipeline);
 
 }  // namespace deeppipe

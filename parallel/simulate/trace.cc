@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "parallel/simulate/order_timing.h"
+#include "parallel/simulate/picture.h"
 #include "parallel/simulate/step_cost.h"
 #include "runtime/io/files.h"
 
@@ -14,6 +15,11 @@ namespace {
 using nlohmann::json;
 
 constexpr double kMicroseconds = 1e6;
+constexpr std::string_view kTraceMark = R"({"displayTimeUnit": "ms", "traceEvents": [)";
+
+bool IsPicture(const std::filesystem::path& path) {
+  return path.extension() == ".svg" || path.extension() == ".SVG";
+}
 
 struct Slice {
   int rank;
@@ -65,7 +71,7 @@ class TraceFile {
         const proto::Action& action = plan.ranks(rank).actions(position);
         if (!IsTransfer(action)) AddTask(rank, TaskOf(action), step.timeline[rank][position]);
       }
-      AddSlice(rank, step.optimizer[rank], {{"name", "optimizer"}, {"cat", "optimizer"}});
+      AddSlice(rank, step.closing, {{"name", "optimizer"}, {"cat", "optimizer"}});
     }
     for (const auto& [forward, from, to] : ArrowsOf(plan, step.timeline))
       AddArrow(forward, from, to);
@@ -132,10 +138,33 @@ class TraceFile {
   int64_t events_ = 0;
 };
 
+PictureRow RowOf(const proto::Plan& plan, const TracedStep& step) {
+  PictureRow row = {.title = step.name, .end = step.closing.end};
+  for (int rank = 0; rank < plan.ranks_size(); ++rank) {
+    for (int position = 0; position < plan.ranks(rank).actions_size(); ++position) {
+      const proto::Action& action = plan.ranks(rank).actions(position);
+      const Span span = step.timeline[rank][position];
+      if (IsTransfer(action) || span.seconds() <= 0) continue;
+      row.tasks.push_back({rank, action.kind(), span, action.microbatch()});
+    }
+  }
+  return row;
+}
+
 }  // namespace
+
+std::string_view TraceMarkOf(const std::filesystem::path& path) {
+  return IsPicture(path) ? kPictureMark : kTraceMark;
+}
 
 void WriteTrace(const std::filesystem::path& path, const proto::Plan& plan,
                 std::span<const TracedStep> steps) {
+  if (IsPicture(path)) {
+    std::vector<PictureRow> rows;
+    for (const TracedStep& step : steps) rows.push_back(RowOf(plan, step));
+    WriteFile(path, DrawTimelines(rows, {.in_seconds = steps.front().in_seconds}));
+    return;
+  }
   TraceFile file(path);
   for (const TracedStep& step : steps) file.AddStep(plan, step);
   file.Commit();
@@ -158,17 +187,25 @@ TracedStep MeasuredStep(std::string name, const proto::Plan& plan, Timeline time
     for (Span& span : timeline[rank]) span = {span.start + shifts[rank], span.end + shifts[rank]};
   }
   const Span rest = {EndOf(timeline), step_seconds};
-  return {std::move(name), std::move(timeline), std::vector(plan.ranks_size(), rest)};
+  return {std::move(name), std::move(timeline), rest};
+}
+
+TracedStep IdealStep(const Pipeline& pipeline, const proto::Plan& plan) {
+  const OrderTiming timing = TimeOrder(pipeline, OrderOf(plan));
+  TracedStep step = {.name = plan.schedule(), .in_seconds = false};
+  for (int rank = 0; rank < plan.ranks_size(); ++rank) {
+    std::vector<Span>& spans = step.timeline.emplace_back();
+    auto next = timing.spans[rank].begin();
+    for (const proto::Action& action : plan.ranks(rank).actions()) {
+      spans.push_back(IsTransfer(action) ? Span{} : *next++);
+    }
+  }
+  return step;
 }
 
 TracedStep PredictedStep(const Chain& chain, const Machines& machines, const proto::Plan& plan) {
-  TracedStep step{.name = "predicted", .timeline = Simulate(chain, machines, plan)};
-  const double start = EndOf(step.timeline);
-  const double exchange = ReplicaSeconds(chain, machines, plan, step.timeline);
-  for (const double seconds : RankOptimizerSeconds(chain, LayoutOf(plan))) {
-    step.optimizer.push_back({start, start + seconds + exchange});
-  }
-  return step;
+  StepTiming step = TimeStep(chain, machines, plan);
+  return {"predicted", std::move(step.timeline), {step.passes_end, step.end}};
 }
 
 }  // namespace deeppipe

@@ -67,11 +67,8 @@ class CpuBackend final : public Backend {
     return std::min(static_cast<int>(RoundUp(used, isa_ == Isa::kAmx ? 8 : 1)), capacity);
   }
 
-  // Enough rows to repay reading the vocabulary's weights, but about 32 MiB where that allows.
-  int LogitRows(const Extents& extents) const override {
-    const int rows = (8 << 20) / std::max(extents.vocabulary, 1) / 64 * 64;
-    return std::min(std::clamp(rows, 64, 256), extents.rows);
-  }
+  // Enough rows to repay reading a slice's weights, and few enough for its logits to stay in cache.
+  int LogitRows(const Extents& extents) const override { return std::min(256, extents.rows); }
 
   Buffer Allocate(int64_t bytes, std::string_view name) override { return MapMemory(bytes, name); }
   Buffer AllocateHost(int64_t bytes, std::string_view name) override {
@@ -127,6 +124,7 @@ class CpuBackend final : public Backend {
   }
   void Embed(const EmbedArgs& args) override { cpu::Embed(args, pool_); }
   void EmbedBackward(const EmbedBackwardArgs& args) override { cpu::EmbedBackward(args, pool_); }
+  void Exponentiate(const ExponentiateArgs& args) override { cpu::Exponentiate(args, pool_); }
   void CrossEntropy(const CrossEntropyArgs& args) override { cpu::CrossEntropy(args, pool_); }
   void TopTokens(const TopTokensArgs& args) override { cpu::TopTokens(args, pool_); }
   void CopyRows(const CopyRowsArgs& args) override {

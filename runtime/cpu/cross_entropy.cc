@@ -5,6 +5,7 @@
 #include "runtime/arena.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/targets.h"
+#include "runtime/logit_sums.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "runtime/cpu/cross_entropy.cc"
@@ -33,7 +34,8 @@ struct RowSums {
   double exponentials = 0;
 };
 
-RowSums Exponentiate(const float* logits, int size, float largest, float* exponentials) {
+template <typename T>
+RowSums ExponentiateRow(const float* logits, int size, float largest, T* exponentials) {
   RowSums sums;
   for (int first = 0; first < size; first += kTermsPerSum) {
     Vector logit_sum = Zeros();
@@ -52,42 +54,50 @@ RowSums Exponentiate(const float* logits, int size, float largest, float* expone
   return sums;
 }
 
-template <typename T>
-void CrossEntropyRow(const CrossEntropyArgs& args, int row, float* exponentials) {
+void ExponentiateRows(const ExponentiateArgs& args, const Share& share) {
   const int size = args.logits.cols;
-  const int32_t target = args.targets[row];
-  auto* losses = args.losses.Row<float>(row);
-  T* gradient = args.d_logits ? args.d_logits.Row<T>(row) : nullptr;
-  if (target == kNoToken) {
-    std::fill_n(losses, 2, 0.0F);
-    if (gradient != nullptr) std::fill_n(gradient, size, T{});
+  auto* unwanted = Arena(share.scratch).Take<float>(size);
+  const Tensor& out = args.exponentials;
+  for (int row = share.first; row < share.last; ++row) {
+    if (args.targets[row] == kNoToken) continue;
+    const auto* logits = args.logits.Row<float>(row);
+    const int target = args.targets[row] - args.first_token;
+    const float target_logit = target >= 0 && target < size ? logits[target] : 0;
+    const float largest = Largest(logits, size);
+    const RowSums own =
+        out.dtype == DType::kBf16
+            ? ExponentiateRow(logits, size, largest, out.Row<Bf16>(row))
+            : ExponentiateRow(logits, size, largest, out ? out.Row<float>(row) : unwanted);
+    if (out) *args.shifts.Row<float>(row) = largest;
+    if (!args.sums) continue;
+    TakeIn(args, row,
+           {largest, static_cast<float>(own.exponentials),
+            static_cast<float>(own.logits + double{largest} * size), target_logit});
+  }
+}
+
+template <typename T>
+void GradientRow(const CrossEntropyArgs& args, int row) {
+  const int size = args.d_logits.cols;
+  T* values = args.d_logits.Row<T>(row);
+  if (args.targets[row] == kNoToken) {
+    std::fill_n(values, size, T{});
     return;
   }
-  const auto* logits = args.logits.Row<float>(row);
-  const float largest = Largest(logits, size);
-  const RowSums sums = Exponentiate(logits, size, largest, exponentials);
-  const double log_sum = std::log(sums.exponentials);
-  const double nll = log_sum - (double{logits[target]} - largest);
-  const double smoothing = args.smoothing;
-  const double uniform = smoothing > 0 ? log_sum - sums.logits / size : 0;
-  losses[0] = static_cast<float>((1 - smoothing) * nll + smoothing * uniform);
-  losses[1] = static_cast<float>(nll);
-  if (gradient == nullptr) return;
-
-  const double scale = args.batch->loss_scale;
-  const Vector slope = Splat(static_cast<float>(scale / sums.exponentials));
-  const Vector offset = Splat(static_cast<float>(-scale * smoothing / size));
-  exponentials[target] -= static_cast<float>((1 - smoothing) * sums.exponentials);
+  const LogitGradient gradient = LogitGradientOf(args, row);
   ForEachVector(size, [&](int64_t i, auto count) DEEPPIPE_INLINED {
-    Write(hn::MulAdd(Read(exponentials + i, count), slope, offset), gradient + i, count);
+    Write(hn::MulAdd(Read(values + i, count), Splat(gradient.slope), Splat(gradient.offset)),
+          values + i, count);
   });
+  const int target = args.targets[row] - args.first_token;
+  if (target >= 0 && target < size) Write(Splat(gradient.of_target), values + target, 1);
 }
 
 void CrossEntropyRows(const CrossEntropyArgs& args, const Share& share) {
-  auto* exponentials = Arena(share.scratch).Take<float>(args.logits.cols);
   const bool bf16 = args.d_logits.dtype == DType::kBf16;
   for (int row = share.first; row < share.last; ++row) {
-    (bf16 ? CrossEntropyRow<Bf16> : CrossEntropyRow<float>)(args, row, exponentials);
+    if (args.losses) WriteLosses(args, row);
+    if (args.d_logits) (bf16 ? GradientRow<Bf16> : GradientRow<float>)(args, row);
   }
 }
 
@@ -124,7 +134,9 @@ void TopTokensRows(const TopTokensArgs& args, const Share& share) {
     tokens[0] = args.first_token;
     FindBest(logits, size, args.first_token, tokens.subspan(1));
     const float largest = Largest(logits, size);
-    const double log_sum = std::log(Exponentiate(logits, size, largest, exponentials).exponentials);
+    const double log_sum =
+        std::log(ExponentiateRow(logits, size, largest, exponentials).exponentials);
+    *args.log_sum.Row<float>(row) = static_cast<float>(largest + log_sum);
     auto* log_prob = args.log_probs.Row<float>(row);
     for (const int32_t token : tokens) {
       *log_prob++ = static_cast<float>(double{logits[token]} - largest - log_sum);
@@ -140,17 +152,24 @@ HWY_AFTER_NAMESPACE();
 namespace deeppipe::cpu {
 namespace {
 
+HWY_EXPORT(ExponentiateRows);
 HWY_EXPORT(CrossEntropyRows);
 HWY_EXPORT(TopTokensRows);
 
 }  // namespace
 
 int64_t CrossEntropyScratchBytes(const Extents& extents) {
-  return extents.vocabulary * int64_t{sizeof(float)};
+  return extents.logits * int64_t{sizeof(float)};
+}
+
+void Exponentiate(const ExponentiateArgs& args, ThreadPool& pool) {
+  pool.Run(args.logits.rows, args.logits.size(), [&](const Share& share) {
+    HWY_DYNAMIC_DISPATCH(ExponentiateRows)(args, share);
+  });
 }
 
 void CrossEntropy(const CrossEntropyArgs& args, ThreadPool& pool) {
-  pool.Run(args.logits.rows, args.logits.size(), [&](const Share& share) {
+  pool.Run(args.sums.rows, args.d_logits.size(), [&](const Share& share) {
     HWY_DYNAMIC_DISPATCH(CrossEntropyRows)(args, share);
   });
 }

@@ -16,6 +16,7 @@ void AddNorm(const AddNormArgs& args, ThreadPool& pool);
 void AddNormBackward(const AddNormBackwardArgs& args, float* partial_sums, ThreadPool& pool);
 void Embed(const EmbedArgs& args, ThreadPool& pool);
 void EmbedBackward(const EmbedBackwardArgs& args, ThreadPool& pool);
+void Exponentiate(const ExponentiateArgs& args, ThreadPool& pool);
 void CrossEntropy(const CrossEntropyArgs& args, ThreadPool& pool);
 void TopTokens(const TopTokensArgs& args, ThreadPool& pool);
 void SumSquares(const SumSquaresArgs& args, ThreadPool& pool);

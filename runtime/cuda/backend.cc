@@ -242,6 +242,7 @@ class CudaBackend final : public StreamBackend {
   }
   void Embed(const EmbedArgs& args) override { cuda::Embed(queue_, args); }
   void EmbedBackward(const EmbedBackwardArgs& args) override { cuda::EmbedBackward(queue_, args); }
+  void Exponentiate(const ExponentiateArgs& args) override { cuda::Exponentiate(queue_, args); }
   void CrossEntropy(const CrossEntropyArgs& args) override { cuda::CrossEntropy(queue_, args); }
   void TopTokens(const TopTokensArgs& args) override { cuda::TopTokens(queue_, args); }
   void CopyRows(const CopyRowsArgs& args) override { cuda::CopyRows(queue_, args); }

@@ -20,15 +20,17 @@ inline void CheckExtents(const Extents& extents) {
                   kMaxHidden);
 }
 
+// Each block of rows reads and writes the gradient of the head's weights, which only a large block
+// repays. A micro-batch is cut into blocks of about one size.
 inline int LogitRows(const Extents& extents) {
-  constexpr int kLogits = 1 << 24;  // Enough to fill the GPU, in 64 MiB.
+  constexpr int kLeastRows = 2048;
   constexpr int kRowMultiple = 128;
-  const int rows = kLogits / std::max(extents.vocabulary, 1) / kRowMultiple * kRowMultiple;
-  return std::min(extents.rows, std::max(rows, kRowMultiple));
+  const int64_t rows = CeilDiv(extents.rows, std::max(1, extents.rows / kLeastRows));
+  return std::min(extents.rows, static_cast<int>(RoundUp(rows, kRowMultiple)));
 }
 
 inline int64_t ScratchFloats(const Extents& extents) {
-  const int64_t widest = std::max(extents.widest, extents.vocabulary);
+  const int64_t widest = std::max(extents.widest, extents.logits);
   return std::max(kMaxRowSlabs * widest, int64_t{kMaxNormBlocks} * 2 * extents.hidden);
 }
 

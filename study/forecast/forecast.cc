@@ -1,47 +1,46 @@
 #include "study/forecast/forecast.h"
 
 #include <algorithm>
-#include <numeric>
+#include <cmath>
+#include <utility>
 
 #include "engine/planning/costs.h"
 #include "model/description.h"
 #include "parallel/schedule/memory.h"
-#include "parallel/schedule/partition.h"
-#include "runtime/cpu/cpu.h"
+#include "parallel/simulate/step_cost.h"
 #include "runtime/cuda/sizes.h"
 #include "study/forecast/jitter.h"
 
 namespace deeppipe {
 namespace {
 
+constexpr int kFields = 3;  // A checkpoint has the weights and both of Adam's moments.
+
+bool Validates(const Input& input) {
+  return input.corpus.valid && input.config.train().validate_every() > 0;
+}
+
 // A pipeline's ranks are consecutive, so its replicas are the first to be on other hosts.
-Resources ResourcesOn(const ForecastRequest& request, const Allotment& share, const ModelSpec& spec,
-                      int replicas) {
-  Resources resources = {.world_size = request.world_size,
-                         .on_gpu = OnGpu(request.cluster),
-                         .on_one_host = request.world_size <= share.ranks_per_host,
-                         .threads = share.threads};
-  for (int rank = 0; rank < request.world_size / replicas; ++rank) {
+Job JobOf(const ForecastRequest& request, const ModelSpec& spec) {
+  const Workload& workload = request.workload;
+  const Allotment share = Allot(request.cluster, workload.config.runtime(), request.world_size);
+  Resources resources = {
+      .world_size = request.world_size, .on_gpu = OnGpu(request.cluster), .threads = share.threads};
+  for (int rank = 0; rank < request.world_size; ++rank) {
     resources.hosts.push_back(rank / share.ranks_per_host);
     if (share.memory_bytes > 0) resources.memory_bytes.push_back(share.memory_bytes);
   }
-  const Extents extents = ExtentsOf(spec);
-  if (resources.on_gpu) {
-    cuda::CheckExtents(extents);
-    resources.logit_rows = cuda::LogitRows(extents);
-    resources.workspace_bytes = cuda::WorkspaceBytes(extents);
-  } else {
-    const std::unique_ptr<Backend> backend = MakeCpuBackend(1);
-    resources.logit_rows = backend->LogitRows(extents);
-    resources.workspace_bytes = share.threads * backend->WorkspaceBytes(extents);
-  }
-  return resources;
+  if (resources.on_gpu) cuda::CheckExtents(ExtentsOf(spec));
+  return {workload.config,
+          spec,
+          std::move(resources),
+          Purpose::kTraining,
+          workload.packing.sequences,
+          Validates(workload) ? workload.corpus.valid->LengthBound() : 0};
 }
 
-// Weights and both of Adam's moments, of the parameters that the rank saves. A rank that has no
-// room for the copy saves in the foreground.
+// A rank that has no room for the copy saves in the foreground.
 std::vector<int64_t> SnapshotBytes(const ForecastRequest& request, const Forecast& forecast) {
-  constexpr int kFields = 3;
   const proto::TrainConfig& train = request.workload.config.train();
   const auto comes_early = [&](int64_t every) {
     return every > 0 && (train.has_epochs() || every < train.steps());
@@ -52,10 +51,10 @@ std::vector<int64_t> SnapshotBytes(const ForecastRequest& request, const Forecas
   if (OnGpu(request.cluster) || !train.save() || !(by_steps || train.checkpoint_minutes() > 0)) {
     return bytes;
   }
-  bytes[forecast.plan.stages(0).rank()] = forecast.chain.tied_gradient_bytes;
-  auto unit = forecast.chain.units.begin();
-  for (const proto::Stage& stage : forecast.plan.stages()) {
-    for (int i = 0; i < stage.units(); ++i) bytes[stage.rank()] += (unit++)->parameter_bytes;
+  const Pipeline pipeline =
+      MakePipeline(forecast.chain, forecast.machines, LayoutOf(forecast.plan), 1);
+  for (const StageCost& stage : pipeline.stages) {
+    bytes[stage.rank] += stage.parameter_bytes;
   }
   const int64_t limit = forecast.allotment.memory_bytes;
   for (size_t rank = 0; rank < bytes.size(); ++rank) {
@@ -65,15 +64,12 @@ std::vector<int64_t> SnapshotBytes(const ForecastRequest& request, const Forecas
   return bytes;
 }
 
-Forecast Predict(const ForecastRequest& request, const proto::Config& config) {
+// The plan and its times.
+Forecast Predict(const ForecastRequest& request, const Job& job) {
   const proto::Cluster& cluster = request.cluster;
-  const proto::TrainConfig& train = config.train();
-  const int replicas = config.pipeline().data_parallel();
-  const ModelSpec spec = ModelSpec::From(config, cluster.native_bf16());
-  const Allotment share = Allot(cluster, config.runtime(), request.world_size);
-  const Job job = {config, spec, ResourcesOn(request, share, spec, replicas)};
-
-  Forecast forecast = {DescribeJob(job, cluster), spec, share};
+  const Allotment share = Allot(cluster, job.config.runtime(), request.world_size);
+  Forecast forecast = {DescribeJob(job, cluster), job.spec, share,
+                       job.config.train().microbatches()};
   forecast.plan =
       PlanJob(job,
               request.steering == Steering::kByCluster ? cluster : TypicalCluster(OnGpu(cluster)))
@@ -81,61 +77,80 @@ Forecast Predict(const ForecastRequest& request, const proto::Config& config) {
 
   forecast.time = BreakDown(forecast.chain, forecast.machines, forecast.plan);
   // Replicas that are a micro-batch short idle for its time.
-  const double used = 1.0 * train.microbatches() / job.microbatches() / replicas;
+  const double used =
+      1.0 * job.config.train().microbatches() / job.microbatches() / forecast.machines.replicas;
   forecast.time.imbalance += (1 - forecast.time.bubble()) * (1 - used);
-  if (request.world_size > 1) AddJitter(JitterOn(cluster, spec, share.threads), forecast);
-  forecast.tokens_per_second = request.workload.fill * train.microbatches() *
-                               train.microbatch_tokens() / forecast.time.step_seconds();
-
-  forecast.memory = PlannedMemory(forecast.chain, forecast.plan);
-  forecast.snapshot_bytes = SnapshotBytes(request, forecast);
+  if (request.world_size > 1) {
+    AddJitter(JitterOn(cluster, {job.spec, job.sequences, share.threads}), forecast);
+  }
   return forecast;
 }
 
-// A micro-batch passes through every unit, and the others queue at the busiest rank.
-double LeastSeconds(std::span<const double> units, int ranks, int microbatches) {
-  const double total = std::reduce(units.begin(), units.end());
-  return std::max(total, microbatches * std::max(total / ranks, std::ranges::max(units)));
+double SecondsOnOneDevice(const Job& job, const proto::Cluster& cluster) {
+  proto::Config config = job.config;
+  config.clear_pipeline();
+  const Resources one = {
+      .on_gpu = job.resources.on_gpu, .hosts = {0}, .threads = job.resources.threads};
+  const Chain chain =
+      DescribeJob({config, job.spec, one, job.purpose, job.sequences}, cluster).chain;
+  const Pipeline whole = MakePipeline(chain, {}, {{job.spec.units()}, {0}}, 1);
+  return config.train().microbatches() * (whole.stages[0].forward + whole.stages[0].backward) +
+         OptimizerSeconds(chain, whole);
+}
+
+// Of one rank.
+double PeakFlops(const Job& job, const proto::Cluster& cluster) {
+  if (job.config.runtime().peak_tflops() > 0) return 1e12 * job.config.runtime().peak_tflops();
+  proto::Rates rates = cluster.rates();
+  rates.MergeFrom(cluster.peak());
+  const bool bf16 = job.spec.precision == DType::kBf16;
+  return 1e12 * (bf16 ? rates.bf16_tflops() : rates.fp32_tflops()) *
+         (job.resources.on_gpu ? 1 : job.resources.threads);
+}
+
+void AddWholeRun(const Workload& workload, Forecast& forecast) {
+  const proto::TrainConfig& train = workload.config.train();
+  if (!train.has_epochs()) {
+    forecast.steps = train.steps();
+  } else if (!workload.corpus.spm_model.empty()) {
+    const double per_step = workload.packing.examples * train.microbatches();
+    forecast.steps = static_cast<double>(train.epochs()) *
+                     std::ceil(static_cast<double>(workload.corpus.train->size()) / per_step);
+  }
+  forecast.checkpoint_bytes = CountParameters(forecast.spec) * kFields * kFloatBytes;
+  // Beside the periodic ones are the newest, the best, and one that is being written.
+  const bool may_validate =
+      train.validate_every() > 0 && (workload.corpus.valid || workload.corpus.spm_model.empty());
+  const int64_t most = int64_t{train.keep_checkpoints()} + (may_validate ? 3 : 2);
+  forecast.checkpoints = train.save() ? most : 0;
 }
 
 }  // namespace
 
 Forecast MakeForecast(const ForecastRequest& request) {
-  return Predict(request, request.workload.config);
+  const Workload& workload = request.workload;
+  const ModelSpec spec = ModelSpec::From(workload.config, request.cluster.native_bf16());
+  const Job job = JobOf(request, spec);
+  Forecast forecast = Predict(request, job);
+  const double seconds = forecast.time.step_seconds();
+  const double per_second = workload.config.train().microbatches() / seconds;
+  forecast.tokens_per_second = workload.packing.target_tokens * per_second;
+  forecast.mfu =
+      workload.packing.flops * per_second / request.world_size / PeakFlops(job, request.cluster);
+  forecast.efficiency = SecondsOnOneDevice(job, request.cluster) / request.world_size / seconds;
+  forecast.memory = PlannedMemory(forecast.chain, forecast.plan);
+  forecast.snapshot_bytes = SnapshotBytes(request, forecast);
+  AddWholeRun(workload, forecast);
+  return forecast;
 }
 
-std::optional<ReplicaCount> FindFasterReplicaCount(const ForecastRequest& request,
-                                                   double step_seconds) {
-  proto::Config config = request.workload.config;
-  const int own = config.pipeline().data_parallel();
-  config.mutable_pipeline()->clear_plan();
-  config.mutable_pipeline()->clear_partition();
-  const ModelSpec spec = ModelSpec::From(config, request.cluster.native_bf16());
-  const Allotment share = Allot(request.cluster, config.runtime(), request.world_size);
-  const Job as_given = {config, spec, ResourcesOn(request, share, spec, own)};
-  const std::vector<double> units =
-      UnitSeconds(DescribeJob(as_given, request.cluster).chain, false);
-  std::optional<ReplicaCount> best;
-  // Short pipelines are quick to plan, and give the bound something to rule long ones out with.
-  for (int replicas = std::min(request.world_size, config.train().microbatches()); replicas > 0;
-       --replicas) {
-    if (request.world_size % replicas != 0 || replicas == own) continue;
-    config.mutable_pipeline()->set_data_parallel(replicas);
-    const double bound =
-        LeastSeconds(units, request.world_size / replicas,
-                     static_cast<int>(CeilDiv(config.train().microbatches(), replicas)));
-    if (bound >= step_seconds) continue;
-    try {
-      CheckLayout(config, request.world_size);
-      const double seconds = Predict(request, config).time.step_seconds();
-      if (seconds >= step_seconds) continue;
-      step_seconds = seconds;
-      best = {replicas, seconds};
-    } catch (const UserError&) {
-      continue;  // It does not fit, or the layers cannot fill its stages.
-    }
-  }
-  return best;
+std::optional<Split> FindFasterSplit(const ForecastRequest& request, double step_seconds,
+                                     bool sizes) {
+  const ModelSpec spec = ModelSpec::From(request.workload.config, request.cluster.native_bf16());
+  const Job job = JobOf(request, spec);
+  return FindFasterSplit(
+      {job, request.cluster, request.workload.corpus, step_seconds, sizes, sizes ? 8 : 4},
+      [&](const Job& other) { return Predict(request, other).time.step_seconds(); });
 }
 
 }  // namespace deeppipe

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "engine/planning/job_plan.h"
+#include "engine/planning/split_search.h"
 #include "parallel/planner.h"
 #include "parallel/simulate/breakdown.h"
 #include "study/forecast/workload.h"
@@ -26,6 +26,7 @@ struct ForecastRequest {
 struct Forecast : JobPlan {
   ModelSpec spec;
   Allotment allotment;
+  int microbatches = 0;  // Over all replicas.
   Breakdown time;
   // The idle share that is due to ranks' drifting speeds, beside those of `time`.
   double jitter = 0;
@@ -33,6 +34,12 @@ struct Forecast : JobPlan {
   // What a CPU rank adds while it saves a checkpoint in the background, if the run has such saves.
   std::vector<int64_t> snapshot_bytes;
   double tokens_per_second = 0;  // Target tokens, without padding.
+  double mfu = 0;
+  // The speed as a share of what as many lone devices would have, each with memory enough.
+  double efficiency = 0;
+  std::optional<double> steps;  // Of the whole run, unless that takes a corpus to know.
+  int64_t checkpoint_bytes = 0;
+  int64_t checkpoints = 0;  // The most that are on disk at once.
 
   double bubble() const { return time.bubble() + jitter; }
   int64_t PeakBytes(int rank) const { return memory[rank].total() + snapshot_bytes[rank]; }
@@ -41,12 +48,9 @@ struct Forecast : JobPlan {
 // Throws OutOfMemory if nothing fits, and UserError for other bad input.
 Forecast MakeForecast(const ForecastRequest& request);
 
-struct ReplicaCount {
-  int replicas = 1;
-  double step_seconds = 0;
-};
-// The fastest other number of replicas for the job's ranks, if one fits and beats `step_seconds`.
-std::optional<ReplicaCount> FindFasterReplicaCount(const ForecastRequest& request,
-                                                   double step_seconds);
+// The fastest other split of the job's step, if one fits and beats `step_seconds`. Without `sizes`,
+// only the number of replicas changes.
+std::optional<Split> FindFasterSplit(const ForecastRequest& request, double step_seconds,
+                                     bool sizes);
 
 }  // namespace deeppipe

@@ -13,12 +13,8 @@
 namespace deeppipe {
 namespace {
 
-// As `pipeline.partition` counts them: the head is no layer.
-std::vector<int> LayersPerStage(const proto::Plan& plan) {
-  std::vector<int> layers = LayoutOf(plan).units;
-  --layers.back();
-  return layers;
-}
+constexpr double kHour = 3600;
+constexpr double kDay = 24 * kHour;
 
 double PeakInFlight(const proto::Plan& plan) {
   return 1.0 * PeakChunks(OrderOf(plan)) * plan.ranks_size() / plan.stages_size();
@@ -26,26 +22,108 @@ double PeakInFlight(const proto::Plan& plan) {
 
 std::string Percent(double share) { return fmt::format("{:.1f}%", 100 * share); }
 
+// What a rank holds. Ranks that are equal in this share a row.
+struct Holding {
+  bool embedding = false;
+  int layers = 0;
+  int slices = 0;
+  int stages = 0;
+
+  bool operator==(const Holding&) const = default;
+};
+
+std::string Describe(const Holding& held, int all_slices) {
+  std::vector<std::string> parts;
+  if (held.embedding) parts.emplace_back("embedding");
+  if (held.layers > 0) parts.push_back(fmt::format("{} layer(s)", held.layers));
+  if (held.slices == all_slices) {
+    parts.emplace_back("head");
+  } else if (held.slices > 0) {
+    parts.push_back(fmt::format("{}/{} of the head", held.slices, all_slices));
+  }
+  return fmt::format("{}, in {} stage(s)", fmt::join(parts, " + "), held.stages);
+}
+
+// "0-3,7", or with a count if that would be long.
+std::string ListRanks(const std::vector<int>& ranks) {
+  constexpr size_t kWidth = 16;
+  std::vector<std::string> runs;
+  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    runs.push_back(first == last ? std::to_string(ranks[first])
+                                 : fmt::format("{}-{}", ranks[first], ranks[last]));
+  }
+  const std::string list = fmt::format("{}", fmt::join(runs, ","));
+  return list.size() <= kWidth ? list
+                               : fmt::format("{} of {}-{}", ranks.size(), ranks[0], ranks.back());
+}
+
 std::string MemoryTable(const Forecast& forecast) {
   const proto::Plan& plan = forecast.plan;
-  const std::vector<int> layers = LayersPerStage(plan);
-  std::vector<std::vector<std::string>> stages(plan.ranks_size());
+  const std::vector<int> layers = LayersOf(plan);
+  std::vector<Holding> holdings(plan.ranks_size());
+  holdings[plan.stages(0).rank()].embedding = true;
   for (int stage = 0; stage < plan.stages_size(); ++stage) {
-    const char* head = stage + 1 == plan.stages_size() ? "+head" : "";
-    stages[plan.stages(stage).rank()].push_back(fmt::format("{}{}", layers[stage], head));
+    Holding& held = holdings[plan.stages(stage).rank()];
+    held.layers += layers[stage];
+    held.slices += plan.stages(stage).head_slices();
+    ++held.stages;
   }
-  constexpr const char* kRow = "{:>4} {:>11} {:>11} {:>11} {:>11} {:>11} {:>11}  {}\n";
-  std::string text = fmt::format(kRow, "rank", "state", "activations", "messages", "overhead",
-                                 "checkpoint", "peak", "layers in each stage");
+  std::vector<std::vector<int>> rows;
   for (int rank = 0; rank < plan.ranks_size(); ++rank) {
+    const auto same =
+        std::ranges::find(rows, holdings[rank], [&](auto& row) { return holdings[row[0]]; });
+    (same == rows.end() ? rows.emplace_back() : *same).push_back(rank);
+  }
+  constexpr const char* kRow = "{:<16} {:>10} {:>11} {:>10} {:>10} {:>10} {:>10}  {}\n";
+  const bool has_graphs = forecast.memory.front().graphs + forecast.memory.back().graphs > 0;
+  std::string text = fmt::format(kRow, "ranks", "state", "activations", "messages", "overhead",
+                                 has_graphs ? "graphs" : "checkpoint", "peak", "each holds");
+  for (const std::vector<int>& ranks : rows) {
+    const int rank = std::ranges::max(ranks, {}, [&](int one) { return forecast.PeakBytes(one); });
     const RankMemory& memory = forecast.memory[rank];
     const auto cell = [](int64_t bytes) { return bytes > 0 ? FormatBytes(bytes) : "-"; };
-    text +=
-        fmt::format(kRow, rank, cell(memory.state), cell(memory.activations), cell(memory.messages),
-                    cell(memory.overhead), cell(forecast.snapshot_bytes[rank]),
-                    cell(forecast.PeakBytes(rank)), fmt::join(stages[rank], " "));
+    text += fmt::format(
+        kRow, ListRanks(ranks), cell(memory.state), cell(memory.activations), cell(memory.messages),
+        cell(memory.overhead), cell(memory.graphs + forecast.snapshot_bytes[rank]),
+        cell(forecast.PeakBytes(rank)), Describe(holdings[rank], forecast.spec.slices()));
   }
   return text;
+}
+
+std::string FormatDuration(double seconds) {
+  if (seconds < 120) return FormatSeconds(seconds);
+  if (seconds < 2 * kHour) return fmt::format("{:.0f} minutes", seconds / 60);
+  return seconds < kDay ? fmt::format("{:.1f} hours", seconds / kHour)
+                        : fmt::format("{:.1f} days", seconds / kDay);
+}
+
+double DeviceHours(const ForecastRequest& request, const Forecast& forecast, double steps) {
+  return steps * forecast.time.step_seconds() / kHour * request.world_size *
+         forecast.allotment.threads;
+}
+
+std::string DescribeRun(const ForecastRequest& request, const Forecast& forecast) {
+  constexpr double kSomeSteps = 100'000;
+  const double steps = forecast.steps.value_or(kSomeSteps);
+  const double hours = DeviceHours(request, forecast, steps);
+  return fmt::format("{:.0f} steps take {} and {:.{}f} {}-hours{}", steps,
+                     FormatDuration(steps * forecast.time.step_seconds()), hours,
+                     hours < 10 ? 2 : 0, OnGpu(request.cluster) ? "GPU" : "core",
+                     forecast.steps ? "" : "; give --data to count the steps of train.epochs");
+}
+
+std::string DescribeSequences(const Workload& workload) {
+  const proto::Sequences& sequences = workload.packing.sequences;
+  const char* origin = workload.config.train().has_sequence_tokens() ? "from train.sequence_tokens"
+                       : workload.corpus.spm_model.empty()
+                           ? "assumed; give --data or train.sequence_tokens"
+                           : "from the corpus";
+  return fmt::format("{}targets of {:.0f} tokens, which fill {:.0f}% of a micro-batch ({})",
+                     workload.corpus.info.parallel()
+                         ? fmt::format("sources of {:.0f} and ", sequences.source_length())
+                         : "",
+                     sequences.target_length(), 100 * sequences.target_fill(), origin);
 }
 
 std::string DescribeMachines(const ForecastRequest& request, const Allotment& share) {
@@ -64,42 +142,46 @@ std::string FormatSeconds(double seconds) {
   return fmt::format("{:.3g} ms", 1e3 * seconds);
 }
 
+Limit LimitOf(const Forecast& forecast) {
+  const Breakdown& time = forecast.time;
+  const double pipeline = time.pipeline_seconds;
+  const bool at_floor = time.floor_seconds > 0.5 * pipeline;
+  const std::vector<std::pair<double, Limit>> losses = {
+      {time.imbalance * pipeline,
+       {"imbalance", fmt::format("others wait for rank {}, so use fewer ranks in a pipeline, or "
+                                 "more even stages",
+                                 time.busiest_rank)}},
+      {time.fill_and_drain * pipeline,
+       at_floor
+           ? Limit{"one micro-batch's path", "use smaller micro-batches, or a shorter pipeline"}
+           : Limit{"fill and drain", "use more micro-batches, more chunks or a shorter pipeline"}},
+      {time.links * pipeline, {"waiting on links", "use fewer chunks or larger micro-batches"}},
+      {forecast.jitter * pipeline, {"ranks that drift in speed", "give each cores of its own"}},
+      {time.tied_seconds,
+       {"the shared table's transfers",
+        "use more tokens in a step, or model.share_embeddings=false"}},
+      {time.optimizer_seconds, {"the optimizer", "use more tokens in a step"}},
+      {time.replica_seconds, {"the exchange between replicas", "use more tokens in a step"}}};
+  const auto& [seconds, limit] =
+      *std::ranges::max_element(losses, {}, &std::pair<double, Limit>::first);
+  constexpr double kNegligible = 0.1;
+  if (seconds >= kNegligible * time.step_seconds()) return limit;
+  return forecast.plan.recompute()
+             ? Limit{"compute, with recomputation", "more memory would spare that"}
+             : Limit{"compute"};
+}
+
 namespace {
 
-// What limits the step, and what would help.
-std::string Limit(const Forecast& forecast) {
-  const Breakdown& time = forecast.time;
-  const bool by_head = time.heaviest_unit + 1 == std::ssize(forecast.chain.units);
-  const double pipeline = time.pipeline_seconds;
-  const std::vector<std::pair<double, std::string>> losses = {
-      {time.imbalance * pipeline,
-       by_head && time.heaviest_unit_share > 0.5
-           ? fmt::format("the vocabulary head, on rank {}, which no partition can share out; give "
-                         "further ranks to pipeline.data_parallel",
-                         time.busiest_rank)
-           : fmt::format("imbalance: others wait for rank {}; use fewer ranks in a pipeline, or "
-                         "more even stages",
-                         time.busiest_rank)},
-      {time.fill_and_drain * pipeline,
-       "fill and drain; use more micro-batches, more chunks or a shorter pipeline"},
-      {time.links * pipeline, "waiting on links; use fewer chunks or larger micro-batches"},
-      {forecast.jitter * pipeline, "ranks that drift in speed; give each cores of its own"},
-      {time.tied_seconds,
-       "exchanging the shared table's gradients; use more micro-batches, or "
-       "model.share_embeddings=false"},
-      {time.optimizer_seconds, "the optimizer; use more tokens in a step"},
-      {time.replica_seconds, "the exchange between replicas; use more tokens in a step"}};
-  const auto& [seconds, cause] = *std::ranges::max_element(losses);
-  constexpr double kNegligible = 0.1;
-  if (seconds >= kNegligible * time.step_seconds()) return cause;
-  return forecast.plan.recompute() ? "compute, with recomputation; more memory would spare that"
-                                   : "compute";
+std::string DescribeLimit(const Forecast& forecast) {
+  const auto [name, cure] = LimitOf(forecast);
+  return cure.empty() ? name : name + "; " + cure;
 }
 
 }  // namespace
 
 std::string ForecastText(const ForecastRequest& request, const Forecast& forecast,
-                         const std::optional<ReplicaCount>& faster) {
+                         const Advice& advice) {
   const ModelSpec& spec = forecast.spec;
   const proto::Plan& plan = forecast.plan;
   const Breakdown& time = forecast.time;
@@ -107,10 +189,38 @@ std::string ForecastText(const ForecastRequest& request, const Forecast& forecas
   const auto line = [&](std::string_view label, const std::string& words) {
     text += fmt::format("{:<9}{}\n", label, words);
   };
+  int64_t peak = 0;
+  for (int rank = 0; rank < plan.ranks_size(); ++rank)
+    peak = std::max(peak, forecast.PeakBytes(rank));
+  line("answer", fmt::format("it fits, in {} a rank, and a step takes {}: {:.0f} target tokens/s",
+                             FormatBytes(peak), FormatSeconds(time.step_seconds()),
+                             forecast.tokens_per_second));
+  line("speed", fmt::format("{} MFU, and {} efficiency against one device", Percent(forecast.mfu),
+                            Percent(forecast.efficiency)));
+  line("limit", DescribeLimit(forecast));
+  line("run", DescribeRun(request, forecast));
+  if (forecast.checkpoints > 0) {
+    const auto disk =
+        static_cast<double>(forecast.checkpoints) * static_cast<double>(forecast.checkpoint_bytes);
+    line("disk", fmt::format("{} for up to {} checkpoints of {}",
+                             FormatBytes(static_cast<int64_t>(std::min(disk, 0x1p62))),
+                             forecast.checkpoints, FormatBytes(forecast.checkpoint_bytes)));
+  }
+  if (const std::optional<Split>& faster = advice.faster) {
+    line("faster", fmt::format("{} a step, or {:.2f} times as fast, with {}",
+                               FormatSeconds(faster->step_seconds),
+                               time.step_seconds() / faster->step_seconds,
+                               faster->KeysBeside(request.workload.config)));
+  } else {
+    line("faster", "no other number of replicas or size of micro-batch was found to be");
+  }
+  line("submit", advice.sbatch);
+  text += "\n";
   line("model",
        fmt::format("{}+{} layers, {}/{}/{}, {} pieces, {} parameters, {}", spec.depth.encoder,
                    spec.depth.decoder, spec.hidden, spec.ffn, spec.heads, spec.vocabulary,
                    CountParameters(spec), spec.PrecisionWord()));
+  line("lengths", DescribeSequences(request.workload));
   line("cluster", DescribeMachines(request, forecast.allotment));
   line("layout", fmt::format("{}, {} stage(s) on {} rank(s) x {} replica(s){}, {} micro-batches of "
                              "{} tokens, {:.3g} in flight",
@@ -118,56 +228,70 @@ std::string ForecastText(const ForecastRequest& request, const Forecast& forecas
                              forecast.machines.replicas, plan.recompute() ? ", recomputing" : "",
                              request.workload.config.train().microbatches(), spec.capacity,
                              PeakInFlight(plan)));
-  text += "\n" + MemoryTable(forecast) + "\n";
   line("step",
-       fmt::format("{}, {:.0f} target tokens/s: pipeline {}, shared table {}, optimizer {}, "
-                   "replicas {}",
-                   FormatSeconds(time.step_seconds()), forecast.tokens_per_second,
+       fmt::format("pipeline {}, shared table {}, optimizer {}, replicas {}",
                    FormatSeconds(time.pipeline_seconds), FormatSeconds(time.tied_seconds),
                    FormatSeconds(time.optimizer_seconds), FormatSeconds(time.replica_seconds)));
+  line("floor", fmt::format("{} for one micro-batch to go through all stages and back",
+                            FormatSeconds(time.floor_seconds)));
   line("bubble",
        fmt::format("{}: fill and drain {}, imbalance {}, waiting on links {}, jitter {}",
                    Percent(forecast.bubble()), Percent(time.fill_and_drain),
                    Percent(time.imbalance), Percent(time.links), Percent(forecast.jitter)));
-  line("limit", Limit(forecast));
-  if (faster) {
-    line("split",
-         fmt::format("pipeline.data_parallel={} is the best split of {} ranks: {} a step",
-                     faster->replicas, request.world_size, FormatSeconds(faster->step_seconds)));
-  } else if (request.world_size > 1) {
-    line("split", "no other pipeline.data_parallel is faster");
-  }
-  return text;
+  return text + "\n" + MemoryTable(forecast);
 }
 
 std::string ForecastJson(const ForecastRequest& request, const Forecast& forecast,
-                         const std::optional<ReplicaCount>& faster) {
+                         const Advice& advice) {
   const proto::Plan& plan = forecast.plan;
   const Breakdown& time = forecast.time;
-  const ReplicaCount best =
-      faster.value_or(ReplicaCount{forecast.machines.replicas, time.step_seconds()});
-  nlohmann::ordered_json json = {
-      {"step_seconds", time.step_seconds()},
-      {"bubble", forecast.bubble()},
-      {"tokens_per_second", forecast.tokens_per_second},
-      {"limit", Limit(forecast)},
-      {"step_parts",
-       {{"pipeline", time.pipeline_seconds},
-        {"shared_table", time.tied_seconds},
-        {"optimizer", time.optimizer_seconds},
-        {"replicas", time.replica_seconds}}},
-      {"bubble_parts",
-       {{"fill_and_drain", time.fill_and_drain},
-        {"imbalance", time.imbalance},
-        {"links", time.links},
-        {"jitter", forecast.jitter}}},
-      {"parameters", CountParameters(forecast.spec)},
-      {"schedule", plan.schedule()},
-      {"recompute", plan.recompute()},
-      {"peak_inflight", PeakInFlight(plan)},
-      {"partition", LayersPerStage(plan)},
-      {"placement", LayoutOf(plan).stage_ranks},
-      {"best_split", {{"data_parallel", best.replicas}, {"step_seconds", best.step_seconds}}}};
+  const Split own = {request.workload.config, time.step_seconds()};
+  const Split by_replicas = advice.faster_by_replicas.value_or(own);
+  const Split best = advice.faster.value_or(own);
+  const proto::Sequences& sequences = request.workload.packing.sequences;
+  nlohmann::ordered_json json = {{"step_seconds", time.step_seconds()},
+                                 {"bubble", forecast.bubble()},
+                                 {"tokens_per_second", forecast.tokens_per_second},
+                                 {"mfu", forecast.mfu},
+                                 {"efficiency", forecast.efficiency},
+                                 {"floor_seconds", time.floor_seconds},
+                                 {"limit", DescribeLimit(forecast)},
+                                 {"source_length", sequences.source_length()},
+                                 {"target_length", sequences.target_length()},
+                                 {"checkpoint_bytes", forecast.checkpoint_bytes},
+                                 {"checkpoints", forecast.checkpoints},
+                                 {"step_parts",
+                                  {{"pipeline", time.pipeline_seconds},
+                                   {"shared_table", time.tied_seconds},
+                                   {"optimizer", time.optimizer_seconds},
+                                   {"replicas", time.replica_seconds}}},
+                                 {"bubble_parts",
+                                  {{"fill_and_drain", time.fill_and_drain},
+                                   {"imbalance", time.imbalance},
+                                   {"links", time.links},
+                                   {"jitter", forecast.jitter}}},
+                                 {"parameters", CountParameters(forecast.spec)},
+                                 {"schedule", plan.schedule()},
+                                 {"recompute", plan.recompute()},
+                                 {"peak_inflight", PeakInFlight(plan)},
+                                 {"partition", LayersOf(plan)},
+                                 {"head_slices", HeadSlicesOf(plan)},
+                                 {"placement", LayoutOf(plan).stage_ranks},
+                                 {"best_split",
+                                  {{"data_parallel", by_replicas.config.pipeline().data_parallel()},
+                                   {"step_seconds", by_replicas.step_seconds}}},
+                                 {"suggestion",
+                                  {{"data_parallel", best.config.pipeline().data_parallel()},
+                                   {"microbatch_tokens", best.config.train().microbatch_tokens()},
+                                   {"microbatches", best.config.train().microbatches()},
+                                   {"step_seconds", best.step_seconds},
+                                   {"keys", best.KeysBeside(own.config)},
+                                   {"sbatch", advice.sbatch}}}};
+  if (const std::optional<double> steps = forecast.steps) {
+    json["run"] = {{"steps", *steps},
+                   {"days", *steps * time.step_seconds() / kDay},
+                   {"device_hours", DeviceHours(request, forecast, *steps)}};
+  }
   for (int rank = 0; rank < request.world_size; ++rank) {
     json["peak_bytes"].push_back(forecast.PeakBytes(rank % plan.ranks_size()));
   }
@@ -176,6 +300,7 @@ std::string ForecastJson(const ForecastRequest& request, const Forecast& forecas
     json["memory_parts"].push_back({{"state", memory.state},
                                     {"activations", memory.activations},
                                     {"messages", memory.messages},
+                                    {"graphs", memory.graphs},
                                     {"overhead", memory.overhead},
                                     {"checkpoint", forecast.snapshot_bytes[rank]}});
   }

@@ -7,15 +7,17 @@ namespace {
 
 // Every second rank takes `1 + change` times as long, and the others `1 - change`.
 Chain AtUnequalSpeeds(Chain chain, const proto::Plan& plan, double change) {
-  auto unit = chain.units.begin();
+  int index = 0;
   for (const proto::Stage& stage : plan.stages()) {
-    for (int i = 0; i < stage.units(); ++i, ++unit) {
+    const auto scale = [&](Unit& unit) {
       for (double* seconds :
-           {&unit->forward_seconds, &unit->input_gradient_seconds, &unit->weight_gradient_seconds,
-            &unit->split_seconds, &unit->recompute_seconds, &unit->optimizer_seconds}) {
+           {&unit.forward_seconds, &unit.input_gradient_seconds, &unit.weight_gradient_seconds,
+            &unit.split_seconds, &unit.recompute_seconds, &unit.optimizer_seconds}) {
         *seconds *= stage.rank() % 2 == 0 ? 1 + change : 1 - change;
       }
-    }
+    };
+    for (int i = 0; i < stage.chain_units(); ++i) scale(chain.units[index++]);
+    if (index == std::ssize(chain.units)) std::ranges::for_each(chain.tail_in_last_stage, scale);
   }
   return chain;
 }

@@ -12,6 +12,7 @@
 #include "engine/planning/model_chain.h"
 #include "model/description.h"
 #include "parallel/comm/link_check.h"
+#include "runtime/ceilings.h"
 #include "runtime/cpu/cpu.h"
 #include "runtime/cuda/cuda.h"
 #include "runtime/work_clock.h"
@@ -24,6 +25,7 @@ namespace pb = google::protobuf;
 
 constexpr std::string_view kWhat = "the units to be timed";
 constexpr int kMaxWorkers = 8;
+constexpr double kLongSentence = 32;
 
 // Of one micro-batch through a model, and of that model in a UnitTimer.
 struct Size {
@@ -34,16 +36,18 @@ struct Size {
   bool Within(const Size& limit) const { return seconds <= limit.seconds && bytes <= limit.bytes; }
 };
 
-Size SizeOfSample(const proto::Config& config, bool on_gpu) {
+Size SizeOfSample(const proto::Config& config, const proto::Sequences& sequences, bool on_gpu) {
   const ModelSpec spec = ModelSpec::From(config);
-  const Chain chain = ModelChain(spec, CostsOn(TypicalCluster(on_gpu), spec, 1), {});
-  int64_t bytes = CountParameters(spec) * Parameters::BytesPerElement({spec.precision}) +
-                  2 * chain.tied_gradient_bytes;
+  const Chain chain = ModelChain(spec, CostsOn(TypicalCluster(on_gpu), {spec, sequences}), {});
+  int64_t bytes = CountParameters(spec) * Parameters::BytesPerElement({spec.precision});
   Size size;
-  for (const Unit& unit : chain.units) {
-    size.head_seconds =
+  for (int index = 0; index < spec.units(); ++index) {
+    const Unit& unit = chain.UnitIn(index, true);
+    const double seconds =
         unit.forward_seconds + unit.input_gradient_seconds + unit.weight_gradient_seconds;
-    size.seconds += size.head_seconds;
+    size.seconds += seconds;
+    if (spec.slice_units().Contains(index)) size.head_seconds += seconds;
+    bytes += 2 * unit.tied_bytes + unit.overhead_bytes;
     bytes += 2 * unit.activation_bytes + unit.gradient_bytes + unit.recompute_activation_bytes;
   }
   size.bytes = static_cast<double>(bytes);
@@ -51,14 +55,14 @@ Size SizeOfSample(const proto::Config& config, bool on_gpu) {
 }
 
 // Halves whatever is dearest. Returns false if nothing is left to halve.
-bool Narrow(proto::Config& config, const Size& size) {
+bool Narrow(proto::Config& config, const Size& size, double length) {
   constexpr int kFewPieces = 4096;
   constexpr int kFewTokens = 256;
   proto::ModelConfig& model = *config.mutable_model();
   const int tokens = config.train().microbatch_tokens();
   if (model.vocab_size() > kFewPieces && 3 * size.head_seconds > size.seconds) {
     model.set_vocab_size(model.vocab_size() / 2);
-  } else if (tokens >= 2 * kFewTokens) {
+  } else if (tokens >= 2 * std::max<double>(kFewTokens, length)) {
     config.mutable_train()->set_microbatch_tokens(tokens / 2);
   } else if (model.ffn() > 4 * model.hidden()) {
     model.set_ffn(model.ffn() / 2);
@@ -72,9 +76,11 @@ bool Narrow(proto::Config& config, const Size& size) {
 }
 
 // A rank's share of the layers, or enough of them to overflow the caches as that share would.
-proto::Config SampleConfig(const proto::Config& whole, int ranks, const proto::Cluster& cluster,
+proto::Config SampleConfig(const Workload& workload, int ranks, const proto::Cluster& cluster,
                            double bytes) {
   const bool on_gpu = OnGpu(cluster);
+  const proto::Config& whole = workload.config;
+  const proto::Sequences& sequences = workload.packing.sequences;
   proto::Config config;
   *config.mutable_model() = whole.model();
   config.mutable_train()->set_precision(
@@ -88,14 +94,15 @@ proto::Config SampleConfig(const proto::Config& whole, int ranks, const proto::C
     };
     config.mutable_model()->set_encoder_layers(cut(whole.model().encoder_layers()));
     config.mutable_model()->set_decoder_layers(cut(whole.model().decoder_layers()));
-    return SizeOfSample(config, on_gpu);
+    return SizeOfSample(config, sequences, on_gpu);
   };
   const Size easy = {0.1, bytes / 2};
   int most = 256;
   while (most > 2 && !cut_to(most).Within(easy)) most = std::max(2, most * 3 / 4);
   Size size = cut_to(most);
   if (size.Within({4 * easy.seconds, bytes})) return config;
-  while (!size.Within(easy) && Narrow(config, size)) size = SizeOfSample(config, on_gpu);
+  while (!size.Within(easy) && Narrow(config, size, sequences.target_length()))
+    size = SizeOfSample(config, sequences, on_gpu);
   return config;
 }
 
@@ -189,6 +196,17 @@ Profiler::Profiler(World& world, const proto::RuntimeConfig& runtime) : world_(w
   MeasureLinks();
 }
 
+// On a CPU, as the rate of one core.
+void Profiler::MeasurePeak(const ModelSpec& spec) {
+  const std::unique_ptr<Backend> core = device_.is_gpu ? nullptr : MakeCpuBackend(1);
+  if (core) core->Prepare(ExtentsOf(spec));
+  Backend& backend = core ? *core : *device_.backend;
+  const DType precision = spec.precision;
+  const double tflops = 1e-12 * MeasureFlops(backend, precision);
+  precision == DType::kBf16 ? cluster_.mutable_peak()->set_bf16_tflops(tflops)
+                            : cluster_.mutable_peak()->set_fp32_tflops(tflops);
+}
+
 // The slowest link of each kind counts.
 void Profiler::MeasureLinks() {
   std::array<Link, 2> slowest = {};
@@ -217,21 +235,32 @@ void Profiler::AddSample(const Workload& workload, int world_size, double second
 
   proto::Sample sample;
   proto::Config& config = *sample.mutable_config();
-  config = SampleConfig(whole, std::max(1, world_size / whole.pipeline().data_parallel()), cluster_,
-                        bytes);
+  config = SampleConfig(workload, std::max(1, world_size / whole.pipeline().data_parallel()),
+                        cluster_, bytes);
   config.mutable_runtime()->set_threads(stands_in ? share.threads : device_.threads);
   std::vector<UnitTimes> times;
   world_.Together(
       [&] {
         const int capacity = config.train().microbatch_tokens();
         const int pieces = config.model().vocab_size();
+        // Made-up sequences stand in where the corpus does not suit the sample.
         const bool narrowed =
             capacity != whole.train().microbatch_tokens() || pieces != whole.model().vocab_size();
-        const Corpus synthetic = SyntheticCorpus(pieces, workload.corpus.info.parallel(), capacity);
-        const Examples& examples = *(narrowed ? synthetic : workload.corpus).train;
+        const bool made_up = narrowed || whole.train().has_sequence_tokens();
+        const double length = workload.packing.sequences.target_length();
+        if (made_up && (whole.train().has_sequence_tokens() || length > kLongSentence)) {
+          config.mutable_train()->set_sequence_tokens(
+              std::clamp(static_cast<int>(length), 2, capacity));
+        }
+        const Corpus synthetic = SyntheticCorpus(pieces, workload.corpus.info.parallel(), capacity,
+                                                 config.train().sequence_tokens());
+        const Corpus& corpus = made_up ? synthetic : workload.corpus;
+        const Examples& examples = *corpus.train;
+        *sample.mutable_sequences() = MeasurePacking(config, corpus).sequences;
         times = stands_in
                     ? MeasureOnThreads(config, examples, workers, seconds)
                     : std::vector{UnitTimer(config, examples, *device_.backend).Measure(seconds)};
+        MeasurePeak(ModelSpec::From(config));
       },
       kWhat);
   if (!stands_in) times = GatherFromRanks(world_, times.front());

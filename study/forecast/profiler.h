@@ -23,6 +23,7 @@ class Profiler {
 
  private:
   void MeasureLinks();
+  void MeasurePeak(const ModelSpec& spec);
 
   World& world_;
   Device device_;

@@ -26,7 +26,7 @@ class NoTransport final : public Transport {
  public:
   explicit NoTransport(Backend& backend) : backend_(backend) {}
   void Reserve(int /*count*/) override {}
-  void Start(const Transfer& /*transfer*/) override {}
+  void StartGroup(std::span<const Transfer> /*group*/) override {}
   void Await(int /*id*/) override {}
   void Poll() override {}
   void Finish() override { backend_.Synchronize(); }
@@ -42,13 +42,14 @@ std::vector<int> UnitsByKind(const ModelSpec& spec) {
     if (layers > 0) units.push_back(1);
     if (layers > 1) units.push_back(layers - 1);
   }
-  units.push_back(1);
+  units.front() += spec.layer_units().first;
+  units.push_back(spec.slices());
   return units;
 }
 
 // As in a pipeline, other work comes between a micro-batch's passes, and drives it out of cache.
 proto::Plan TimedPlan(const ModelSpec& spec, bool recompute) {
-  const Chain chain = ModelChain(spec, CostsOn(TypicalCluster(false), spec, 1), {});
+  const Chain chain = ModelChain(spec, CostsOn(TypicalCluster(false), {spec}), {});
   const std::vector<int> units = UnitsByKind(spec);
   const int stages = static_cast<int>(units.size());
   const Pipeline pipeline = MakePipeline(chain, {}, {units, std::vector(stages, 0), recompute},
@@ -210,6 +211,7 @@ proto::PassSeconds UnitTimer::PerUnit(int stage, double copy_seconds_per_byte) c
       stages[stage].boundary_bytes() + (stage > 0 ? stages[stage - 1].boundary_bytes() : 0);
   const auto net = [&](const Series& series, int passes) {
     const double copies = passes * static_cast<double>(bytes) * copy_seconds_per_byte;
+    // The embedding counts with the first layer, and the head as one unit.
     return std::max(0.0, Typical(series) - copies) / stages[stage].units();
   };
   const StageSeries& series = stage_seconds_[stage];

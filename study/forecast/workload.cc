@@ -4,22 +4,13 @@
 #include <cmath>
 #include <utility>
 
-#include "data/batching/batcher.h"
 #include "engine/planning/costs.h"
 
 namespace deeppipe {
 
 Workload MeasureWorkload(Input input) {
-  const proto::Config& config = input.config;
-  constexpr int kEnoughTokens = 1 << 16;
-  const int capacity = config.train().microbatch_tokens();
-  const int count = std::clamp(kEnoughTokens / capacity, 1, config.train().microbatches());
-  Batcher batcher(*input.corpus.train, {capacity, count}, config.train().seed(), {});
-  double tokens = 0;
-  for (const Microbatch& microbatch : batcher.Next()) {
-    tokens += static_cast<double>(microbatch.tokens.target.size());
-  }
-  return {std::move(input), tokens / capacity / count};
+  const Packing packing = MeasurePacking(input.config, input.corpus);
+  return {std::move(input), packing};
 }
 
 Allotment Allot(const proto::Cluster& cluster, const proto::RuntimeConfig& runtime,

@@ -5,15 +5,15 @@
 #include <cstdint>
 
 #include "engine/input.h"
+#include "engine/planning/packing.h"
 #include "proto/cluster.pb.h"
 
 namespace deeppipe {
 
 struct Workload : Input {
-  double fill = 1;  // The share of a micro-batch's capacity that target tokens take.
+  Packing packing;
 };
 
-// Packs a few micro-batches, to see how full they are.
 Workload MeasureWorkload(Input input);
 
 // What each rank of a job gets. CPU ranks that are too few to fill a host share out its cores.

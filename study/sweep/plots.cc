@@ -1,6 +1,6 @@
 #include "study/sweep/plots.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -8,13 +8,20 @@
 #include <map>
 #include <set>
 
+#include "parallel/simulate/picture.h"
+#include "runtime/io/svg.h"
+
 namespace deeppipe {
 namespace {
+
+using svg::kWidth;
+using svg::Line;
+using svg::RoundNumberAbove;
+using svg::Text;
 
 // Okabe and Ito's palette, which colour-blind readers can tell apart.
 constexpr std::array<std::string_view, 7> kColours = {"#0072b2", "#d55e00", "#009e73", "#cc79a7",
                                                       "#e69f00", "#56b4e9", "#000000"};
-constexpr int kWidth = 990;
 constexpr double kPanelWidth = 330;
 constexpr double kLeft = 50;
 constexpr double kRight = 312;
@@ -36,7 +43,7 @@ constexpr std::array<Quantity, 3> kQuantities = {
       }}}};
 
 struct Curve {
-  int series = 0;
+  std::string colour;
   bool measured = false;
   std::map<int, const proto::StepFigures*> steps;  // By x.
 };
@@ -53,15 +60,6 @@ struct Axis {
         logarithmic ? std::log(value / low) / std::log(high / low) : (value - low) / (high - low));
   }
 };
-
-// The next of 1, 2, 5, 10, 20 and so on.
-double RoundNumberAbove(double value) {
-  const double power = std::pow(10, std::floor(std::log10(value)));
-  for (const double factor : {1, 2, 5}) {
-    if (factor * power >= value * (1 - 1e-9)) return factor * power;
-  }
-  return 10 * power;
-}
 
 // A logarithmic axis is worth having only over a wide range.
 Axis AxisFor(const std::set<double>& values, bool may_be_logarithmic) {
@@ -82,32 +80,44 @@ Axis AxisFor(const std::set<double>& values, bool may_be_logarithmic) {
   return axis;
 }
 
-std::string Open(int height) {
-  return fmt::format(
-      R"(<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {0} {1}" width="{0}" height="{1}" )"
-      R"(font-family="sans-serif" font-size="12"><rect width="{0}" height="{1}" fill="#fff"/>)"
-      "\n",
-      kWidth, height);
-}
-
-std::string Text(double x, double y, std::string_view text, std::string_view attributes = "") {
-  return fmt::format("<text x=\"{:.1f}\" y=\"{:.1f}\" {}>{}</text>\n", x, y, attributes,
-                     Escaped(text));
-}
-
-std::string Line(std::string_view points, std::string_view colour, bool dashed) {
-  return fmt::format(
-      "<polyline points=\"{}\" fill=\"none\" stroke=\"{}\" stroke-width=\"1.5\"{}/>\n", points,
-      colour, dashed ? R"( stroke-dasharray="4 3")" : "");
-}
-
 std::string Marker(double x, double y, std::string_view colour, bool measured) {
   return fmt::format("<circle cx=\"{:.1f}\" cy=\"{:.1f}\" r=\"{}\" fill=\"{}\" stroke=\"{}\"/>\n",
                      x, y, measured ? 3 : 4, measured ? colour : "none", colour);
 }
 
+// Empty unless the devices grow along an axis of something else, and alike in every series.
+std::map<int, int64_t> DevicesByX(const SweepPoints& swept) {
+  std::map<int, int64_t> devices;
+  for (const Point& point : swept.points) {
+    if (!point.result || !point.result->has_simulated()) continue;
+    if (devices.emplace(point.x, point.devices()).first->second != point.devices()) return {};
+  }
+  const bool grow = !devices.empty() && devices.begin()->second != devices.rbegin()->second;
+  return grow && swept.x_name != kDevicesAxis ? devices : std::map<int, int64_t>();
+}
+
+// A named schedule may settle its open keys differently from point to point.
+std::string LabelOf(const SweepPoints& swept, const std::string& series) {
+  std::set<int> chunks;
+  std::set<bool> recomputes;
+  for (const Point& point : swept.points) {
+    if (point.series != series || !point.result || !point.result->has_chunks()) continue;
+    if (!point.NamesSchedule()) continue;
+    chunks.insert(point.result->chunks());
+    recomputes.insert(point.result->recompute());
+  }
+  std::vector<std::string> notes;
+  if (chunks.size() > 1) {
+    notes.push_back(fmt::format("{} to {} chunks", *chunks.begin(), *chunks.rbegin()));
+  }
+  if (recomputes.contains(true)) {
+    notes.emplace_back(recomputes.size() > 1 ? "some recomputing" : "recomputing");
+  }
+  return notes.empty() ? series : fmt::format("{} ({})", series, fmt::join(notes, ", "));
+}
+
 std::string Panel(const Quantity& quantity, const std::vector<Curve>& curves,
-                  std::string_view x_name) {
+                  const SweepPoints& swept) {
   std::set<double> xs;
   std::set<double> ys;
   for (const Curve& curve : curves) {
@@ -126,15 +136,20 @@ std::string Panel(const Quantity& quantity, const std::vector<Curve>& curves,
     svg += Text(kLeft - 6, y + 4, Abbreviated(tick), R"(text-anchor="end")");
   }
   constexpr double kLabelWidth = 30;
+  const std::map<int, int64_t> devices = DevicesByX(swept);
   double labelled = 0;
   for (const double tick : xs) {
     const double x = across.Place(tick, kLeft, kRight);
     if (x < labelled + kLabelWidth) continue;
     svg += Text(labelled = x, kBottom + 17, fmt::format("{}", tick), R"(text-anchor="middle")");
+    if (devices.empty()) continue;
+    svg += Text(x, kBottom + 31, fmt::format("({})", devices.at(static_cast<int>(tick))),
+                R"(text-anchor="middle" fill="#666")");
   }
-  svg += Text((kLeft + kRight) / 2, kBottom + 34, x_name, R"(text-anchor="middle")");
+  svg += Text((kLeft + kRight) / 2, kBottom + (devices.empty() ? 34 : 47),
+              swept.x_name + (devices.empty() ? "" : " (devices)"), R"(text-anchor="middle")");
   for (const Curve& curve : curves) {
-    const std::string_view colour = kColours[curve.series % kColours.size()];
+    const std::string_view colour = curve.colour;
     std::string points;
     for (const auto& [at, step] : curve.steps) {
       const double x = across.Place(at, kLeft, kRight);
@@ -166,23 +181,10 @@ class Legend {
  private:
   std::string svg_;
   double x_ = kLeft;
-  int y_ = static_cast<int>(kBottom) + 54;
+  int y_ = static_cast<int>(kBottom) + 68;
 };
 
 }  // namespace
-
-std::string Escaped(std::string_view text) {
-  std::string escaped;
-  for (const char letter : text) {
-    if (std::string_view("<>&\"'").find(letter) != std::string_view::npos) {
-      escaped += fmt::format("&#{};", static_cast<int>(letter));
-    } else {
-      // XML has no way to write most control characters.
-      escaped += static_cast<unsigned char>(letter) < ' ' ? ' ' : letter;
-    }
-  }
-  return escaped;
-}
 
 std::string Abbreviated(double value) {
   constexpr std::array<std::string_view, 5> kSuffixes = {"", "k", "M", "B", "T"};
@@ -191,7 +193,24 @@ std::string Abbreviated(double value) {
   return fmt::format("{:.3g}{}", value, kSuffixes[suffix]);
 }
 
-std::string PlotSweep(const SweepPoints& swept) {
+SeriesColours ColoursOf(const StudyPoints& listed) {
+  SeriesColours colours;
+  for (const SweepPoints& swept : listed.sweeps) {
+    for (const Point& point : swept.points) {
+      // Beyond the palette, hues a golden angle apart never repeat.
+      const size_t next = colours.size();
+      colours.try_emplace(point.series,
+                          next < kColours.size()
+                              ? std::string(kColours[next])
+                              : fmt::format("hsl({:.1f},65%,{}%)",
+                                            std::fmod(137.508 * static_cast<double>(next), 360),
+                                            next % 2 == 0 ? 32 : 48));
+    }
+  }
+  return colours;
+}
+
+std::string PlotSweep(const SweepPoints& swept, const SeriesColours& colours) {
   std::vector<std::string> names;
   std::vector<Curve> curves;  // For each series: simulated, then measured.
   bool any_measured = false;
@@ -199,7 +218,8 @@ std::string PlotSweep(const SweepPoints& swept) {
     const auto series = static_cast<int>(std::ranges::find(names, point.series) - names.begin());
     if (series == std::ssize(names)) {
       names.push_back(point.series);
-      curves.insert(curves.end(), {{series, false}, {series, true}});
+      curves.insert(curves.end(),
+                    {{colours.at(point.series), false}, {colours.at(point.series), true}});
     }
     if (!point.result || !point.result->has_simulated()) continue;
     curves[2 * series].steps[point.x] = &point.result->simulated();
@@ -208,42 +228,26 @@ std::string PlotSweep(const SweepPoints& swept) {
     any_measured = true;
   }
   Legend legend;
-  for (size_t i = 0; i < names.size(); ++i) {
-    legend.Add(names[i], kColours[i % kColours.size()], any_measured);
+  for (const std::string& name : names) {
+    legend.Add(LabelOf(swept, name), colours.at(name), any_measured);
   }
   if (any_measured) legend.Add("measured", "#777", true);
   legend.Add("simulated", "#777", false);
-  std::string svg = Open(legend.bottom()) +
+  std::string svg = svg::Open(legend.bottom()) +
                     Text(kLeft, 22, swept.sweep.name(), R"(font-size="15" font-weight="bold")");
   for (size_t i = 0; i < kQuantities.size(); ++i) {
     svg += fmt::format("<g transform=\"translate({})\">\n{}</g>\n",
-                       kPanelWidth * static_cast<double>(i),
-                       Panel(kQuantities[i], curves, swept.x_name));
+                       kPanelWidth * static_cast<double>(i), Panel(kQuantities[i], curves, swept));
   }
   return svg + legend.svg() + "</svg>\n";
 }
 
-std::string PlotTimeline(const proto::StepFigures& figures, double seconds) {
-  constexpr std::array<std::string_view, 4> kByKind = {"#56b4e9", "#009e73", "#e69f00", "#006b4e"};
-  int ranks = 1;
-  for (const proto::TimedTask& task : figures.tasks()) ranks = std::max(ranks, task.rank() + 1);
-  const int row = std::clamp(160 / ranks, 3, 18);
-  const double scale = kWidth / seconds;
-  std::array<std::string, kByKind.size()> paths;
+std::string PlotTimeline(const proto::StepFigures& figures, std::string title, double seconds) {
+  PictureRow row = {.title = std::move(title), .end = figures.step_seconds()};
   for (const proto::TimedTask& task : figures.tasks()) {
-    const double width = (task.end() - task.start()) * scale;
-    // A hairline parts tasks that are wide enough to show it.
-    paths[task.kind() % paths.size()] +=
-        fmt::format("M{:.1f} {}h{:.1f}", task.start() * scale, (task.rank() + 0.5) * row,
-                    width > 3 ? width - 0.5 : width);
+    row.tasks.push_back({task.rank(), task.kind(), {task.start(), task.end()}});
   }
-  std::string svg = Open(ranks * row);
-  for (size_t kind = 0; kind < paths.size(); ++kind) {
-    svg += fmt::format("<path d=\"{}\" stroke=\"{}\" stroke-width=\"{}\"/>\n", paths[kind],
-                       kByKind[kind], row - 1);
-  }
-  return svg + fmt::format("<path d=\"M{:.1f} 0v{}\" stroke=\"#000\"/></svg>\n",
-                           figures.step_seconds() * scale, ranks * row);
+  return DrawTimelines({&row, 1}, {.end = seconds});
 }
 
 }  // namespace deeppipe

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <limits>
 #include <nlohmann/json.hpp>
 #include <sstream>
 #include <utility>
@@ -9,9 +10,10 @@
 #include "engine/planning/costs.h"
 #include "parallel/schedule/memory.h"
 #include "parallel/schedule/plan_file.h"
-#include "parallel/simulate/simulator.h"
+#include "parallel/simulate/step_cost.h"
 #include "runtime/io/files.h"
 #include "runtime/io/text_proto.h"
+#include "study/forecast/forecast_report.h"
 
 namespace deeppipe {
 namespace {
@@ -23,7 +25,7 @@ constexpr int kMaxDrawnTasks = 8000;
 
 int DevicesOf(const Point& point, int ranks) {
   return static_cast<int>(std::min<int64_t>(
-      int64_t{ranks} * point.config.pipeline().data_parallel(), kMaxWorldSize + 1));
+      int64_t{ranks} * point.config_used().pipeline().data_parallel(), kMaxWorldSize + 1));
 }
 
 void AddTask(int rank, proto::Action::Kind kind, Span span, proto::StepFigures& figures) {
@@ -41,8 +43,15 @@ proto::StepFigures FiguresOf(const Forecast& forecast) {
   figures.set_tokens_per_second(forecast.tokens_per_second);
   figures.set_bubble(forecast.bubble());
   figures.set_peak_bytes(std::ranges::max(forecast.memory, {}, &RankMemory::total).total());
+  figures.set_fill_and_drain(forecast.time.fill_and_drain);
+  figures.set_imbalance(forecast.time.imbalance);
+  figures.set_links(forecast.time.links);
+  figures.set_jitter(forecast.jitter);
+  figures.set_mfu(forecast.mfu);
+  figures.set_efficiency(forecast.efficiency);
+  figures.set_floor_seconds(forecast.time.floor_seconds);
   if (3 * plan.stages_size() * plan.microbatches() > kMaxDrawnTasks) return figures;
-  const Timeline timeline = Simulate(forecast.chain, forecast.machines, plan);
+  const Timeline timeline = TimeStep(forecast.chain, forecast.machines, plan).timeline;
   for (int rank = 0; rank < plan.ranks_size(); ++rank) {
     for (int position = 0; position < plan.ranks(rank).actions_size(); ++position) {
       const proto::Action& action = plan.ranks(rank).actions(position);
@@ -68,6 +77,8 @@ proto::StepFigures ReadMetrics(const fs::path& file, int warmup_steps) {
   proto::StepFigures figures;
   figures.set_peak_bytes(steps.back().at("memory_bytes"));
   figures.set_step_seconds(median("step_seconds"));
+  figures.set_least_step_seconds(steps.front().at("step_seconds"));
+  figures.set_most_step_seconds(steps.back().at("step_seconds"));
   figures.set_tokens_per_second(median("tokens_per_second"));
   figures.set_bubble(median("bubble"));
   return figures;
@@ -116,7 +127,7 @@ void PointRunner::Launch(const Point& point, int world_size,
                          std::vector<std::string> arguments) const {
   const fs::path work = WorkFolder(point);
   fs::create_directories(work);
-  WriteFile(work / "config.txtpb", ToText(point.config));
+  WriteFile(work / "config.txtpb", ToText(point.config_used()));
   arguments.push_back("--config=" + (work / "config.txtpb").string());
   arguments.push_back("--data=" + study_.data());
   const ProcessResult result = launcher_.Run(world_size, arguments, work / "log");
@@ -130,9 +141,11 @@ void PointRunner::Launch(const Point& point, int world_size,
 proto::Cluster PointRunner::Profile(const Point& point, int devices) const {
   const proto::Config& config = point.config;
   const int world_size = std::min(devices, launcher_.Capacity(config.runtime()));
-  const std::string key = KeyOf(fmt::format(
-      "{}{}{} {} {} {}", ToText(config.model()), ToText(config.runtime()),
-      config.train().precision(), config.train().microbatch_tokens(), world_size, study_.data()));
+  const std::string key =
+      KeyOf(fmt::format("{}{}{} {} {} {} {} {}", ToText(config.model()), ToText(config.runtime()),
+                        config.train().precision(), config.train().microbatch_tokens(),
+                        config.train().sequence_tokens(), config.pipeline().data_parallel(),
+                        world_size, study_.data()));
   const fs::path file = folder_ / "profiles" / (key + ".txtpb");
   if (!fs::exists(file)) {
     const fs::path fresh = WorkFolder(point) / "cluster.txtpb";
@@ -147,10 +160,24 @@ proto::Cluster PointRunner::Profile(const Point& point, int devices) const {
 
 Forecast PointRunner::Simulate(const SweepPoints& swept, const Point& point, int ranks) const {
   const int devices = DevicesOf(point, ranks);
-  CheckLayout(point.config, devices);
-  const Workload workload = MeasureWorkload(ResolveInput(point.config, study_.data()));
-  return MakeForecast(
-      {workload, swept.cluster ? *swept.cluster : Profile(point, devices), devices});
+  if (!swept.sweep.best_split()) CheckLayout(point.config, devices);
+  const proto::Cluster cluster = swept.cluster ? *swept.cluster : Profile(point, devices);
+  Workload workload = MeasureWorkload(ResolveInput(point.config, study_.data()));
+  if (swept.sweep.best_split()) {
+    const ForecastRequest request = {workload, cluster, devices};
+    double seconds = std::numeric_limits<double>::infinity();
+    try {
+      CheckLayout(point.config, devices);
+      seconds = MakeForecast(request).time.step_seconds();
+    } catch (const UserError&) {
+      // Another split may suit.
+    }
+    if (const std::optional<Split> split = FindFasterSplit(request, seconds, /*sizes=*/true)) {
+      workload = MeasureWorkload(ResolveInput(split->config, study_.data()));
+    }
+    CheckLayout(workload.config, devices);
+  }
+  return MakeForecast({workload, cluster, devices});
 }
 
 Forecast PointRunner::SimulateOnFewestRanks(const SweepPoints& swept, const Point& point) const {
@@ -182,6 +209,7 @@ proto::StepFigures PointRunner::Measure(const Point& point, const Forecast& fore
 
 void PointRunner::Run(const SweepPoints& swept, Point& point) const {
   fs::remove_all(WorkFolder(point));
+  point.result.reset();
   proto::PointResult result;
   result.set_format_version(result.format_version());
   result.set_ranks(point.ranks);
@@ -193,6 +221,12 @@ void PointRunner::Run(const SweepPoints& swept, Point& point) const {
     result.set_ranks(plan.ranks_size());
     result.set_layout(fmt::format("{}, {} stages{}", plan.schedule(), plan.stages_size(),
                                   plan.recompute() ? ", recomputing" : ""));
+    result.set_chunks(static_cast<int>(CeilDiv(plan.stages_size(), plan.ranks_size())));
+    result.set_recompute(plan.recompute());
+    result.set_replicas(plan.replicas());
+    result.set_microbatches(forecast->microbatches);
+    result.set_microbatch_tokens(forecast->spec.capacity);
+    result.set_limit(LimitOf(*forecast).name);
     *result.mutable_simulated() = FiguresOf(*forecast);
   } catch (const UserError& error) {
     result.set_fits(dynamic_cast<const OutOfMemory*>(&error) == nullptr);

@@ -1,7 +1,10 @@
 #include "study/sweep/points.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "engine/input.h"
 #include "engine/planning/costs.h"
@@ -98,6 +101,14 @@ void CheckHold(const proto::Sweep& sweep) {
   if (HoldOf(sweep) == proto::Sweep::LAYERS_PER_RANK && !sweep.ranks().empty()) {
     throw UserError("hold: \"layers_per_rank\" chooses the ranks; leave out `ranks`");
   }
+  const bool chooses_ranks =
+      HoldOf(sweep) == proto::Sweep::LAYERS_PER_RANK || !sweep.ranks().empty();
+  if (!sweep.devices().empty() && chooses_ranks) {
+    throw UserError("`devices` chooses the ranks, and so does `ranks` or `hold`; leave one out");
+  }
+  if (sweep.best_split() && sweep.devices().empty()) {
+    throw UserError("`best_split` shares out a number of `devices`; list those");
+  }
 }
 
 // Replaces each point by one for each value. The first list with several numbers is the x axis,
@@ -125,9 +136,55 @@ void Multiply(SweepPoints& swept, const Values& values, const std::string& name,
   swept.points = std::move(points);
 }
 
-void ListPoints(const proto::Config& base, SweepPoints& swept) {
+void SetSchedule(const std::string& name, const std::filesystem::path& folder, Point& point) {
+  const std::vector<std::string> words = AllWords(*proto::PipelineConfig::Schedule_descriptor());
+  proto::PipelineConfig& pipeline = *point.config.mutable_pipeline();
+  point.schedule = name;
+  std::error_code absent;
+  if (std::ranges::count(words, name) > 0) {
+    pipeline.set_schedule(name);
+    pipeline.clear_plan();
+  } else if (is_regular_file(folder / name, absent)) {
+    pipeline.clear_schedule();
+    pipeline.set_plan(folder / name);
+  } else {
+    throw UserError("`schedule` has \"{}\", which is neither a plan file nor one of {}", name,
+                    fmt::join(words, ", "));
+  }
+}
+
+// Where the ranks or the replicas lie along the axis, it shows all of a point's devices.
+void CountDevices(SweepPoints& swept) {
+  const bool listed = !swept.sweep.devices().empty();
+  const bool on_axis = swept.x_name == "ranks" || swept.x_name == "replicas";
+  for (Point& point : swept.points) {
+    const int replicas = point.config.pipeline().data_parallel();
+    if (listed && point.ranks % replicas != 0) {
+      throw UserError("{} replicas cannot share {} devices equally", replicas, point.ranks);
+    }
+    if (listed) point.ranks /= replicas;
+  }
+  const auto is_known = [](const Point& point) { return point.ranks > 0; };
+  if (!on_axis || listed || !std::ranges::all_of(swept.points, is_known)) return;
+  for (Point& point : swept.points) {
+    point.x = static_cast<int>(std::min<int64_t>(point.devices(), std::numeric_limits<int>::max()));
+  }
+  swept.x_name = kDevicesAxis;
+}
+
+void ListPoints(const proto::Config& base, const std::filesystem::path& folder,
+                SweepPoints& swept) {
   const proto::Sweep& sweep = swept.sweep;
   swept.points = {{.config = base, .ranks = HoldOf(sweep) == proto::Sweep::MEMORY ? 0 : 1}};
+  if (const std::string& plan = base.pipeline().plan(); !plan.empty()) {
+    swept.points[0].config.mutable_pipeline()->set_plan(folder / plan);
+    swept.points[0].schedule = plan;
+  } else {
+    swept.points[0].schedule = base.pipeline().schedule();
+  }
+  Multiply(swept, sweep.devices(), std::string(kDevicesAxis),
+           [](Point& point, int n) { point.ranks = n; });
+  const bool by_devices = !swept.x_name.empty();
   Multiply(swept, sweep.depth(), "layers", [](Point& point, int n) { SetDepth(n, point.config); });
   const int64_t parameters = sweep.has_parameters()
                                  ? sweep.parameters()
@@ -135,7 +192,7 @@ void ListPoints(const proto::Config& base, SweepPoints& swept) {
                                                   return DepthOf(one.config);
                                                 }).config);
   for (Point& point : swept.points) {
-    point.x = DepthOf(point.config);
+    if (!by_devices) point.x = DepthOf(point.config);
     if (HoldOf(sweep) == proto::Sweep::PARAMETERS)
       point.config = WithParameters(point.config, parameters);
     if (HoldOf(sweep) == proto::Sweep::MEMORY)
@@ -151,9 +208,13 @@ void ListPoints(const proto::Config& base, SweepPoints& swept) {
            [](Point& point, int n) { point.config.mutable_pipeline()->set_data_parallel(n); });
   Multiply(swept, sweep.microbatches(), "micro-batches",
            [](Point& point, int n) { point.config.mutable_train()->set_microbatches(n); });
-  Multiply(swept, sweep.schedule(), "", [](Point& point, const std::string& name) {
-    point.config.mutable_pipeline()->set_schedule(name);
-  });
+  Multiply(swept, sweep.microbatch_tokens(), "tokens a micro-batch",
+           [](Point& point, int n) { point.config.mutable_train()->set_microbatch_tokens(n); });
+  Multiply(swept, sweep.schedule(), "",
+           [&](Point& point, const std::string& name) { SetSchedule(name, folder, point); });
+  Multiply(swept, sweep.chunks(), "chunks",
+           [](Point& point, int n) { point.config.mutable_pipeline()->set_chunks(n); });
+  CountDevices(swept);
   if (swept.x_name.empty()) swept.x_name = "layers";
   if (swept.x_name == "wide") swept.x_name = "width";
 }
@@ -167,22 +228,20 @@ SweepPoints Expand(const proto::Study& study, const proto::Sweep& sweep,
   base.MergeFrom(sweep.base());
   const Input input = ResolveInput(base, study.data());
   base = input.config;
-  if (!base.pipeline().plan().empty()) {
-    base.mutable_pipeline()->set_plan(folder / base.pipeline().plan());
-  }
   // A rank is one device, so that more ranks mean more compute.
   if (base.runtime().threads() == 0) base.mutable_runtime()->set_threads(1);
   base.mutable_train()->set_steps(study.warmup_steps() + study.steps());
   base.mutable_train()->set_save(false);
   base.mutable_train()->set_validate_every(0);
-  ListPoints(base, swept);
+  ListPoints(base, folder, swept);
 
   const std::string shared =
       fmt::format("{}\n{}\n{}\n{}", sweep.name(), study.warmup_steps(), ToText(input.corpus.info),
-                  swept.cluster ? ToText(*swept.cluster) : "");
+                  swept.cluster ? ToText(*swept.cluster) : "") +
+      (sweep.best_split() ? "best split" : "");
   for (Point& point : swept.points) {
     CheckModel(point.config.model());
-    if (point.series.empty()) point.series = point.config.pipeline().schedule();
+    if (point.series.empty()) point.series = point.schedule;
     const std::string& plan = point.config.pipeline().plan();
     point.key = KeyOf(fmt::format("{}\n{}\n{}\n{}", shared, point.ranks, ToText(point.config),
                                   plan.empty() ? "" : ReadFile(plan, int64_t{1} << 28)));
@@ -191,6 +250,19 @@ SweepPoints Expand(const proto::Study& study, const proto::Sweep& sweep,
 }
 
 }  // namespace
+
+bool Point::NamesSchedule() const {
+  return config.pipeline().plan().empty() && schedule != WordOf(proto::PipelineConfig::AUTO);
+}
+
+proto::Config Point::config_used() const {
+  proto::Config used = config;
+  if (!result || !result->has_replicas()) return used;
+  used.mutable_pipeline()->set_data_parallel(result->replicas());
+  used.mutable_train()->set_microbatches(result->microbatches());
+  used.mutable_train()->set_microbatch_tokens(result->microbatch_tokens());
+  return used;
+}
 
 std::string KeyOf(std::string_view identity) {
   return fmt::format("{:016x}", StreamNamed(identity));

@@ -18,7 +18,18 @@ struct Point {
   int x = 0;
   std::string key;  // Names its result. It changes with anything that the result depends on.
   std::optional<proto::PointResult> result;
+  std::string schedule;  // As the study names it: a schedule's word, or a plan file.
+
+  bool NamesSchedule() const;
+  // These go by the result, once there is one.
+  int ranks_used() const { return result ? result->ranks() : ranks; }
+  proto::Config config_used() const;
+  int64_t devices() const {
+    return int64_t{ranks_used()} * config_used().pipeline().data_parallel();
+  }
 };
+
+inline constexpr std::string_view kDevicesAxis = "devices";
 
 struct SweepPoints {
   proto::Sweep sweep;

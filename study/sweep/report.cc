@@ -3,14 +3,19 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
+#include <utility>
 
 #include "model/description.h"
 #include "runtime/io/files.h"
+#include "runtime/io/svg.h"
 #include "study/forecast/forecast_report.h"
 #include "study/sweep/plots.h"
 
 namespace deeppipe {
 namespace {
+
+using svg::Escaped;
 
 constexpr std::string_view kHead = R"(<!DOCTYPE html>
 <html lang="en"><meta charset="utf-8">
@@ -25,7 +30,7 @@ th, td { padding: 2px 8px; text-align: right; border-bottom: 1px solid #e4e4e4; 
 td:not(.words) { white-space: nowrap; }
 td.words, th.words { text-align: left; }
 tr.simulated { color: #666; font-style: italic; }
-figure { margin: 0.8em 0; } figcaption { font-size: 13px; }
+tr.fastest { font-weight: bold; background: #eef6ee; }
 </style>
 )";
 
@@ -34,10 +39,29 @@ struct Row {
   std::string_view source;            // Of its figures, or why it has none.
   const proto::StepFigures* figures;  // Null if it has none.
 
-  int ranks() const { return point.result ? point.result->ranks() : point.ranks; }
-  std::string layout() const { return point.result ? point.result->layout() : ""; }
-  std::string note() const { return point.result ? point.result->note() : ""; }
+  bool fastest = false;  // Of several with its source, at its place on the axis.
+
+  const proto::PointResult& result() const {
+    return point.result ? *point.result : proto::PointResult::default_instance();
+  }
 };
+
+void MarkFastest(std::vector<Row>& rows) {
+  std::map<std::pair<int, std::string_view>, std::vector<Row*>> rivals;
+  for (Row& row : rows) {
+    if (row.figures != nullptr) rivals[{row.point.x, row.source}].push_back(&row);
+  }
+  // In a sweep with one series, its points are the rivals.
+  if (std::ranges::all_of(rivals, [](auto& place) { return place.second.size() == 1; })) {
+    for (const auto& [place, one] : std::exchange(rivals, {}))
+      rivals[{0, place.second}].push_back(one[0]);
+  }
+  for (const auto& [place, group] : rivals) {
+    std::ranges::max(group, {}, [](Row* row) {
+      return row->figures->tokens_per_second();
+    })->fastest = true;
+  }
+}
 
 std::vector<Row> RowsOf(const SweepPoints& swept) {
   std::vector<Row> rows;
@@ -52,6 +76,7 @@ std::vector<Row> RowsOf(const SweepPoints& swept) {
         rows.push_back({point, "measured", &point.result->measured()});
     }
   }
+  MarkFastest(rows);
   return rows;
 }
 
@@ -66,43 +91,57 @@ std::string CsvText(std::string_view text) {
   return cell + '"';
 }
 
-std::string HtmlRow(const Row& row) {
-  const ModelSpec spec = ModelSpec::From(row.point.config);
-  const proto::Config& config = row.point.config;
-  std::string html = fmt::format(
-      R"(<tr class="{}"><td>{}+{}<td>{}/{}/{}<td>{}<td>{} &times; {}<td>{}<td class="words">{})"
-      R"(<td class="words">{})",
-      row.source == "simulated" ? "simulated" : "", spec.depth.encoder, spec.depth.decoder,
-      spec.hidden, spec.ffn, spec.heads, Abbreviated(static_cast<double>(CountParameters(spec))),
-      row.ranks() > 0 ? std::to_string(row.ranks()) : "any", config.pipeline().data_parallel(),
-      config.train().microbatches(),
-      Escaped(row.layout().starts_with(config.pipeline().schedule()) ? row.layout()
-              : row.layout().empty()                                 ? config.pipeline().schedule()
-                                     : config.pipeline().schedule() + ": " + row.layout()),
-      row.source);
-  if (row.figures == nullptr) {
-    return html + fmt::format("<td colspan=\"4\" class=\"words\">{}\n", Escaped(row.note()));
-  }
-  html += fmt::format("<td>{}<td>{}<td>{:.1f}%<td>{}\n", FormatSeconds(row.figures->step_seconds()),
-                      Abbreviated(row.figures->tokens_per_second()), 100 * row.figures->bubble(),
-                      FormatBytes(row.figures->peak_bytes()));
-  if (row.note().empty()) return html;
-  return html + fmt::format("<tr><td colspan=\"11\" class=\"words\">{}\n", Escaped(row.note()));
+// What the point asked for, and what its plan used.
+std::string DescribePlan(const Row& row) {
+  const proto::PointResult& result = row.result();
+  const std::string& asked = row.point.schedule;
+  if (!result.has_chunks()) return result.has_layout() ? asked + ": " + result.layout() : asked;
+  return fmt::format("{}, {} chunk(s){}", asked, result.chunks(),
+                     result.recompute() ? ", recomputing" : "");
 }
 
-// Of the last point of each series that has one, all on one scale.
-std::string Timelines(const SweepPoints& swept) {
+std::string HtmlRow(const Row& row) {
+  const proto::Config config = row.point.config_used();
+  const ModelSpec spec = ModelSpec::From(config);
+  const int ranks = row.point.ranks_used();
+  std::string html = fmt::format(
+      R"(<tr class="{}{}"><td>{}+{}<td>{}/{}/{}<td>{}<td>{} &times; {}<td>{} &times; {})"
+      R"(<td class="words">{}<td class="words">{}{})",
+      row.source == "simulated" ? "simulated" : "", row.fastest ? " fastest" : "",
+      spec.depth.encoder, spec.depth.decoder, spec.hidden, spec.ffn, spec.heads,
+      Abbreviated(static_cast<double>(CountParameters(spec))),
+      ranks > 0 ? std::to_string(ranks) : "any", config.pipeline().data_parallel(),
+      config.train().microbatches(), spec.capacity, Escaped(DescribePlan(row)), row.source,
+      row.fastest ? ", fastest" : "");
+  const std::string note = Escaped(row.result().note());
+  if (row.figures == nullptr)
+    return html + fmt::format("<td colspan=\"5\" class=\"words\">{}\n", note);
+  html += fmt::format("<td>{}<td>{}<td>{:.1f}%<td>{}<td class=\"words\">{}\n",
+                      FormatSeconds(row.figures->step_seconds()),
+                      Abbreviated(row.figures->tokens_per_second()), 100 * row.figures->bubble(),
+                      FormatBytes(row.figures->peak_bytes()),
+                      row.source == "simulated" ? Escaped(row.result().limit()) : "");
+  if (note.empty()) return html;
+  return html + fmt::format("<tr><td colspan=\"12\" class=\"words\">{}\n", note);
+}
+
+// The points at one place on the axis: the last of those where the most series can be drawn.
+std::vector<const Point*> PointsToDraw(const SweepPoints& swept) {
   constexpr size_t kMaxSeries = 8;
-  std::vector<const Point*> chosen;
+  std::map<int, std::vector<const Point*>> by_x;
   for (const Point& point : swept.points) {
     if (!point.result || point.result->simulated().tasks().empty()) continue;
-    const auto same = std::ranges::find(chosen, point.series, &Point::series);
-    if (same != chosen.end()) {
-      *same = &point;
-    } else if (chosen.size() < kMaxSeries) {
-      chosen.push_back(&point);
-    }
+    if (by_x[point.x].size() < kMaxSeries) by_x[point.x].push_back(&point);
   }
+  std::vector<const Point*> chosen;
+  for (const auto& [x, points] : by_x) {
+    if (points.size() >= chosen.size()) chosen = points;
+  }
+  return chosen;
+}
+
+std::string Timelines(const SweepPoints& swept) {
+  const std::vector<const Point*> chosen = PointsToDraw(swept);
   if (chosen.empty()) return "";
   double seconds = 0;
   for (const Point* point : chosen) {
@@ -112,23 +151,45 @@ std::string Timelines(const SweepPoints& swept) {
     for (const proto::TimedTask& task : result.measured().tasks())
       seconds = std::max<double>(seconds, task.end());
   }
-  std::string html =
-      "<h3>Timelines</h3>\n<p>A row for each rank. Blue is F, green B, orange W, dark green both "
-      "at "
-      "once, and white idle. The black line marks the step time of the table.</p>\n";
+  std::string html = fmt::format(
+      "<h3>Timelines at {} {}</h3>\n<p>All are on one scale of time. White is idle.</p>\n",
+      swept.x_name, chosen.front()->x);
   for (const Point* point : chosen) {
     for (const auto& [source, figures] : {std::pair("simulated", &point->result->simulated()),
                                           {"measured, last step", &point->result->measured()}}) {
       if (figures->tasks().empty()) continue;
-      html += fmt::format("<figure><figcaption>{}, {} {}: {}</figcaption>\n{}</figure>\n",
-                          Escaped(point->series), swept.x_name, point->x, source,
-                          PlotTimeline(*figures, 1.005 * seconds));
+      html += PlotTimeline(*figures, fmt::format("{}: {}", point->series, source), seconds);
     }
   }
   return html;
 }
 
-std::string Section(const SweepPoints& swept) {
+// The columns after `note`.
+std::string CsvDetails(const Row& row) {
+  const proto::PointResult& result = row.result();
+  const proto::StepFigures& step =
+      row.figures != nullptr ? *row.figures : proto::StepFigures::default_instance();
+  const auto number = [](bool known, double value) {
+    return known ? fmt::format("{:.6g}", value) : "";
+  };
+  std::string cells = fmt::format(
+      "{},{},{},{}", number(row.point.ranks_used() > 0, static_cast<double>(row.point.devices())),
+      row.point.config_used().train().microbatch_tokens(),
+      number(result.has_chunks(), result.chunks()),
+      !result.has_recompute() ? ""
+      : result.recompute()    ? "true"
+                              : "false");
+  for (const double value : {step.fill_and_drain(), step.imbalance(), step.links(), step.jitter(),
+                             step.mfu(), step.efficiency(), step.floor_seconds()}) {
+    cells += "," + number(step.has_mfu(), value);
+  }
+  for (const double value : {step.least_step_seconds(), step.most_step_seconds()}) {
+    cells += "," + number(step.has_least_step_seconds(), value);
+  }
+  return cells + "," + CsvText(row.source == "simulated" ? result.limit() : "");
+}
+
+std::string Section(const SweepPoints& swept, const SeriesColours& colours) {
   const proto::Sweep& sweep = swept.sweep;
   const proto::Config& config = swept.points.front().config;
   std::string held = sweep.hold();
@@ -136,17 +197,17 @@ std::string Section(const SweepPoints& swept) {
     held = fmt::format("{} layers per rank", sweep.layers_per_rank());
   if (sweep.has_memory_gib()) held = fmt::format("{} GiB of memory per rank", sweep.memory_gib());
   std::string html = fmt::format(
-      "<section><h2>{}</h2>\n<p>Held fixed: {}. Micro-batches of {} tokens, and {} pieces. "
-      "{}</p>\n{}"
-      "<table><tr><th>layers<th>shape<th>parameters<th>ranks &times; replicas<th>micro-batches"
-      "<th class=\"words\">plan<th "
-      "class=\"words\">source<th>step<th>tokens/s<th>bubble<th>memory\n",
-      Escaped(sweep.name()), held, config.train().microbatch_tokens(), config.model().vocab_size(),
+      "<section><h2>{}</h2>\n<p>Held fixed: {}. The vocabulary has {} pieces. {}</p>\n{}{}"
+      "<table><tr><th>layers<th>shape<th>parameters<th>ranks &times; replicas"
+      "<th>micro-batches &times; tokens<th class=\"words\">plan<th class=\"words\">source"
+      "<th>step<th>tokens/s<th>bubble<th>memory<th class=\"words\">limit\n",
+      Escaped(sweep.name()), held, config.model().vocab_size(),
       swept.cluster
           ? fmt::format("Simulated on {}, from {}.", Escaped(swept.cluster->name()),
                         swept.cluster->samples().empty() ? "estimated rates" : "measured units")
           : "On the machines that ran the study.",
-      PlotSweep(swept));
+      sweep.has_comment() ? fmt::format("<p>{}</p>\n", Escaped(sweep.comment())) : "",
+      PlotSweep(swept, colours));
   for (const Row& row : RowsOf(swept)) html += HtmlRow(row);
   return html + "</table>\n" + Timelines(swept) + "</section>\n";
 }
@@ -156,24 +217,26 @@ std::string Section(const SweepPoints& swept) {
 std::string StudyCsv(const StudyPoints& listed) {
   std::string csv =
       "sweep,cluster,hold,depth,hidden,ffn,heads,parameters,ranks,replicas,microbatches,schedule,"
-      "layout,source,step_seconds,tokens_per_second,bubble,peak_bytes,note\n";
+      "layout,source,step_seconds,tokens_per_second,bubble,peak_bytes,note,devices,"
+      "microbatch_tokens,chunks,recompute,fill_and_drain,imbalance,links,jitter,mfu,efficiency,"
+      "floor_seconds,least_step_seconds,most_step_seconds,limit\n";
   for (const SweepPoints& swept : listed.sweeps) {
     for (const Row& row : RowsOf(swept)) {
-      const proto::Config& config = row.point.config;
+      const proto::Config config = row.point.config_used();
       const ModelSpec spec = ModelSpec::From(config);
       const proto::StepFigures* step = row.figures;
       csv += fmt::format(
-          "{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{}\n", CsvText(swept.sweep.name()),
+          "{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{}\n", CsvText(swept.sweep.name()),
           CsvText(swept.cluster ? swept.cluster->name() : ""), swept.sweep.hold(),
           spec.depth.total(), spec.hidden, spec.ffn, spec.heads, CountParameters(spec),
-          row.ranks() > 0 ? std::to_string(row.ranks()) : "", config.pipeline().data_parallel(),
-          config.train().microbatches(), config.pipeline().schedule(), CsvText(row.layout()),
-          row.source,
+          row.point.ranks_used() > 0 ? std::to_string(row.point.ranks_used()) : "",
+          config.pipeline().data_parallel(), config.train().microbatches(),
+          CsvText(row.point.schedule), CsvText(row.result().layout()), row.source,
           step == nullptr
               ? ",,,"
               : fmt::format("{:.6g},{:.6g},{:.6g},{}", step->step_seconds(),
                             step->tokens_per_second(), step->bubble(), step->peak_bytes()),
-          CsvText(row.note()));
+          CsvText(row.result().note()), CsvDetails(row));
     }
   }
   return csv;
@@ -187,7 +250,8 @@ std::string StudyHtml(const StudyPoints& listed) {
       "pipeline "
       "phase, as a mean over ranks. Padding does not count as tokens.</p>\n",
       listed.study.steps());
-  for (const SweepPoints& swept : listed.sweeps) html += Section(swept);
+  const SeriesColours colours = ColoursOf(listed);
+  for (const SweepPoints& swept : listed.sweeps) html += Section(swept, colours);
   return html + "</html>\n";
 }
 

@@ -72,8 +72,9 @@ void Publish(const fs::path& out, StudyPoints& listed) {
   LoadResults(out, listed);
   WriteFile(folder.Draft() / "results.csv", StudyCsv(listed));
   WriteFile(folder.Draft() / "report.html", StudyHtml(listed));
+  const SeriesColours colours = ColoursOf(listed);
   for (size_t i = 0; i < listed.sweeps.size(); ++i) {
-    WriteFile(folder.Draft() / PlotName(i), PlotSweep(listed.sweeps[i]));
+    WriteFile(folder.Draft() / PlotName(i), PlotSweep(listed.sweeps[i], colours));
   }
   folder.Commit(EarlierReport(out));
 }

@@ -6,6 +6,7 @@ import hashlib
 import json
 import math
 import os
+import random
 import re
 import tempfile
 import unittest
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import read_lines, read_tensors, run_deeppipe
+from layouts import CHUNKS, SEED, draw_layout
 
 FOLDER = tempfile.TemporaryDirectory(prefix="deeppipe-test-")
 unittest.addModuleCleanup(FOLDER.cleanup)
@@ -125,6 +127,24 @@ class Answers(unittest.TestCase):
             train(4, f"{two} pipeline.schedule=zero_bubble").bits(), train(2, two).bits()
         )
 
+    def test_drawn_split_heads_and_replicas_change_no_bit(self) -> None:
+        draw = random.Random(SEED)
+        model = f"{BRIEF} train.steps=2 train.microbatches=2 train.microbatch_tokens=6"
+        model += " model.hidden=4 model.heads=1 model.vocab_size=8200"
+        self.assert_follows(train(1, model), train(1, f"{model} runtime.device=cpu"))
+        for replicas, precision in ((1, "fp32"), (2, "bf16")):
+            keys = model if replicas == 1 else f"{model} train.precision={precision}"
+            keys += f" pipeline.data_parallel={replicas}" if replicas > 1 else ""
+            layout = " ".join(draw_layout(draw, draw.choice(list(CHUNKS)), 2, 3, slices=2))
+            with self.subTest(keys=keys, layout=layout):
+                split = train(2 * replicas, f"{keys} {layout}")
+                self.assertEqual(split.bits(), train(replicas, keys).bits())
+
+    def test_an_old_nccl_is_refused_by_its_version(self) -> None:
+        run = attempt(["DOUBLES_NCCL_VERSION=21605"] * 2, BRIEF)
+        self.assertEqual(run.status, 2, run.log)
+        self.assertIn("NCCL 2.16, and deeppipe needs 2.17", run.log)
+
     def test_a_run_resumes_on_another_layout_with_equal_bits(self) -> None:
         keys = f"{BRIEF} train.save=true train.checkpoint_every=1 train.steps=3"
         folder = train(2, f"{keys} train.steps=2").folder
@@ -193,10 +213,10 @@ class Steps(unittest.TestCase):
         self.assertEqual(per_rank_and_step("synchronisations"), 1)
         # F and BW of three micro-batches, the norms and the update.
         self.assertEqual(per_rank_and_step("graph_launches"), 8)
-        # The sum of the shared table's three gradients.
-        self.assertEqual(per_rank_and_step("loose_kernels"), 2)
-        # Each F and BW, a transfer for each, and three for the table.
-        self.assertEqual(per_rank_and_step("ranges"), 15)
+        # The head's rank adds the two look-ups' gradients to its own.
+        self.assertEqual(per_rank_and_step("loose_kernels"), 1)
+        # Each F and BW, a transfer for each, and one for the encoder's look-up.
+        self.assertEqual(per_rank_and_step("ranges"), 13)
         self.assertTrue(all(0 < bubble < 1 for bubble in after.metric("bubble")))
 
 

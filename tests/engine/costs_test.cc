@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "engine/place.h"
+#include "engine/planning/estimate.h"
 
 namespace deeppipe {
 namespace {
@@ -25,9 +26,31 @@ TEST(Costs, AreTheSamplesOwnAtItsShapeAndScaleBeyondIt) {
     sample.mutable_costs()->mutable_head()->set_input_gradient(hidden);
   }
   ModelSpec spec = ModelSpec::From(cluster.samples(1).config());
-  EXPECT_DOUBLE_EQ(CostsOn(cluster, spec, 1).head().backward(), 512);
+  EXPECT_DOUBLE_EQ(CostsOn(cluster, {spec}).head().backward(), 512);
   spec.capacity *= 4;
-  EXPECT_NEAR(CostsOn(cluster, spec, 1).head().backward(), 4 * 512, 20);
+  EXPECT_NEAR(CostsOn(cluster, {spec}).head().backward(), 4 * 512, 20);
+}
+
+TEST(Costs, CountTheHeadsOperationsAndBytes) {
+  const ModelSpec spec = {.hidden = 512, .vocabulary = 250'000, .precision = DType::kBf16};
+  const HeadCounts counts = CountHead(spec, 4096, 2048);
+  EXPECT_EQ(counts.flops, 3 * 2 * 4096.0 * 250'000 * 512);
+  // Two blocks each pass over the table, and 31 slices each pass over the input.
+  EXPECT_EQ(counts.bytes, 4096.0 * 250'000 * 18 + (2 * 250'000 + 31 * 4096.0) * 512 * 12);
+}
+
+TEST(Costs, AGpuTakesTheHeadInBlocksOfAtLeast2048Rows) {
+  ModelSpec spec = ModelSpec::From({});
+  spec.vocabulary = 250'000;
+  for (const auto& [capacity, rows] : {std::pair(300, 300),
+                                       {2048, 2048},
+                                       {4000, 4000},
+                                       {4096, 2048},
+                                       {5000, 2560},
+                                       {65536, 2048}}) {
+    spec.capacity = capacity;
+    EXPECT_EQ(NeedsOf(spec, /*on_gpu=*/true, 1).logit_rows, rows);
+  }
 }
 
 }  // namespace

@@ -182,8 +182,9 @@ Seeds PlanSeeds(const fs::path& /*folder*/) {
 void ReadPlan(const std::string& bytes, const fs::path& folder) {
   constexpr int kUnits = 4;
   const Unit unit = {.forward_seconds = 1, .activation_bytes = 256, .boundary_bytes = 256};
-  Chain chain = {.units = std::vector(kUnits, unit), .tied_gradient_bytes = 256};
-  chain.units.front().tied = chain.units.back().tied = true;
+  Chain chain = {.units = std::vector(kUnits, unit)};
+  chain.units.front().uses_tied = true;
+  chain.units.back().tied_bytes = 256;
   proto::PipelineConfig pipeline;
   pipeline.set_plan(Put(folder / "plan", bytes));
   const Fault fault = FindPlanFault(ReadPlanFile(chain, {.ranks = 2}, pipeline, 2), kUnits);

@@ -1,37 +1,12 @@
 """The layout never changes the answer."""
 
 import itertools
-import os
 import random
 
 from harness import Case, read_tensors
+from layouts import CHUNKS, SEED, draw_layout
 
-SEED = int(os.environ.get("LAYOUT_SEED", "1"))
 LAYERS = 11
-CHUNKS = {
-    "gpipe": [1],
-    "1f1b": [1],
-    "interleaved": [2, 3, 4],
-    "zero_bubble": [1, 2, 3],
-    "zb_v": [2],
-    "auto": [1, 2, 3],
-}
-
-
-def draw_layout(draw, schedule, ranks):
-    chunks = draw.choice([count for count in CHUNKS[schedule] if count * ranks <= LAYERS])
-    keys = [
-        f"pipeline.schedule={schedule}",
-        f"pipeline.chunks={chunks}",
-        f"pipeline.recompute={draw.choice(['false', 'false', 'true'])}",
-        f"runtime.threads={draw.randint(1, 2)}",
-        "runtime.poison_slots=true",
-    ]
-    if draw.random() < 0.5:
-        cuts = [0, *sorted(draw.sample(range(1, LAYERS + 1), chunks * ranks - 1)), LAYERS]
-        sizes = [str(end - start) for start, end in itertools.pairwise(cuts)]
-        keys.append(f"pipeline.partition={','.join(sizes)}")
-    return keys
 
 
 class LayoutTest(Case):
@@ -48,7 +23,7 @@ class LayoutTest(Case):
                 keys = []
                 for steps in (draw.randint(1, 3), 4):
                     schedule, ranks = layouts.pop()
-                    keys.append([ranks, *draw_layout(draw, schedule, ranks)])
+                    keys.append([ranks, *draw_layout(draw, schedule, ranks, LAYERS)])
                     self.train(run, key, f"train.steps={steps}", *keys[-1][1:], ranks=ranks)
                 with self.subTest(precision=precision, layouts=keys):
                     self.assert_same(run, precision)
@@ -63,7 +38,7 @@ class LayoutTest(Case):
         ]
         draw = random.Random(SEED)
         for number, keys in enumerate(models):
-            layout = draw_layout(draw, draw.choice(list(CHUNKS)), 3)
+            layout = draw_layout(draw, draw.choice(list(CHUNKS)), 3, LAYERS)
             with self.subTest(keys=keys, layout=layout):
                 self.train(f"alone{number}", *keys)
                 self.train(f"spread{number}", *keys, *layout, ranks=3)

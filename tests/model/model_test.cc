@@ -60,7 +60,7 @@ class WholeModel : private Observer {
         feed_(spec_, {.microbatches = 1, .eos = 2, .mask = 3}, *backend_) {
     backend_->Prepare(ExtentsOf(spec));
     const auto bind = [&](Arena arena) {
-      scratch_ = Scratch::Bind(arena, spec_, {.logit_rows = 5});
+      scratch_ = Scratch::Bind(arena, spec_, {.logit_rows = 5, .last_slices = spec.slices()});
       memory_ = arena.Take(spec.precision, spec.capacity, spec.hidden);
       const auto take = [&](int64_t bytes) { return std::span(arena.TakeBytes(bytes), bytes); };
       slots_ = {take(section_.KeptBytes(Mode::kTrain)), take(section_.GradientBytes())};
@@ -246,6 +246,22 @@ INSTANTIATE_TEST_SUITE_P(, EachModel,
                          testing::Combine(testing::ValuesIn(AllChoices<ModelConfig::Norm>()),
                                           testing::Values(Depth{2, 2}, Depth{0, 2}, Depth{2, 0}),
                                           testing::ValuesIn(SmoothActivations())));
+
+TEST(Slices, CoverTheVocabularyOnceAndStartAligned) {
+  for (const int vocabulary : {5, 8192, 8193, 16385, 50257, 250000, 1048575, 1048576}) {
+    const ModelSpec spec = {.vocabulary = vocabulary};
+    int next = 0;
+    for (int slice = 0; slice < spec.slices(); ++slice) {
+      const Range tokens = spec.Slice(slice);
+      EXPECT_EQ(tokens.first, next);
+      EXPECT_EQ(tokens.first % 128, 0);
+      EXPECT_TRUE(0 < tokens.count && tokens.count <= spec.Slice(0).count);
+      next = tokens.end();
+    }
+    EXPECT_EQ(next, vocabulary);
+    EXPECT_LE(spec.Slice(0).count, ModelSpec::kMaxSliceTokens);
+  }
+}
 
 TEST(DropoutSites, AreDistinctForAnyKindOfSublayerAtAnyDepth) {
   std::set<uint32_t> sites = {EmbeddingSite(Stack::kEncoder), EmbeddingSite(Stack::kDecoder)};

@@ -10,12 +10,10 @@
 
 namespace deeppipe {
 
-// Uneven in every cost and size. The first, a middle and the last unit use the tied parameter.
-inline Chain RandomChain(int units, SearchRandom& random) {
-  Chain chain = {.slot_overhead_bytes = 16,
-                 .rank_overhead_bytes = 100,
-                 .tied_state_bytes = 256,
-                 .tied_gradient_bytes = 64};
+// Uneven in every cost and size. The first and a middle unit use the tied parameter, which the
+// last `tail` units own.
+inline Chain RandomChain(int units, SearchRandom& random, int tail = 1) {
+  Chain chain = {.slot_overhead_bytes = 16, .rank_overhead_bytes = 100};
   for (int i = 0; i < units; ++i) {
     const double weight = i + 1 == units ? random.Real(1, 6) : random.Real(0.5, 2);
     chain.units.push_back({.forward_seconds = weight,
@@ -24,13 +22,16 @@ inline Chain RandomChain(int units, SearchRandom& random) {
                            .split_seconds = random.Real(0, 0.1),
                            .optimizer_seconds = 0.1,
                            .state_bytes = 100 + random.Below(100),
+                           .parameter_bytes = 64,
                            .activation_bytes = 400 + 8 * random.Below(50),
                            .gradient_bytes = 200 + 8 * random.Below(20),
                            .boundary_bytes = 8 * (1 + random.Below(3)),
                            .recompute_seconds = weight,
                            .recompute_activation_bytes = 32,
-                           .tied = i == 0 || i == units / 2 || i + 1 == units});
+                           .tied_bytes = i + tail >= units ? 64 : 0,
+                           .uses_tied = i == 0 || i == units / 2});
   }
+  chain.tail_in_last_stage.assign(chain.units.end() - tail, chain.units.end());
   return chain;
 }
 

@@ -92,7 +92,10 @@ class Port : public Transport {
   Port(Network& network, int rank) : network_(network), rank_(rank) {}
   ~Port() override { network_.Leave(); }
   void Reserve(int /*count*/) override {}
-  void Start(const Transfer& transfer) override { network_.Post(rank_, transfer); }
+  void StartGroup(std::span<const Transfer> group) override {
+    ASSERT_EQ(group.size(), 1);
+    network_.Post(rank_, group.front());
+  }
   void Await(int id) override { network_.Wait(rank_, id); }
   void Poll() override {}
   void Finish() override { network_.Wait(rank_, -1); }
@@ -107,7 +110,7 @@ class HashingStages : public StageRunner {
  public:
   HashingStages(const Chain& chain, const proto::Plan& plan) : chain_(chain) {
     for (const proto::Stage& stage : plan.stages())
-      firsts_.push_back(firsts_.back() + stage.units());
+      firsts_.push_back(firsts_.back() + stage.chain_units());
   }
 
   void Run(const Work& work) override {
@@ -129,15 +132,23 @@ class HashingStages : public StageRunner {
       uint64_t& sum = gradients[first + i];
       sum = Mix(Mix(sum, kept[i]), work.kind == Action::W ? Words(work.gradients)[i] : flow);
       const auto before = std::span(chain_.units).first(first + i);
-      if (chain_.units[first + i].tied) tied[std::ranges::count(before, true, &Unit::tied)] = sum;
+      if (chain_.units[first + i].uses_tied)
+        tied[std::ranges::count(before, true, &Unit::uses_tied)] = sum;
     }
     std::ranges::fill(Words(work.output), flow);
   }
 
-  std::span<std::byte> TiedGradient(int use) override {
-    return std::as_writable_bytes(std::span(&tied[use], 1));
+  std::span<std::byte> MemoryOf(const Action& transfer) {
+    const bool gradient = transfer.payload() == Action::TIED_GRADIENT;
+    return std::as_writable_bytes(std::span(gradient ? &tied[transfer.tied_use()] : &weight, 1));
   }
 
+  // The tied parameter's owner derives it from every use's gradient.
+  void Update() {
+    for (const auto& [use, gradient] : tied) weight = Mix(weight, gradient);
+  }
+
+  uint64_t weight = 0;
   std::map<int, uint64_t> gradients;  // By unit.
   std::map<int, uint64_t> tied;       // By use.
 
@@ -153,7 +164,7 @@ class HashingStages : public StageRunner {
 
 struct Result {
   std::map<int, uint64_t> gradients;
-  std::set<std::map<int, uint64_t>> tied;  // The distinct copies.
+  std::set<uint64_t> tied;  // The distinct copies.
   bool operator==(const Result&) const = default;
 };
 
@@ -165,11 +176,15 @@ Result Execute(const Chain& chain, const proto::Plan& plan, int last_microbatche
     ranks.push_back(std::async(std::launch::async, [&, rank] {
       Port port(network, rank);
       const std::unique_ptr<Backend> backend = MakeCpuBackend(1);
-      Executor executor(plan, {.rank = rank, .poison_slots = true}, *backend, port);
-      executor.WarmLinks();
       HashingStages stages(chain, plan);
+      const auto memory = [&](const Action& transfer) { return stages.MemoryOf(transfer); };
+      Executor executor(plan, {.rank = rank, .poison_slots = true, .parameter_memory = memory},
+                        *backend, port);
+      executor.WarmLinks();
       for (const int microbatches : {plan.microbatches(), last_microbatches}) {
         executor.Run(stages, microbatches);
+        if (rank == plan.stages().rbegin()->rank()) stages.Update();
+        executor.Run(Phase::kAfterUpdate);
         port.Finish();
       }
       return stages;
@@ -180,7 +195,7 @@ Result Execute(const Chain& chain, const proto::Plan& plan, int last_microbatche
     HashingStages stages = rank.get();
     result.gradients.merge(stages.gradients);
     EXPECT_THAT(stages.gradients, testing::IsEmpty()) << "two ranks own one unit";
-    if (!stages.tied.empty()) result.tied.insert(stages.tied);
+    if (!stages.tied.empty()) result.tied.insert(stages.weight);
   }
   return result;
 }

@@ -130,7 +130,7 @@ TEST(Planner, GivesValidPlansWithinMemoryAndAboveTheBound) {
       const Breakdown parts = BreakDown(chain, machines, plan);
       EXPECT_GE(parts.pipeline_seconds + 1e-9,
                 LowerBound(MakePipeline(chain, machines, LayoutOf(plan), microbatches), true));
-      EXPECT_NEAR(parts.step_seconds(), StepSeconds(chain, machines, plan), 1e-9);
+      EXPECT_NEAR(parts.step_seconds(), TimeStep(chain, machines, plan).end, 1e-9);
       return parts.step_seconds();
     };
     const double searched = seconds("auto", "");
@@ -162,6 +162,39 @@ TEST(Planner, RepeatsItselfAndObeysTheKeysThatAreSet) {
   EXPECT_THAT([&] { plan("chunks: 7"); }, ThrowsMessage<UserError>(HasSubstr("at most 6")));
   EXPECT_THAT([&] { plan("schedule: 'zb_v' chunks: 3"); },
               ThrowsMessage<UserError>(HasSubstr("2 stages per rank")));
+}
+
+TEST(Planner, PartitionsKeepTheirMeaningAndCanSplitTheHead) {
+  SearchRandom random;
+  Chain chain = RandomChain(1 + 6 + 5, random, 5);
+  chain.lead = 1;
+  const auto units = [&](const char* keys) {
+    return LayoutOf(PlanTraining(chain, {}, Keys(keys), 2)).units;
+  };
+  EXPECT_EQ(units("partition: [2, 4]"), (std::vector{3, 9}));
+  EXPECT_EQ(units("partition: [6, 0]"), (std::vector{7, 5}));
+  EXPECT_EQ(units("partition: [0, 6, 0, 0]"), (std::vector{1, 6, 2, 3}));
+  EXPECT_EQ(units("partition: [6, 0] head_slices: [4, 1]"), (std::vector{11, 1}));
+  for (const auto& [keys, cause] : {std::pair("partition: [3, 0, 3]", "stage 1 no layers"),
+                                    {"partition: [6, 0] head_slices: [2, 2]", "5 slice(s)"},
+                                    {"partition: [3, 3] head_slices: [2, 3]", "must end with 1"},
+                                    {"partition: [6] head_slices: [2, 3]", "must end with 1"},
+                                    {"partition: [6, 0, 0, 0, 0, 0, 0]", "stage 1 no layers"},
+                                    {"head_slices: [2, 3]", "needs pipeline.partition"}}) {
+    const char* written = keys;
+    EXPECT_THAT([&] { units(written); }, ThrowsMessage<UserError>(HasSubstr(cause)));
+  }
+}
+
+TEST(Planner, LetsANamedScheduleUseTheKeysThatAreUnset) {
+  SearchRandom random;
+  const Chain chain = RandomChain(24, random);
+  Machines machines = RandomMachines(3, random);
+  const auto plan = [&](const char* keys) { return PlanTraining(chain, machines, Keys(keys), 8); };
+  EXPECT_FALSE(plan("schedule: 'gpipe'").recompute());
+  machines.memory_bytes.assign(3, PeakBytes(chain, plan("schedule: 'gpipe' recompute: true")));
+  EXPECT_TRUE(plan("schedule: 'gpipe'").recompute());
+  EXPECT_THROW(plan("schedule: 'gpipe' recompute: false"), OutOfMemory);
 }
 
 TEST(Planner, NamesAMemoryThatThenFits) {
@@ -270,6 +303,58 @@ TEST_F(TwoRanks, TheValidatorCatchesSwappedMessagesAndReusedSlots) {
   const auto receive = nth(early, Action::RECV, 0);
   std::rotate(early.mutable_ranks(0)->mutable_actions()->begin(), receive, receive + 1);
   EXPECT_THAT(FindPlanFault(early, 9), Optional(HasSubstr("deadlock")));
+}
+
+class ThreeReplicas : public testing::Test {
+ protected:
+  ThreeReplicas() {
+    machines_.replicas = 3;
+    plan_ = PlanTraining(chain_, machines_, Keys("schedule: '1f1b' partition: [6, 0]"), 3);
+  }
+  Actions& actions() { return *plan_.mutable_ranks(0)->mutable_actions(); }
+  Fault fault() const { return FindPlanFault(plan_, 9); }
+
+  SearchRandom random_;
+  const Chain chain_ = RandomChain(9, random_, 3);
+  Machines machines_ = {.ranks = 2, .between_replicas = {.seconds_per_byte = 1}};
+  proto::Plan plan_;
+};
+
+TEST_F(ThreeReplicas, AnExchangeInWhichAllSendFirstIsRefusedAsADeadlock) {
+  ASSERT_EQ(fault(), std::nullopt);
+  const proto::Plan good = plan_;
+  for (Action& action : actions()) action.clear_with_next();
+  EXPECT_THAT(fault(), Optional(AllOf(HasSubstr("deadlock"), HasSubstr("replica's gradients"))));
+  plan_ = good;
+  plan_.mutable_ranks(0)->mutable_after_update(0)->clear_with_next();
+  EXPECT_THAT(fault(), Optional(AllOf(HasSubstr("deadlock"), HasSubstr("replica's new weights"))));
+}
+
+TEST_F(ThreeReplicas, AnExchangeThatIsEarlyOrMissingIsRefused) {
+  const proto::Plan good = plan_;
+  const auto first = std::ranges::find_if(actions(), IsBetweenReplicas);
+  std::rotate(actions().begin(), first, first + 4);
+  EXPECT_THAT(fault(), Optional(HasSubstr("before that gradient is whole")));
+  plan_ = good;
+  plan_.mutable_ranks(1)->clear_after_tied_sum();
+  EXPECT_THAT(fault(), Optional(HasSubstr("rank 1 never sends a replica's gradients of stage 1")));
+}
+
+// Rank 0's 384 bytes and rank 1's 192 go to the other replicas in thirds, at a second a byte. The
+// shared table's gradients wait behind rank 0's in its one queue, and rank 1's wait for those.
+TEST_F(ThreeReplicas, TheExchangeIsTimedInTheQueueThatItShares) {
+  EXPECT_NEAR(BreakDown(chain_, machines_, plan_).replica_seconds, 256 + 128 + 256, 1e-6);
+}
+
+TEST_F(TwoRanks, APlanFileWithASplitHeadReadsBackAsThePlan) {
+  Chain chain = RandomChain(9, random_, 4);
+  chain.lead = 1;
+  const proto::Plan plan =
+      PlanTraining(chain, machines_, Keys("partition: [0, 4, 0, 0] head_slices: [1, 2, 1]"), 3);
+  proto::Plan file;
+  MergeText(PlanFileText(plan), "the plan", file);
+  EXPECT_EQ(CompletePlan(file, "", chain, machines_, {}, 3).SerializeAsString(),
+            plan.SerializeAsString());
 }
 
 TEST_F(TwoRanks, ATraceHasASliceForEachTaskAndArrowsThatEndInSlices) {

@@ -86,7 +86,8 @@ class Workload {
     device_->AddNorm(
         {stream_, 2, branch_, dropout, {}, gain_, gain_, stream_, x_, normalized_, inverse_});
     device_->Linear({.x = x_, .weight = weight_, .y = logits_});
-    device_->CrossEntropy({batch_, tokens_, 0.1F, logits_, losses_, d_wide_});
+    device_->Exponentiate({tokens_, 0, logits_, logit_sums_, d_wide_, shifts_});
+    device_->CrossEntropy({batch_, tokens_, 0.1F, kWide, logit_sums_, losses_, d_wide_, shifts_});
     device_->LinearBackwardWeight({x_, d_wide_, d_table_, d_bias_});
     device_->LinearBackwardInput(
         {.dy = d_wide_, .weight = weight_, .dx = stream_, .accumulate = true});
@@ -140,6 +141,8 @@ class Workload {
   Tensor d_wide_ = device_.Blank(type_, kRows, kWide);
   Tensor logits_ = device_.Blank(kF32, kRows, kWide);
   Tensor log_sum_ = device_.Blank(kF32, kRows, 2);
+  Tensor logit_sums_ = device_.Blank(kF32, kRows, kLogitSumsWidth);
+  Tensor shifts_ = device_.Blank(kF32, kRows, 1);
   Tensor losses_ = device_.Blank(kF32, kRows, 2);
   Tensor inverse_ = device_.Blank(kF32, kRows, 1);
   Tensor moments_ = Tensor::Dense(device_.Put(std::vector<float>(60000)), kF32, 2, 30000);

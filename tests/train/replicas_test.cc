@@ -2,17 +2,13 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <array>
-#include <condition_variable>
 #include <deque>
-#include <map>
-#include <mutex>
 #include <random>
-#include <thread>
 
 #include "model/section.h"
+#include "parallel/plan/parameter_transfers.h"
 #include "runtime/cpu/cpu.h"
-#include "train/optimizer/replica_exchange.h"
+#include "train/optimizer/replica_shards.h"
 
 namespace deeppipe {
 namespace {
@@ -55,52 +51,9 @@ TEST(Shards, OwnEverySegmentOnceAndAreEvenWithinASegment) {
   }
 }
 
-// Ranks that are threads. Like NCCL's one stream, each moves only its oldest transfer, and only
-// when the peer's oldest is the other end of it. So an order that could deadlock does.
-class Wires {
+class OneReplica {
  public:
-  explicit Wires(int ranks) : queues_(ranks) {}
-
-  void Start(int rank, const Transfer& transfer) {
-    const std::lock_guard lock(mutex_);
-    queues_[rank].push_back(transfer);
-    while (MoveOne()) continue;
-    changed_.notify_all();
-  }
-
-  void Await(int rank, int id) {
-    std::unique_lock lock(mutex_);
-    const auto ended = [&] { return std::ranges::count(queues_[rank], id, &Transfer::id) == 0; };
-    EXPECT_TRUE(changed_.wait_for(lock, std::chrono::seconds(10), ended)) << "deadlock";
-  }
-
- private:
-  bool MoveOne() {
-    for (int rank = 0; rank < std::ssize(queues_); ++rank) {
-      if (queues_[rank].empty() || !queues_[rank].front().send) continue;
-      const Transfer send = queues_[rank].front();
-      std::deque<Transfer>& other = queues_[send.peer];
-      if (other.empty() || other.front().send || other.front().peer != rank) continue;
-      EXPECT_EQ(send.data.size(), other.front().data.size());
-      std::ranges::copy(send.data, other.front().data.begin());
-      queues_[rank].pop_front();
-      other.pop_front();
-      return true;
-    }
-    return false;
-  }
-
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::vector<std::deque<Transfer>> queues_;
-};
-
-class OneReplica final : private Transport {
- public:
-  OneReplica(Wires& wires, Replica replica) : wires_(wires), replica_(replica) {
-    RankPlace place = {.replica = replica};
-    for (int rank = 0; rank < replica.count; ++rank) place.world_ranks.push_back(rank);
-    exchange_.emplace(weights_, place, 0, *backend_, static_cast<Transport&>(*this));
+  explicit OneReplica(Replica replica) : shards_(weights_, replica, *backend_) {
     std::mt19937 random(replica.index);
     // Sizes that differ widely make a sum depend on its order.
     const auto draw = [&] {
@@ -112,7 +65,7 @@ class OneReplica final : private Transport {
     }
   }
 
-  ReplicaExchange& exchange() { return *exchange_; }
+  ReplicaShards& shards() { return shards_; }
   const Weights& model() const { return weights_; }
   std::span<float> weights() { return {weights_.parameters().weights(), size()}; }
   std::span<float> gradients() { return {weights_.parameters().gradients(), size()}; }
@@ -128,32 +81,34 @@ class OneReplica final : private Transport {
   }
   size_t size() const { return weights_.table().size(); }
 
-  void Reserve(int /*count*/) override {}
-  void Start(const Transfer& transfer) override { wires_.Start(replica_.index, transfer); }
-  void Await(int id) override { wires_.Await(replica_.index, id); }
-  void Poll() override {}
-  void Finish() override {}
-
-  Wires& wires_;
-  Replica replica_;
   std::unique_ptr<Backend> backend_ = MakeCpuBackend(1);
   Weights weights_ = MakeWeights(*backend_);
-  std::optional<ReplicaExchange> exchange_;
+  ReplicaShards shards_;
 };
 
 class Replicas : public testing::TestWithParam<int> {
  protected:
   Replicas() {
     for (int index = 0; index < GetParam(); ++index) {
-      OneReplica& replica = replicas_.emplace_back(wires_, Replica{index, GetParam()});
+      OneReplica& replica = replicas_.emplace_back(Replica{index, GetParam()});
       first_weights_.emplace_back(replica.weights().begin(), replica.weights().end());
       first_gradients_.emplace_back(replica.gradients().begin(), replica.gradients().end());
     }
   }
 
-  void OnAll(FunctionRef<void(ReplicaExchange&)> action) {
-    std::vector<std::jthread> threads;
-    for (OneReplica& replica : replicas_) threads.emplace_back([&] { action(replica.exchange()); });
+  // Carries out the plan's transfers, in which each round's receive follows its send.
+  void Exchange(proto::Action::Payload payload) {
+    Actions actions;
+    for (const int stage : {2, 1, 0}) AddExchange(GetParam(), stage, payload, actions);
+    for (int sender = 0; sender < GetParam(); ++sender) {
+      for (int i = 0; i < actions.size(); i += 2) {
+        OneReplica& receiver = replicas_[(sender + actions[i].replica_offset()) % GetParam()];
+        const std::span<std::byte> from = replicas_[sender].shards().MemoryOf(actions[i]);
+        const std::span<std::byte> to = receiver.shards().MemoryOf(actions[i + 1]);
+        ASSERT_EQ(from.size(), to.size());
+        std::ranges::copy(from, to.begin());
+      }
+    }
   }
 
   // Calls visit(owner, element) for every element of every shard.
@@ -167,17 +122,14 @@ class Replicas : public testing::TestWithParam<int> {
     }
   }
 
-  Wires wires_{GetParam()};
   std::deque<OneReplica> replicas_;
   std::vector<std::vector<float>> first_weights_;
   std::vector<std::vector<float>> first_gradients_;
 };
 
 TEST_P(Replicas, AddGradientsInReplicaOrderAtTheOwnerAndTouchNoWeight) {
-  OnAll([](ReplicaExchange& exchange) {
-    for (const int group : {2, 1, 0}) exchange.StartGradients(group);
-    exchange.SumGradients();
-  });
+  Exchange(proto::Action::REPLICA_GRADIENT);
+  for (OneReplica& replica : replicas_) replica.shards().SumGradients();
   std::vector<std::vector<float>> expected(GetParam(),
                                            std::vector<float>(first_weights_[0].size()));
   ForEachOwned([&](int owner, int64_t at) {
@@ -191,7 +143,7 @@ TEST_P(Replicas, AddGradientsInReplicaOrderAtTheOwnerAndTouchNoWeight) {
 }
 
 TEST_P(Replicas, AllEndWithEachOwnersWeights) {
-  OnAll([](ReplicaExchange& exchange) { exchange.ShareWeights(); });
+  Exchange(proto::Action::REPLICA_WEIGHTS);
   std::vector<float> expected(first_weights_[0].size());
   ForEachOwned([&](int owner, int64_t at) { expected[at] = first_weights_[owner][at]; });
   for (OneReplica& replica : replicas_)

@@ -149,11 +149,22 @@ class Bench {
 
   void CrossEntropy() {
     const std::vector<int32_t> targets(kRows);
-    CrossEntropyArgs args = {&header_, targets.data(), 0.1F, Random(kF32, kRows, kVocabulary),
-                             Random(kF32, kRows, 2)};
-    const double seconds = Seconds([&] { own_->CrossEntropy(args); });
-    args.d_logits = Operand(kRows, kVocabulary);
-    Print("cross-entropy", seconds, Seconds([&] { own_->CrossEntropy(args); }) - seconds);
+    const ExponentiateArgs forward = {targets.data(),
+                                      0,
+                                      Random(kF32, kRows, kVocabulary),
+                                      Random(kF32, kRows, kLogitSumsWidth),
+                                      Operand(kRows, kVocabulary),
+                                      Random(kF32, kRows, 1)};
+    const CrossEntropyArgs backward = {&header_,
+                                       targets.data(),
+                                       0.1F,
+                                       kVocabulary,
+                                       forward.sums,
+                                       Random(kF32, kRows, 2),
+                                       forward.exponentials,
+                                       forward.shifts};
+    const double seconds = Seconds([&] { own_->Exponentiate(forward); });
+    Print("cross-entropy", seconds, Seconds([&] { own_->CrossEntropy(backward); }));
   }
 
   Extents extents_;

@@ -14,31 +14,26 @@ enum GraphKind : uint8_t { kNorms, kUpdate };
 }  // namespace
 
 Optimizer::Optimizer(RankContext rank, Weights& weights, const proto::OptimizerConfig& config,
-                     const Plans& plans)
+                     const proto::Plan& plan)
     : rank_(rank),
       backend_(rank.backend),
       weights_(weights),
       parameters_(weights.parameters()),
       config_(config) {
-  rank.world.Together([&] { Allocate(plans); }, "the optimizer to be allocated");
-  NumberSegments(plans.training.stages_size());
+  rank.world.Together([&] { Allocate(plan); }, "the optimizer to be allocated");
+  NumberSegments(plan.stages_size());
   backend_.Rehearse([&] {
     QueueNorms();
     QueueUpdate();
   });
-  // The weights are equal already. This opens the links between replicas before step 1.
-  exchange_->ShareWeights();
-  rank.transport.Finish();
 }
 
-void Optimizer::Allocate(const Plans& plans) {
+void Optimizer::Allocate(const proto::Plan& plan) {
   const RankPlace& place = rank_.place;
   std::vector<Segment> segments = weights_.table().segments();
   for (const ParameterGroup& group : weights_.groups()) {
     const Shard shard = ShardOf(weights_.table(), group.segments, place.replica);
-    owned_.push_back({.shard = shard,
-                      .original = group.stage != ParameterGroup::kSharedEmbeddings ||
-                                  plans.training.stages(0).rank() == place.rank});
+    owned_.push_back({shard});
     for (int i = shard.segments.first; i < shard.segments.end(); ++i) {
       segments[i].first -= shard.first;
     }
@@ -62,53 +57,35 @@ void Optimizer::Allocate(const Plans& plans) {
   backend_.Upload(segments_.data(), segments.data(), count * int64_t{sizeof(Segment)});
   backend_.Synchronize();
 
-  // Either executor may run while the new weights are still on their way.
-  const int first_id = std::max(plans.training.ranks(place.rank).actions_size(),
-                                plans.forward.ranks(place.rank).actions_size());
-  exchange_ =
-      std::make_unique<ReplicaExchange>(weights_, place, first_id, backend_, rank_.transport);
+  replicas_ = std::make_unique<ReplicaShards>(weights_, place.replica, backend_);
+  shared_table_ = std::make_unique<SharedTable>(plan, place.rank, weights_, backend_);
 }
 
-// The global order is the shared embeddings, and then the stages in model order.
+// The global order is the model's.
 void Optimizer::NumberSegments(int stages) {
   const std::vector<ParameterGroup>& groups = weights_.groups();
-  std::vector<double> counts(1 + stages);
-  for (size_t i = 0; i < groups.size(); ++i) {
-    if (rank_.place.replica.index == 0 && owned_[i].original) {
-      counts[1 + groups[i].stage] = groups[i].segments.count;
-    }
+  std::vector<double> counts(stages);
+  for (const ParameterGroup& group : groups) {
+    if (rank_.place.replica.index == 0) counts[group.stage] = group.segments.count;
   }
   rank_.world.Merge(counts, "the parameters to be counted");
   total_segments_ = static_cast<int>(std::reduce(counts.begin(), counts.end()));
   std::exclusive_scan(counts.begin(), counts.end(), counts.begin(), 0.0);
   for (size_t i = 0; i < groups.size(); ++i) {
-    global_segments_.push_back(static_cast<int>(counts[1 + groups[i].stage]) +
+    global_segments_.push_back(static_cast<int>(counts[groups[i].stage]) +
                                owned_[i].shard.segments.first - groups[i].segments.first);
   }
 }
 
-void Optimizer::ShareGradients(int stage) {
-  const std::vector<ParameterGroup>& groups = weights_.groups();
-  const auto group = std::ranges::find(groups, stage, &ParameterGroup::stage);
-  exchange_->StartGradients(static_cast<int>(group - groups.begin()));
+std::span<std::byte> Optimizer::MemoryOf(const proto::Action& transfer) {
+  return IsBetweenReplicas(transfer) ? replicas_->MemoryOf(transfer)
+                                     : shared_table_->MemoryOf(transfer);
 }
 
-// Every rank that holds the shared embeddings adds the same gradients in the same order, so its
-// copies stay equal.
-void Optimizer::SumSharedGradients() {
-  const std::optional<Parameter>& shared = weights_.table().shared_embeddings();
-  if (!shared) return;
-  for (Parameter use = *shared; ++use.use < parameters_.shared_uses();) {
-    const Tensor gradient = parameters_.Gradient(use);
-    backend_.Add(parameters_.Gradient(*shared).Row<float>(), gradient.Row<float>(), shared->size());
-    backend_.Fill(gradient.data, 0, gradient.bytes());
-  }
-  ShareGradients(ParameterGroup::kSharedEmbeddings);
-}
-
-void Optimizer::ReduceGradients() {
-  SumSharedGradients();
-  exchange_->SumGradients();
+void Optimizer::ReduceGradients(Executor& executor) {
+  shared_table_->SumGradients();
+  executor.Run(Phase::kAfterTiedSum);
+  replicas_->SumGradients();
   QueueNorms();
   backend_.Download(host_squares_.data(), squares_.data(), squares_.size());
 }
@@ -117,7 +94,7 @@ void Optimizer::QueueNorms() {
   backend_.Replay({this, kNorms}, [&] {
     for (const OwnedState& state : owned_) {
       const Range segments = state.shard.segments;
-      if (segments.count == 0 || !state.original) continue;
+      if (segments.count == 0) continue;
       backend_.SumSquares({.segments = segments_.As<Segment>() + segments.first,
                            .count = segments.count,
                            .values = parameters_.gradients() + state.shard.first,
@@ -128,14 +105,13 @@ void Optimizer::QueueNorms() {
 
 void Optimizer::ReadSquares(std::span<double> squares) const {
   for (size_t i = 0; i < owned_.size(); ++i) {
-    if (!owned_[i].original) continue;
     const Range segments = owned_[i].shard.segments;
     std::copy_n(host_squares_.As<double>() + segments.first, segments.count,
                 squares.begin() + global_segments_[i]);
   }
 }
 
-void Optimizer::Apply(const Update& update) {
+void Optimizer::Apply(const Update& update, Executor& executor) {
   // PyTorch's clip_grad_norm_ has the same guard against a zero norm.
   const double clip = config_.clip_norm() / (update.gradient_norm + 1e-6);
   const auto correction = [&](double beta) {
@@ -149,7 +125,9 @@ void Optimizer::Apply(const Update& update) {
       .skip = std::isfinite(update.gradient_norm) ? 0 : 1};
   backend_.Upload(scalars_.data(), host_scalars_.data(), sizeof(AdamScalars));
   QueueUpdate();
-  exchange_->ShareWeights();
+  executor.Run(Phase::kAfterUpdate);
+  replicas_->RefreshOperands();
+  shared_table_->CopyOwnRows();
 }
 
 void Optimizer::QueueUpdate() {

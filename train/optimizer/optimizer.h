@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "engine/rank_context.h"
-#include "proto/plan.pb.h"
-#include "train/optimizer/replica_exchange.h"
-#include "train/optimizer/shard.h"
+#include "parallel/executor.h"
+#include "train/optimizer/replica_shards.h"
+#include "train/optimizer/shared_table.h"
 
 namespace deeppipe {
 
@@ -17,8 +17,6 @@ struct OwnedState {
   Shard shard;
   float* first_moments = nullptr;  // Each starts at `shard.first`.
   float* second_moments = nullptr;
-  // False for a copy of the shared embeddings, which the first stage's rank counts and saves.
-  bool original = true;
 };
 
 struct Update {
@@ -29,30 +27,27 @@ struct Update {
 
 class Optimizer {
  public:
-  struct Plans {
-    const proto::Plan& training;
-    const proto::Plan& forward;
-  };
   // A collective.
   Optimizer(RankContext rank, Weights& weights, const proto::OptimizerConfig& config,
-            const Plans& plans);
+            const proto::Plan& plan);
 
   const std::vector<OwnedState>& owned() const { return owned_; }
   // Of the whole model. Their order does not depend on the layout.
   int total_segments() const { return total_segments_; }
 
-  // Starts to share a stage's gradients with the other replicas, once they are final.
-  void ShareGradients(int stage);
-  // Queues the rest of the gradients' sum, and their norms. It follows Executor::Run.
-  void ReduceGradients();
+  // For the executor: what a transfer of parameters sends or fills.
+  std::span<std::byte> MemoryOf(const proto::Action& transfer);
+
+  // Queues the sums of the gradients, and their norms. It follows the pipeline's phase.
+  void ReduceGradients(Executor& executor);
   // Once that is done, writes the sums of squares that this rank counts, by global segment.
   void ReadSquares(std::span<double> squares) const;
-  void Apply(const Update& update);
+  // Queues the update, and the transfers that bring every copy of a weight up to date.
+  void Apply(const Update& update, Executor& executor);
 
  private:
-  void Allocate(const Plans& plans);
+  void Allocate(const proto::Plan& plan);
   void NumberSegments(int stages);
-  void SumSharedGradients();
   void QueueNorms();
   void QueueUpdate();
 
@@ -61,7 +56,8 @@ class Optimizer {
   Weights& weights_;
   Parameters& parameters_;
   const proto::OptimizerConfig& config_;
-  std::unique_ptr<ReplicaExchange> exchange_;
+  std::unique_ptr<ReplicaShards> replicas_;
+  std::unique_ptr<SharedTable> shared_table_;
   std::vector<OwnedState> owned_;     // By group.
   std::vector<int> global_segments_;  // By group: the number of its shard's first segment.
   int total_segments_ = 0;

@@ -150,7 +150,8 @@ Inspection Inspector::Run(const Feed& feed, int microbatch) {
   }
   const std::string own(reinterpret_cast<const char*>(notes.output.data()),
                         notes.output.size() * sizeof(float));
-  const std::string output = std::ranges::max(world.AllGather(own, kWhat));
+  const std::string output =
+      world.Broadcast(own, kWhat, world.FirstRank(!own.empty(), kWhat).value_or(0));
   notes.output.resize(output.size() / sizeof(float));
   std::memcpy(notes.output.data(), output.data(), output.size());
   return notes;

@@ -18,10 +18,7 @@ std::string NameOfLayer(Depth depth, int64_t layer) {
 }  // namespace
 
 std::vector<double> LayerGradientNorms(const ModelSpec& spec, std::span<const double> squares) {
-  // The optimizer's order: the shared embeddings, and then the model's.
-  TensorTable table(spec);
-  if (spec.share_embeddings) table.PlaceSharedEmbeddings();
-  const Section whole(spec, {0, spec.units()}, table);
+  const TensorTable table = WholeTable(spec);
   std::vector<double> norms(spec.depth.total());
   for (size_t i = 0; i < squares.size(); ++i) {
     const std::optional<LayerId> layer = table.TensorOf(table.segments()[i]).layer;

@@ -12,14 +12,18 @@
 namespace deeppipe {
 namespace {
 
+std::string FromTo(Range range) {
+  return range.count == 1 ? std::to_string(range.first)
+                          : fmt::format("{}-{}", range.first, range.end() - 1);
+}
+
 // "0-249 + head", with layers counted through both stacks.
 std::string DescribeStage(const ModelSpec& spec, Range units) {
-  const int last_layer = std::min(units.end(), spec.depth.total()) - 1;
-  if (last_layer < units.first) return "head";
-  const std::string layers = last_layer == units.first
-                                 ? std::to_string(last_layer)
-                                 : fmt::format("{}-{}", units.first, last_layer);
-  return units.end() == spec.units() ? layers + " + head" : layers;
+  const Range layers = spec.layer_units().PartIn(units);
+  const Range slices = spec.slice_units().PartIn(units);
+  if (slices.count == 0) return layers.count == 0 ? "embedding" : FromTo(layers);
+  const std::string head = slices.count == spec.slices() ? "head" : "head slices " + FromTo(slices);
+  return layers.count == 0 ? head : FromTo(layers) + " + " + head;
 }
 
 void PrintModel(const World& world, const ModelSpec& spec, const std::string& norm) {

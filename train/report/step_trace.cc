@@ -11,7 +11,7 @@ namespace deeppipe {
 void WriteStepTrace(RankContext rank, const JobPlan& job, std::span<const Span> own,
                     const StepMetrics& metrics, bool with_prediction,
                     const std::filesystem::path& path) {
-  const std::vector<std::string> all = rank.world.AllGather(
+  const std::vector<std::string> all = rank.world.Gather(
       {reinterpret_cast<const char*>(own.data()), own.size() * sizeof(Span)}, "the timeline");
   if (!rank.world.is_coordinator()) return;
   Timeline timeline;

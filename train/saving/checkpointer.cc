@@ -95,7 +95,7 @@ void Checkpointer::Finish() {
     std::string file;
     world.Together([&] { file = file_.get().SerializeAsString(); }, kWhat);
     writer_.reset();
-    const std::vector<std::string> files = world.AllGather(file, kWhat);
+    const std::vector<std::string> files = world.Gather(file, kWhat);
     world.Together(
         [&] {
           if (world.is_coordinator()) Commit(files);

@@ -10,7 +10,7 @@ RankFileWriter::RankFileWriter(Backend& backend, const Weights& weights,
     : backend_(backend) {
   const float* values = weights.parameters().weights();
   for (const OwnedState& state : owned) {
-    if (!state.original || state.shard.size == 0) continue;
+    if (state.shard.size == 0) continue;
     sources_.push_back({state.shard,
                         {values + state.shard.first, state.first_moments, state.second_moments},
                         SlicesIn(weights.table(), state.shard.first, state.shard.size)});

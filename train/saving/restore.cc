@@ -18,9 +18,9 @@ void LoadState(CheckpointReader& checkpoint, Backend& backend, Weights& weights,
       backend.Synchronize();
     }
   };
-  const int64_t size = weights.table().size();
-  load(Field::kWeights, {.size = size}, weights.parameters().weights());
-  weights.parameters().Refresh(0, size);
+  weights.Set([&](const TensorInfo& tensor, std::span<float> all) {
+    checkpoint.Read(tensor.name, Field::kWeights, tensor.offset, all);
+  });
   for (const OwnedState& state : optimizer.owned()) {
     load(Field::kFirstMoments, state.shard, state.first_moments);
     load(Field::kSecondMoments, state.shard, state.second_moments);

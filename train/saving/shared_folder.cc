@@ -24,14 +24,11 @@ std::string FindUnsharedFolder(World& world, const std::filesystem::path& folder
   // An NFS client remembers for a while that a name was absent, unless it tries to create it.
   std::error_code ignored;
   std::filesystem::create_directories(folder, ignored);
-  const std::vector<std::string> seen =
-      world.AllGather(std::filesystem::exists(mark, ignored) ? "seen" : "", kWhat);
+  const std::optional<int> blind = world.FirstRank(!std::filesystem::exists(mark, ignored), kWhat);
   if (world.is_coordinator()) std::filesystem::remove(mark, ignored);
-  const auto blind = std::ranges::find(seen, "");
-  if (blind == seen.end()) return "";
+  if (!blind) return "";
   return fmt::format("{} does not see what {} writes in {}; use a shared file system",
-                     world.Name(static_cast<int>(blind - seen.begin())), world.Name(0),
-                     folder.string());
+                     world.Name(*blind), world.Name(0), folder.string());
 }
 
 }  // namespace deeppipe

@@ -33,6 +33,19 @@ void AllowSharedGpus(World& world, const std::string& bus_id) {
   if (hosts.size() == 1) setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/1);
 }
 
+// Each of these gives way to a value that the user has set.
+void SuitNcclToPipelines() {
+  // NCCL shares its channels out among all ranks, which would leave each peer one in a large job.
+  // A pipeline talks to one peer at a time, so that peer should have them all.
+  const std::string channels = std::to_string(cuda::kTransferMultiprocessors);
+  setenv("NCCL_NCHANNELS_PER_NET_PEER", channels.c_str(), /*replace=*/0);
+  // Inside one node, a message takes another channel only beyond 32 chunks. This is the size that
+  // NCCL itself uses for NVLink in a job of several nodes.
+  setenv("NCCL_P2P_NVL_CHUNKSIZE", "131072", /*replace=*/0);
+  // NVLS serves only collectives, and setting it up fails or hangs under a faulty Fabric Manager.
+  setenv("NCCL_NVLS_ENABLE", "0", /*replace=*/0);
+}
+
 class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(World& world, NcclApi api) : world_(world), api_(std::move(api)) {}
@@ -61,10 +74,14 @@ class NcclCommunicator final : public Communicator {
     world_.WaitUntil([&] { return Ready(); }, World::kAllRanks, "NCCL to connect the GPUs");
   }
 
-  void Post(const Transfer& transfer, cudaStream_t stream) override {
-    const auto [data, bytes] = std::pair(transfer.data.data(), transfer.data.size());
-    Check(transfer.send ? api_.ncclSend(data, bytes, ncclUint8, transfer.peer, comm_, stream)
-                        : api_.ncclRecv(data, bytes, ncclUint8, transfer.peer, comm_, stream));
+  void Post(std::span<const Transfer> group, cudaStream_t stream) override {
+    Check(api_.ncclGroupStart());
+    for (const Transfer& transfer : group) {
+      const auto [data, bytes] = std::pair(transfer.data.data(), transfer.data.size());
+      Check(transfer.send ? api_.ncclSend(data, bytes, ncclUint8, transfer.peer, comm_, stream)
+                          : api_.ncclRecv(data, bytes, ncclUint8, transfer.peer, comm_, stream));
+    }
+    Check(api_.ncclGroupEnd());
   }
 
   bool Ready() override {
@@ -127,6 +144,7 @@ class NcclCommunicator final : public Communicator {
 }  // namespace
 
 std::unique_ptr<Communicator> MakeCommunicator(World& world, const std::string& bus_id) {
+  SuitNcclToPipelines();
   AllowSharedGpus(world, bus_id);
   std::unique_ptr<NcclCommunicator> communicator;
   world.Together([&] { communicator = std::make_unique<NcclCommunicator>(world, NcclApi()); },

@@ -18,8 +18,8 @@ class Communicator {
  public:
   virtual ~Communicator() = default;
 
-  // Asks NCCL to queue the transfer on `stream`. It is there once Ready holds.
-  virtual void Post(const Transfer& transfer, cudaStream_t stream) = 0;
+  // Asks NCCL to queue the group on `stream`. It is there once Ready holds.
+  virtual void Post(std::span<const Transfer> group, cudaStream_t stream) = 0;
   // Whether the last call has taken effect. It also reports errors of transfers under way.
   virtual bool Ready() = 0;
   // Ends NCCL's kernels, so that the streams behind them move again. Nothing may follow it. If that

@@ -42,20 +42,24 @@ class NcclTransport final : public Transport {
     started_.reserve(ended_.size());
   }
 
-  void Start(const Transfer& transfer) override {
-    CHECK(transfer.peer != world_.rank() && transfer.id < std::ssize(ended_));
+  void StartGroup(std::span<const Transfer> group) override {
+    for (const Transfer& transfer : group) {
+      CHECK(transfer.peer != world_.rank() && transfer.id < std::ssize(ended_));
+    }
     Check(cudaEventRecord(computed_.get(), backend_.stream()), "ordering a transfer");
     Check(cudaStreamWaitEvent(stream_.get(), computed_.get(), 0), "ordering a transfer");
     // An event recorded before NCCL has queued its kernel would not cover the transfer. This wait
     // is for the peer only on a link's first use.
     bool posted = false;
-    WaitFor(transfer, [&] {
-      if (!std::exchange(posted, true)) communicator_->Post(transfer, stream_.get());
+    WaitFor(group.front(), [&] {
+      if (!std::exchange(posted, true)) communicator_->Post(group, stream_.get());
       return communicator_->Ready();
     });
-    Check(cudaEventRecord(ended_[transfer.id].get(), stream_.get()), "ordering a transfer");
+    for (const Transfer& transfer : group) {
+      Check(cudaEventRecord(ended_[transfer.id].get(), stream_.get()), "ordering a transfer");
+    }
     const auto lock = Enter();
-    started_.push_back(transfer);
+    started_.insert(started_.end(), group.begin(), group.end());
   }
 
   void Await(int id) override {

@@ -22,7 +22,6 @@ namespace {
 
 // The share of the step that is worth paying to save 1F1B's activations once over.
 constexpr double kMemoryPrice = 0.02;
-constexpr int kMaxNamedChunks = 8;
 constexpr size_t kFinalists = 3;
 
 struct Choice {
@@ -48,6 +47,21 @@ struct Candidate {
 int64_t WorkFor(int64_t ranks_times_microbatches) {
   return std::max(std::clamp<int64_t>(600 * ranks_times_microbatches, 300'000, 1'200'000),
                   75 * ranks_times_microbatches);
+}
+
+// A rank moves one message at a time, so no order is shorter than the busiest rank's messages.
+double QueueSeconds(const Pipeline& pipeline) {
+  std::vector<double> seconds(pipeline.ranks);
+  for (int stage = 0; stage + 1 < pipeline.stage_count(); ++stage) {
+    for (const int end : {stage, stage + 1}) {
+      seconds[pipeline.stages[end].rank] += 2 * pipeline.stages[stage].link;
+    }
+  }
+  return pipeline.microbatches * std::ranges::max(seconds);
+}
+
+double LeastSeconds(const Pipeline& pipeline, bool split) {
+  return std::max(LowerBound(pipeline, split), QueueSeconds(pipeline));
 }
 
 class LayoutSearch {
@@ -78,6 +92,20 @@ class LayoutSearch {
     }
     Weigh();
     return best_ ? *std::move(best_) : FrugalPlan(chain_, machines_, constraints_, microbatches_);
+  }
+
+  StepOutlook Outlook() {
+    StepOutlook outlook = {kForever, kForever};
+    if (!StateMightFit()) return outlook;
+    for (const auto& [promise, choice] : PromisingChoices()) {
+      const Pipeline pipeline = PipelineOf(choice.layout);
+      const double optimizer = OptimizerSeconds(chain_, pipeline);
+      const double least = LeastSeconds(pipeline, choice.first_split < microbatches_) +
+                           ClosingSeconds(machines_, pipeline) / 2;
+      outlook = {std::min(outlook.least_seconds, least + optimizer),
+                 std::min(outlook.likely_seconds, promise + optimizer)};
+    }
+    return outlook;
   }
 
  private:
@@ -136,7 +164,7 @@ class LayoutSearch {
   double Consider(const Pipeline& pipeline, const Order& order, Schedule schedule) {
     proto::Plan plan = Lower(pipeline, order, WordOf(schedule));
     if (!Fits(chain_, machines_, plan)) return kForever;
-    const double seconds = StepSeconds(chain_, machines_, plan);
+    const double seconds = TimeStep(chain_, machines_, plan).end;
     const double score = seconds * (1 + kMemoryPrice * Footprint(pipeline, order));
     const bool better = named_seconds_ ? seconds <= *named_seconds_ && score < best_score_
                                        : seconds < best_seconds_ * (1 - 1e-9);
@@ -152,7 +180,7 @@ class LayoutSearch {
   void TryNamed(const Constraints& constraints, Placement placement) {
     const Layout layout = BalancedLayout(chain_, constraints, machines_.ranks, placement);
     const Pipeline pipeline = PipelineOf(layout);
-    const double optimizer = OptimizerSeconds(chain_, layout);
+    const double optimizer = OptimizerSeconds(chain_, pipeline);
     const std::vector<int64_t> spare = SpareBytes(chain_, machines_, layout);
     const auto hopeless = [&](double makespan) {
       return makespan + optimizer >= best_seconds_ * (1 - 1e-9);
@@ -170,7 +198,7 @@ class LayoutSearch {
           !constraints_.chunks) {
         continue;
       }
-      if (hopeless(LowerBound(pipeline, !layout.recompute))) return;
+      if (hopeless(LeastSeconds(pipeline, !layout.recompute))) return;
       const Order order = NamedOrder(schedule, pipeline);
       if (MightFit(pipeline, order, spare) && !hopeless(TimeOrder(pipeline, order).makespan)) {
         Consider(pipeline, order, schedule);
@@ -180,7 +208,7 @@ class LayoutSearch {
 
   // Gives up balance of time for balance of memory only as far as it must.
   std::optional<Layout> FittingLayout(const Constraints& constraints, Placement placement) const {
-    for (const double memory_share : {0.0, 0.25, 0.5, 1.0}) {
+    for (const double memory_share : kMemoryShares) {
       Layout layout = BalancedLayout(chain_, constraints, machines_.ranks, placement, memory_share);
       if (MightFit(PipelineOf(layout), SpareBytes(chain_, machines_, layout))) return layout;
     }
@@ -203,13 +231,14 @@ class LayoutSearch {
     }
     // With several chunks, a rank holds a micro-batch for about half of its path.
     const double by_memory = microbatches_ * path / held * (chunks + 1) / (2 * chunks);
-    return (std::max(LowerBound(pipeline, split), by_memory) +
-            TiedSeconds(chain_, machines_, pipeline)) *
+    // A message needs both its ranks free, so their queues are full at about half their rate.
+    return (std::max({LowerBound(pipeline, split), 2 * QueueSeconds(pipeline), by_memory}) +
+            ClosingSeconds(machines_, pipeline)) *
            (1 + kChunkPrice * chunks);
   }
 
   // The most promising go first, in case the work runs out.
-  void TryLayouts() {
+  std::vector<std::pair<double, Choice>> PromisingChoices() {
     std::vector<std::pair<double, Choice>> choices;
     ForEachLayout(SearchedChunks(), [&](const Constraints& constraints, Placement placement) {
       const std::optional<Layout> layout = FittingLayout(constraints, placement);
@@ -220,8 +249,12 @@ class LayoutSearch {
       }
     });
     std::ranges::stable_sort(choices, {}, &std::pair<double, Choice>::first);
+    return choices;
+  }
+
+  void TryLayouts() {
     const int64_t floor = work_left_ / 3;
-    for (const auto& [promise, choice] : choices) {
+    for (const auto& [promise, choice] : PromisingChoices()) {
       if (work_left_ > floor) Add(choice, 2);
     }
   }
@@ -230,8 +263,8 @@ class LayoutSearch {
   bool Add(const Choice& choice, int trials, const Order* start = nullptr) {
     const Pipeline pipeline = PipelineOf(choice.layout);
     const bool split = choice.first_split < microbatches_;
-    const double optimizer = OptimizerSeconds(chain_, choice.layout);
-    const double bound = LowerBound(pipeline, split) + optimizer;
+    const double optimizer = OptimizerSeconds(chain_, pipeline);
+    const double bound = LeastSeconds(pipeline, split) + optimizer;
     if (bound > named_seconds_.value_or(kForever) ||
         (pool_.size() >= kFinalists && bound > pool_[kFinalists - 1].score())) {
       return false;
@@ -240,7 +273,7 @@ class LayoutSearch {
         ChooseCaps(pipeline, SpareBytes(chain_, machines_, choice.layout), choice.in_flight, split);
     Candidate candidate{.choice = choice,
                         .search = std::make_unique<OrderSearch>(pipeline, caps, choice.first_split),
-                        .extra_seconds = optimizer + TiedSeconds(chain_, machines_, pipeline)};
+                        .extra_seconds = optimizer + ClosingSeconds(machines_, pipeline)};
     if (start != nullptr) work_left_ -= candidate.search->Offer(*start);
     work_left_ -= candidate.search->Improve(trials);
     candidate.footprint = Footprint(pipeline, candidate.search->order());
@@ -333,6 +366,13 @@ class LayoutSearch {
 proto::Plan SearchPlan(const Chain& chain, const Machines& machines, const Constraints& constraints,
                        int microbatches) {
   return LayoutSearch(chain, machines, constraints, microbatches).Run();
+}
+
+StepOutlook OutlookOf(const Chain& chain, const Machines& machines,
+                      const proto::PipelineConfig& pipeline, int microbatches) {
+  const Constraints constraints =
+      ReadConstraints(pipeline, chain.shape(), machines.ranks, microbatches);
+  return LayoutSearch(chain, machines, constraints, microbatches).Outlook();
 }
 
 }  // namespace deeppipe

@@ -15,4 +15,13 @@ namespace deeppipe {
 proto::Plan SearchPlan(const Chain& chain, const Machines& machines, const Constraints& constraints,
                        int microbatches);
 
+// What a search can be expected to find, at a small part of its cost. Both are endless if the
+// chain does not seem to fit.
+struct StepOutlook {
+  double least_seconds = 0;
+  double likely_seconds = 0;
+};
+StepOutlook OutlookOf(const Chain& chain, const Machines& machines,
+                      const proto::PipelineConfig& pipeline, int microbatches);
+
 }  // namespace deeppipe

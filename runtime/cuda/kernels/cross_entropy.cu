@@ -1,8 +1,9 @@
-// Cross-entropy with label smoothing: a block reads a row once for the loss, and once more, from
-// cache, for the gradient.
+// Cross-entropy with label smoothing, a slice of the vocabulary at a time. A block takes a row, and
+// reads it once for its sums and once more, from cache, for its exponentials.
 #include <cfloat>
 
 #include "runtime/cuda/kernels/groups.cuh"
+#include "runtime/logit_sums.h"
 
 namespace deeppipe::cuda {
 namespace {
@@ -37,44 +38,45 @@ __device__ __forceinline__ RowStatistics StatisticsOf(const Tensor& logits, int 
 }
 
 template <typename T>
-__device__ __forceinline__ void ClearRow(const CrossEntropyArgs& args, int row) {
-  if (Thread() < 2) *At<float>(args.losses, row, Thread()) = 0;
+__global__ void __launch_bounds__(kBlock) ExponentiateKernel(ExponentiateArgs args) {
+  const int row = static_cast<int>(blockIdx.x);
+  if (args.targets[row] == kNoToken) return;
+  const int target = args.targets[row] - args.first_token;
+  // An exponential may overwrite this logit, but only after the barriers in StatisticsOf.
+  const float target_logit =
+      target >= 0 && target < args.logits.cols ? *At<float>(args.logits, row, target) : 0;
+  const RowStatistics own = StatisticsOf(args.logits, row);
+  if (Thread() == 0 && Given(args.sums)) {
+    TakeIn(args, row, {own.largest, own.exponentials, own.sum, target_logit});
+  }
+  if (!Given(args.exponentials)) return;
+
+  if (Thread() == 0) *At<float>(args.shifts, row) = own.largest;
   for (int col = Thread() * kGroup; col < args.logits.cols; col += kBlock * kGroup) {
-    Store<T>(args.d_logits, GroupAt(args.logits, row, col), {});
+    const Group group = GroupAt(args.logits, row, col);
+    Floats values = Load<float>(args.logits, group);
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) values.at[i] = expf(values.at[i] - own.largest);
+    Store<T>(args.exponentials, group, values);
   }
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kBlock) CrossEntropyKernel(CrossEntropyArgs args) {
   const int row = static_cast<int>(blockIdx.x);
-  const int target = args.targets[row];
-  if (target == kNoToken) {
-    ClearRow<T>(args, row);
-    return;
-  }
-  // The gradient may overwrite this logit, but only after the barriers in StatisticsOf.
-  const float target_logit = *At<float>(args.logits, row, target);
-  const RowStatistics statistics = StatisticsOf(args.logits, row);
-  const auto vocabulary = static_cast<float>(args.logits.cols);
-  if (Thread() == 0) {
-    const float log_sum = logf(statistics.exponentials);
-    const float nll = log_sum + (statistics.largest - target_logit);
-    const float uniform = log_sum + (statistics.largest - statistics.sum / vocabulary);
-    *At<float>(args.losses, row, 0) = (1 - args.smoothing) * nll + args.smoothing * uniform;
-    *At<float>(args.losses, row, 1) = nll;
-  }
+  if (Thread() == 0 && Given(args.losses)) WriteLosses(args, row);
   if (!Given(args.d_logits)) return;
 
-  const float scale = args.batch->loss_scale;
-  const float inverse_sum = 1 / statistics.exponentials;
-  const float spread = args.smoothing / vocabulary;
-  for (int col = Thread() * kGroup; col < args.logits.cols; col += kBlock * kGroup) {
-    const Group group = GroupAt(args.logits, row, col);
-    Floats values = Load<float>(args.logits, group);
+  const bool has_loss = args.targets[row] != kNoToken;
+  const int target = args.targets[row] - args.first_token;
+  const LogitGradient gradient = has_loss ? LogitGradientOf(args, row) : LogitGradient{};
+  for (int col = Thread() * kGroup; col < args.d_logits.cols; col += kBlock * kGroup) {
+    const Group group = GroupAt(args.d_logits, row, col);
+    Floats values = has_loss ? Load<T>(args.d_logits, group) : Floats{};
 #pragma unroll
     for (int i = 0; i < kGroup; ++i) {
-      const float wanted = spread + (col + i == target ? 1 - args.smoothing : 0.0F);
-      values.at[i] = scale * (expf(values.at[i] - statistics.largest) * inverse_sum - wanted);
+      values.at[i] =
+          col + i == target ? gradient.of_target : gradient.slope * values.at[i] + gradient.offset;
     }
     Store<T>(args.d_logits, group, values);
   }
@@ -82,9 +84,14 @@ __global__ void __launch_bounds__(kBlock) CrossEntropyKernel(CrossEntropyArgs ar
 
 }  // namespace
 
+void Exponentiate(const Queue& queue, const ExponentiateArgs& args) {
+  Launch(queue, IsBf16(args.exponentials) ? ExponentiateKernel<Bf16> : ExponentiateKernel<float>,
+         {.blocks = Blocks(args.logits.rows), .shared_bytes = kTeamSharedBytes}, args);
+}
+
 void CrossEntropy(const Queue& queue, const CrossEntropyArgs& args) {
   Launch(queue, IsBf16(args.d_logits) ? CrossEntropyKernel<Bf16> : CrossEntropyKernel<float>,
-         {.blocks = Blocks(args.logits.rows), .shared_bytes = kTeamSharedBytes}, args);
+         {.blocks = Blocks(args.sums.rows)}, args);
 }
 
 }  // namespace deeppipe::cuda

@@ -33,6 +33,7 @@ __global__ void __launch_bounds__(kBlock) TopTokensKernel(TopTokensArgs args) {
   float sum = 0;
   for (int i = Thread(); i < size; i += kBlock) sum += expf(logits[i] - largest);
   const float log_sum = logf(OverTeam(kBlock, sum, Plus()));
+  if (Thread() == 0) *At<float>(args.log_sum, row) = largest + log_sum;
 
   Key previous = ~Key{0};
   for (int place = 0; place < args.tokens.cols; ++place) {

@@ -58,6 +58,7 @@ void AddNorm(const Queue& queue, const AddNormArgs& args);
 void AddNormBackward(const Queue& queue, const AddNormBackwardArgs& args);
 void Embed(const Queue& queue, const EmbedArgs& args);
 void EmbedBackward(const Queue& queue, const EmbedBackwardArgs& args);
+void Exponentiate(const Queue& queue, const ExponentiateArgs& args);
 void CrossEntropy(const Queue& queue, const CrossEntropyArgs& args);
 void TopTokens(const Queue& queue, const TopTokensArgs& args);
 void CopyRows(const Queue& queue, const CopyRowsArgs& args);

@@ -1,21 +1,26 @@
 // A strict double of a non-blocking NCCL communicator, on MPI's synchronous sends.
 //
 // No send is buffered. Messages match in order, and their sizes must agree. A call takes effect
-// only when the host polls, and a link's first use also waits for the peer's.
+// only when the host polls, and a link's first use also waits for the peer's. The transfers of a
+// group move at once, and the stream goes on only when all have ended.
 //
 // DOUBLES_LOSE_TRANSFER=N makes the process's Nth transfer never end. With DOUBLES_FAIL_TRANSFER=N
 // it also reports an asynchronous error. DOUBLES_HANG_ABORT makes ncclCommAbort block.
+// DOUBLES_NCCL_VERSION is the version that it claims.
 #include <mpi.h>
 #include <nccl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstring>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "tests/cuda/doubles/device.h"
 #include "tests/cuda/doubles/memory.h"
@@ -91,6 +96,14 @@ struct Message {
   }
 };
 
+struct Group {
+  ncclComm_t comm = nullptr;
+  cudaStream_t stream = nullptr;
+  std::vector<std::shared_ptr<Message>> messages;
+  std::vector<MPI_Request> handshakes;
+};
+thread_local std::optional<Group> open_group;
+
 struct Member {
   ncclUniqueId id;
   std::array<char, 256> gpu;  // Its host and bus id.
@@ -153,13 +166,41 @@ struct ncclComm {
       if (!send) MPI_Irecv(nullptr, 0, MPI_BYTE, peer, kHandshakeTag, MPI_COMM_WORLD, &handshake);
     }
     ++health->unfinished;
-    return Begin([=]() mutable {
-      if (!Test(handshake)) return false;
-      Enqueue(stream, [message] { return message->Step(); });
-      return true;
-    });
+    Require(open_group.has_value(), "a transfer is outside a group");
+    Require(open_group->messages.empty() || open_group->stream == stream,
+            "a group has two streams");
+    open_group->comm = this;
+    open_group->stream = stream;
+    open_group->messages.push_back(message);
+    open_group->handshakes.push_back(handshake);
+    return ncclSuccess;
   }
 };
+
+ncclResult_t ncclGetVersion(int* version) {
+  const char* claimed = std::getenv("DOUBLES_NCCL_VERSION");
+  *version = claimed != nullptr ? std::atoi(claimed) : NCCL_VERSION_CODE;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupStart() {
+  Require(!open_group, "groups are nested");
+  open_group.emplace();
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  Group group = std::exchange(open_group, std::nullopt).value();
+  Require(!group.messages.empty(), "a group is empty");
+  return group.comm->Begin([group]() mutable {
+    if (!std::ranges::all_of(group.handshakes, Test)) return false;
+    Enqueue(group.stream, [messages = group.messages]() mutable {
+      std::erase_if(messages, [](auto& message) { return message->Step(); });
+      return messages.empty();
+    });
+    return true;
+  });
+}
 
 const char* ncclGetErrorString(ncclResult_t result) {
   return result == ncclRemoteError ? "remote process exited" : "invalid usage";

@@ -6,6 +6,7 @@
 
 #include <memory>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "tests/runtime/operation_suite.h"
@@ -60,7 +61,7 @@ class OperationTest : public testing::TestWithParam<DType> {
                                                                    .hidden = 1100,
                                                                    .widest = 3300,
                                                                    .heads = 4,
-                                                                   .vocabulary = 5003});
+                                                                   .logits = 5003});
   }
 
   Device& device() { return *device_; }
@@ -200,19 +201,49 @@ class OperationTest : public testing::TestWithParam<DType> {
     Expect("d_bias", args.d_bias, expected.d_bias);
   }
 
-  CrossEntropyArgs MakeCrossEntropy(int vocabulary, double deviation) {
-    const std::vector<int32_t> targets = {0, kNoToken, vocabulary - 1, vocabulary / 2};
-    return {.batch = device().Put(std::vector{kHeader}),
-            .targets = device().Put(targets),
-            .logits = device().Random(kF32, 4, vocabulary, deviation),
-            .losses = BlankFloats(4, 2)};
+  // Four rows of logits, in slices of the given widths.
+  SlicedLogits MakeLogits(const std::vector<int>& widths, double deviation) {
+    const int vocabulary = std::reduce(widths.begin(), widths.end());
+    SlicedLogits logits = {.targets = {0, kNoToken, vocabulary - 1, vocabulary / 2}};
+    for (const int width : widths) {
+      logits.slices.push_back(device().Random(kF32, 4, width, deviation));
+    }
+    return logits;
   }
 
-  void Check(const CrossEntropyArgs& args) {
-    const CrossEntropyResults expected = Expected(device(), args);
+  // Returns the losses, and then each slice's gradient if `gradients` is set.
+  std::vector<Tensor> CrossEntropyOf(const SlicedLogits& logits, bool gradients) {
+    CrossEntropyArgs args = {.batch = device().Put(std::vector{kHeader}),
+                             .targets = device().Put(logits.targets),
+                             .smoothing = logits.smoothing,
+                             .sums = BlankFloats(4, kLogitSumsWidth),
+                             .losses = BlankFloats(4, 2)};
+    std::vector<ExponentiateArgs> slices;
+    for (const Tensor& slice : logits.slices) {
+      const Tensor room = GetParam() == kF32 ? slice : BlankOperand(4, slice.cols);
+      slices.push_back({args.targets, args.vocabulary, slice, args.sums,
+                        gradients ? room : Tensor(), gradients ? BlankFloats(4, 1) : Tensor()});
+      device()->Exponentiate(slices.back());
+      args.vocabulary += slice.cols;
+    }
     device()->CrossEntropy(args);
-    Expect("losses", args.losses, expected.losses);
-    Expect("d_logits", args.d_logits, expected.d_logits);
+    std::vector<Tensor> results = {std::exchange(args.losses, {})};
+    if (!gradients) return results;
+    for (const ExponentiateArgs& slice : slices) {
+      results.push_back(args.d_logits = slice.exponentials);
+      args.shifts = slice.shifts;
+      args.first_token = slice.first_token;
+      device()->CrossEntropy(args);
+    }
+    return results;
+  }
+
+  void Check(const SlicedLogits& logits, bool gradients) {
+    const std::vector<Values> expected = Expected(device(), logits, GetParam());
+    const std::vector<Tensor> results = CrossEntropyOf(logits, gradients);
+    for (size_t i = 0; i < results.size(); ++i) {
+      Expect(i == 0 ? "losses" : "d_logits", results[i], expected[i]);
+    }
   }
 
   void CheckAdamW(const AdamScalars& scalars) {

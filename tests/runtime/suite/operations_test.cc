@@ -239,26 +239,29 @@ TEST_P(OperationTest, EmbeddingAndItsGradientSkipPaddingAndAddRepeatedTokens) {
   }
 }
 
-TEST_P(OperationTest, CrossEntropySmoothsAndSkipsRowsWithoutATarget) {
-  for (const int vocabulary : {1, 5, 64, 5003}) {
-    CrossEntropyArgs args = MakeCrossEntropy(vocabulary, 3);
-    args.smoothing = 0.1F;
-    args.d_logits = GetParam() == kF32 ? args.logits : BlankOperand(4, vocabulary);
-    Check(args);
+TEST_P(OperationTest, CrossEntropySmoothsAndSkipsRowsWithoutATargetInAnySlices) {
+  for (const std::vector<int>& widths :
+       {std::vector{1}, {5}, {64}, {5003}, {1, 1}, {128, 128, 37}, {2100, 7, 2100}}) {
+    SCOPED_TRACE(testing::PrintToString(widths));
+    SlicedLogits logits = MakeLogits(widths, 3);
+    logits.smoothing = 0.1F;
+    Check(logits, true);
   }
 }
 
 TEST_P(OperationTest, CrossEntropyScoresHugeLogitsWithoutAGradient) {
-  Check(MakeCrossEntropy(77, 200));
+  Check(MakeLogits({77}, 200), false);
+  Check(MakeLogits({3, 77, 2}, 200), false);
 }
 
-TEST_P(OperationTest, CrossEntropyLetsANanThrough) {
-  const CrossEntropyArgs args = MakeCrossEntropy(77, 1);
-  Values logits = device().Read(args.logits);
-  logits(0, 40) = std::numeric_limits<double>::quiet_NaN();
-  device().Write(args.logits, logits);
-  device()->CrossEntropy(args);
-  EXPECT_TRUE(std::isnan(device().Read(args.losses)(0, 0).value));
+TEST_P(OperationTest, CrossEntropyLetsANanThroughFromAnySlice) {
+  for (const int slice : {0, 1}) {
+    const SlicedLogits logits = MakeLogits({77, 77}, 1);
+    Values values = device().Read(logits.slices[slice]);
+    values(0, 40) = std::numeric_limits<double>::quiet_NaN();
+    device().Write(logits.slices[slice], values);
+    EXPECT_TRUE(std::isnan(device().Read(CrossEntropyOf(logits, false)[0])(0, 0).value));
+  }
 }
 
 TEST_P(OperationTest, SumOfSquaresDependsOnItsSegmentAlone) {
@@ -289,9 +292,14 @@ TEST_P(OperationTest, TopTokensFollowTheFirstInFallingOrder) {
     values(1, 1) = values(1, 4) = values(2, 2) = 9;
     device().Write(logits, values);
     const Tensor log_probs = BlankFloats(3, count);
+    const Tensor log_sum = BlankFloats(3, 1);
     const Tensor tokens = device().Blank(DType::kI32, 3, count);
-    device()->TopTokens(
-        {.logits = logits, .first_token = 2, .tokens = tokens, .log_probs = log_probs});
+    device()->TopTokens({.logits = logits,
+                         .first_token = 2,
+                         .tokens = tokens,
+                         .log_probs = log_probs,
+                         .log_sum = log_sum});
+    Values sums(3, 1);
     Values expected(3, count);
     for (int row = 0; row < 3; ++row) {
       std::vector<int32_t> order(vocabulary);
@@ -304,8 +312,10 @@ TEST_P(OperationTest, TopTokensFollowTheFirstInFallingOrder) {
       double sum = 0;
       for (int token = 0; token < vocabulary; ++token) sum += std::exp(values(row, token).value);
       for (int i = 0; i < count; ++i) expected(row, i) = values(row, order[i]) - std::log(sum);
+      sums(row, 0) = std::log(sum);
     }
     Expect("log_probs", log_probs, expected);
+    Expect("log_sum", log_sum, sums);
   }
 }
 

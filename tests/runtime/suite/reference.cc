@@ -269,20 +269,35 @@ Values Expected(Device& device, const EmbedBackwardArgs& args) {
   return d_table;
 }
 
-CrossEntropyResults Expected(Device& device, const CrossEntropyArgs& args) {
-  const Values logits = device.Read(args.logits);
-  const std::vector<int32_t> targets = device.Get(args.targets, logits.rows);
-  const double smoothing = args.smoothing;
-  CrossEntropyResults results = {Values(logits.rows, 2), Values(logits.rows, logits.cols)};
-  for (int row = 0; row < logits.rows; ++row) {
-    if (targets[row] == kNoToken) continue;
-    const auto first = logits.elements.begin() + int64_t{row} * logits.cols;
-    const Softmax softmax({first, first + logits.cols});
-    results.losses(row, 1) = softmax.log_sum - logits(row, targets[row]);
-    for (int col = 0; col < logits.cols; ++col) {
-      const double wanted = smoothing / logits.cols + (col == targets[row] ? 1 - smoothing : 0);
-      results.losses(row, 0) += (softmax.log_sum - logits(row, col)) * wanted;
-      results.d_logits(row, col) = (softmax.weights[col] - wanted) * kHeader.loss_scale;
+std::vector<Values> Expected(Device& device, const SlicedLogits& sliced, DType operand) {
+  const auto rows = static_cast<int>(sliced.targets.size());
+  const double smoothing = sliced.smoothing;
+  std::vector<Values> slices;
+  std::vector<Values> results = {Values(rows, 2)};
+  for (const Tensor& slice : sliced.slices) {
+    slices.push_back(device.Read(slice));
+    results.emplace_back(rows, slice.cols);
+  }
+  for (int row = 0; row < rows; ++row) {
+    const int32_t target = sliced.targets[row];
+    if (target == kNoToken) continue;
+    std::vector<Real> logits;
+    for (const Values& slice : slices) {
+      for (int col = 0; col < slice.cols; ++col) logits.push_back(slice(row, col));
+    }
+    const Softmax softmax(logits);
+    results[0](row, 1) = softmax.log_sum - logits[target];
+    int token = 0;
+    for (Values& gradient : std::span(results).subspan(1)) {
+      for (int col = 0; col < gradient.cols; ++col, ++token) {
+        const double spread = smoothing / static_cast<double>(logits.size());
+        const double wanted = spread + (token == target ? 1 - smoothing : 0);
+        results[0](row, 0) += (softmax.log_sum - logits[token]) * wanted;
+        // The target's gradient does not come from its stored exponential.
+        const Real weight =
+            Rounded(softmax.weights[token], token == target ? DType::kF32 : operand);
+        gradient(row, col) = (weight - wanted) * kHeader.loss_scale;
+      }
     }
   }
   return results;

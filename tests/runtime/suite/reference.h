@@ -38,10 +38,13 @@ AddNormGradients Expected(Device& device, const AddNormBackwardArgs& args);
 Values Expected(Device& device, const EmbedArgs& args);
 Values Expected(Device& device, const EmbedBackwardArgs& args);
 
-struct CrossEntropyResults {
-  Values losses, d_logits;
+struct SlicedLogits {
+  std::vector<int32_t> targets;
+  float smoothing = 0;
+  std::vector<Tensor> slices;
 };
-CrossEntropyResults Expected(Device& device, const CrossEntropyArgs& args);
+// The losses, and then each slice's gradient, from exponentials that are stored as `operand`.
+std::vector<Values> Expected(Device& device, const SlicedLogits& sliced, DType operand);
 
 // Each is one row, that of the flat buffer.
 struct AdamState {

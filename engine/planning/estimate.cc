@@ -1,0 +1,146 @@
+#include "engine/planning/estimate.h"
+
+#include <cmath>
+
+#include "model/description.h"
+#include "runtime/cpu/cpu.h"
+#include "runtime/cuda/sizes.h"
+
+namespace deeppipe {
+namespace {
+
+// The time of a floating-point operation in a product, of a byte through memory, and of a launch.
+struct Prices {
+  double flop = 0;
+  double byte = 0;
+  double launch = 0;
+  // Attention's forward pass costs this for each operation, and for each element that it writes.
+  double attention_flop = 0;
+  double attention_element = 0;
+  bool on_gpu = false;
+};
+
+Prices PricesOn(const EstimatedDevice& device, DType precision) {
+  const proto::Rates& rates = device.rates;
+  const double speedup = device.on_gpu ? 1 : std::pow(device.threads, 0.8);
+  const double fp32_flop = 1e-12 / rates.fp32_tflops() / speedup;
+  Prices prices = {
+      .flop = precision == DType::kBf16 ? 1e-12 / rates.bf16_tflops() / speedup : fp32_flop,
+      .byte = 1e-9 / rates.memory_gb_per_second() / speedup,
+      .launch = 1e-6 * rates.launch_microseconds(),
+      .on_gpu = device.on_gpu};
+  // A GPU's kernel rereads all keys for every few queries. A CPU's works in fp32.
+  prices.attention_flop = device.on_gpu ? 16 * prices.flop : 1.6 * fp32_flop;
+  prices.attention_element = device.on_gpu ? 10 * prices.byte : 200 * fp32_flop;
+  return prices;
+}
+
+// A GPU computes every row of a micro-batch, and a CPU only those that hold tokens.
+double RowsOf(const ModelSpec& spec, double fill, const Prices& prices) {
+  return spec.capacity * (prices.on_gpu ? 1 : fill);
+}
+
+// `reread` is the part of W that an unsplit backward saves, by finding its inputs in cache.
+proto::PassSeconds Passes(double forward, double input, double weight, double reread = 0) {
+  proto::PassSeconds seconds;
+  seconds.set_forward(forward);
+  seconds.set_input_gradient(input);
+  seconds.set_weight_gradient(weight + reread);
+  seconds.set_backward(input + weight);
+  seconds.set_recomputed(forward + seconds.backward());
+  return seconds;
+}
+
+proto::PassSeconds EstimateLayer(const ModelSpec& spec, std::span<const Sublayer> sublayers,
+                                 Lengths lengths, double fill, const Prices& prices) {
+  const double rows = RowsOf(spec, fill, prices);
+  const double share = rows / spec.capacity;
+  const double elements = rows * spec.hidden;
+  const double sequences = fill * spec.capacity / lengths.own;
+  double forward = 0;
+  double input = 0;
+  double weight = 0;
+  double reread = 0;
+  for (const Sublayer& sublayer : sublayers) {
+    const Arithmetic sequence = sublayer.branch().ArithmeticFor(lengths);
+    const double parameters = sublayer.branch().ArithmeticFor({1, 1}).projections;
+    const double gemms = 2 * parameters * rows * prices.flop + 2 * prices.launch;
+    const double attention_flops = 2 * sequences * (sequence.attention - sequence.masked);
+    const double attention = attention_flops > 0
+                                 ? attention_flops * prices.attention_flop +
+                                       elements * prices.attention_element + prices.launch
+                                 : 0;
+    const double kept = share * static_cast<double>(sublayer.bytes().from_forward);
+    // The fp32 stream is read and written, and so is whatever the sublayer keeps.
+    const double traffic =
+        (8 * elements + kept + parameters * static_cast<double>(SizeOf(spec.precision))) *
+            prices.byte +
+        prices.launch;
+    const double gradients =
+        share * static_cast<double>(sublayer.bytes().from_backward) * prices.byte;
+    forward += gemms + attention + traffic;
+    input += gemms + 2 * attention + traffic;
+    weight += gemms + (prices.on_gpu ? gradients : 0) + 8 * parameters * prices.byte;
+    reread += prices.on_gpu ? 0 : 2 * (2 * gradients + kept * prices.byte);
+  }
+  proto::PassSeconds seconds = Passes(forward, input, weight, reread);
+  seconds.set_recomputed(seconds.recomputed() + forward);
+  return seconds;
+}
+
+}  // namespace
+
+BackendNeeds NeedsOf(const ModelSpec& spec, bool on_gpu, int threads) {
+  const Extents extents = ExtentsOf(spec);
+  if (on_gpu) return {cuda::LogitRows(extents), cuda::WorkspaceBytes(extents)};
+  const std::unique_ptr<Backend> backend = MakeCpuBackend(1);
+  return {backend->LogitRows(extents), threads * backend->WorkspaceBytes(extents)};
+}
+
+HeadCounts CountHead(const ModelSpec& spec, double rows, int logit_rows) {
+  const double logits = rows * spec.vocabulary;
+  const double blocks = std::ceil(rows / logit_rows);
+  const auto operand = static_cast<double>(SizeOf(spec.precision));
+  // A logit is written and read in fp32. Its exponential is written, replaced by its gradient, and
+  // read by two products. Each block reads the weights twice, and adds into all of their gradient.
+  // Each slice reads the input twice, and adds into its gradient.
+  return {.flops = 6 * logits * spec.hidden,
+          .bytes = logits * (8 + 5 * operand) + (blocks * spec.vocabulary + rows * spec.slices()) *
+                                                    spec.hidden * (2 * operand + 8),
+          .launches = 5 * blocks * spec.slices()};
+}
+
+proto::Costs EstimateCosts(const ModelSpec& spec, const proto::Sequences& sequences,
+                           const EstimatedDevice& device) {
+  const Prices prices = PricesOn(device, spec.precision);
+  const double rows = RowsOf(spec, sequences.target_fill(), prices);
+  const double stream = 8 * rows * spec.hidden * prices.byte + prices.launch;
+  // A CPU waits for each token's row of the table.
+  const double lookups = stream + (prices.on_gpu ? 0 : 3.5e-7 * rows);
+  const HeadCounts head = CountHead(spec, rows, NeedsOf(spec, prices.on_gpu, 1).logit_rows);
+  // A CPU's cache holds a slice's logits for about half of their way.
+  const double head_seconds = head.flops * prices.flop +
+                              head.bytes * prices.byte * (prices.on_gpu ? 1 : 0.5) +
+                              head.launches * prices.launch;
+  // A model with one stack gets a cost for both, since its sample may be scaled to a model with
+  // two.
+  const ModelDescription model(spec);
+  const auto layer_of = [&](Stack stack) {
+    const bool reads_source = stack == Stack::kEncoder && spec.depth.has_both();
+    const double own = reads_source ? sequences.source_length() : sequences.target_length();
+    return EstimateLayer(spec, model.layer(spec.depth.of(stack) > 0 ? stack : spec.last_stack()),
+                         {std::max(own, 1.0), sequences.source_length()},
+                         reads_source ? sequences.source_fill() : sequences.target_fill(), prices);
+  };
+  proto::Costs costs;
+  *costs.mutable_embedding() = Passes(lookups, lookups, 0);
+  *costs.mutable_encoder_layer() = layer_of(Stack::kEncoder);
+  *costs.mutable_decoder_layer() = layer_of(Stack::kDecoder);
+  *costs.mutable_head() = Passes(stream, head_seconds, 0);
+  costs.set_optimizer_seconds_per_parameter((prices.on_gpu ? 38 : 27) * prices.byte);
+  costs.set_copy_seconds_per_byte(2 * prices.byte);
+  costs.set_packing_seconds_per_token(prices.on_gpu ? 0 : 1.7e-7);
+  return costs;
+}
+
+}  // namespace deeppipe

@@ -1,0 +1,51 @@
+#include "study/forecast/submission.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cctype>
+#include <vector>
+
+#include "engine/planning/costs.h"
+
+namespace deeppipe {
+namespace {
+
+std::string Quoted(const std::string& word) {
+  const auto is_plain = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 ||
+           std::string_view("_-+=.,/:").find(static_cast<char>(letter)) != std::string_view::npos;
+  };
+  if (std::ranges::all_of(word, is_plain)) return word;
+  std::string quoted = "'";
+  for (const char letter : word) quoted += letter == '\'' ? R"('\'')" : std::string(1, letter);
+  return quoted + "'";
+}
+
+}  // namespace
+
+std::string SbatchLine(const ForecastRequest& request, const JobArguments& arguments,
+                       const std::optional<Split>& split) {
+  const proto::Config& config = request.workload.config;
+  const Allotment share = Allot(request.cluster, config.runtime(), request.world_size);
+  std::vector<std::string> words = {
+      "CONFIG=" + Quoted(arguments.config.empty() ? "/dev/null" : arguments.config)};
+  if (!arguments.data.empty()) words.push_back("DATA=" + Quoted(arguments.data));
+  words.push_back(fmt::format("sbatch --nodes={} --ntasks={} --ntasks-per-node={}",
+                              CeilDiv(request.world_size, share.ranks_per_host), request.world_size,
+                              share.ranks_per_host));
+  words.push_back(OnGpu(request.cluster)
+                      ? fmt::format("--gres=gpu:{}", share.ranks_per_host)
+                      : fmt::format("--gres=none --cpus-per-task={}", share.threads));
+  words.emplace_back("train_srun.sbatch");
+  if (!arguments.cluster.empty()) words.push_back(Quoted("--cluster=" + arguments.cluster));
+  const std::string changes = split ? split->KeysBeside(config) : "";
+  for (const std::string& assignment : arguments.overrides) {
+    const std::string key = assignment.substr(0, assignment.find('=') + 1);
+    if (changes.find(key) == std::string::npos) words.push_back(Quoted(assignment));
+  }
+  if (split) words.push_back(changes);
+  return fmt::format("{}", fmt::join(words, " "));
+}
+
+}  // namespace deeppipe
