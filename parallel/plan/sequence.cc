@@ -13,15 +13,21 @@
 namespace deeppipe {
 namespace {
 
+struct Played {
+  std::vector<SequenceEntry> sequence;
+  double makespan = 0;
+};
+
 class Player {
  public:
-  Player(const Pipeline& pipeline, const Order& order)
+  // A patient rank waits for the peer of its most urgent message. Any other moves whichever it can.
+  Player(const Pipeline& pipeline, const Order& order, const OrderTiming& ideal, bool patient)
       : pipeline_(pipeline),
         order_(order),
+        patient_(patient),
         ranks_(pipeline.ranks),
         arrived_(2 * static_cast<size_t>(pipeline.cells())),
         needed_at_(arrived_.size()) {
-    const OrderTiming ideal = TimeOrder(pipeline, order);
     for (int rank = 0; rank < pipeline.ranks; ++rank) {
       for (size_t position = 0; position < order[rank].size(); ++position) {
         const Task& task = order[rank][position];
@@ -34,7 +40,7 @@ class Player {
     sequence_.reserve(2 * ideal.sequence.size());
   }
 
-  std::vector<SequenceEntry> Play() && {
+  Played Play() && {
     for (int rank = 0; rank < pipeline_.ranks; ++rank) TryTask(rank);
     while (!ends_.empty()) {
       const End end = ends_.top();
@@ -45,7 +51,7 @@ class Player {
     for (int rank = 0; rank < pipeline_.ranks; ++rank) {
       CHECK_EQ(ranks_[rank].next, order_[rank].size()) << "an order is stuck";
     }
-    return std::move(sequence_);
+    return {std::move(sequence_), now_};
   }
 
  private:
@@ -110,15 +116,28 @@ class Player {
     TryTask(rank);
   }
 
-  void TryMessage(int rank) {
-    const Message* first = nullptr;
+  bool IsFree(const Message& message) const {
+    return !ranks_[message.from].transferring && !ranks_[message.to].transferring;
+  }
+
+  // The message that a rank would move next, which is the one that is needed first.
+  std::optional<Message> Choice(int rank) const {
+    const auto urgency = [&](const Message& one) {
+      return std::pair(needed_at_[Key(one.task)], Key(one.task));
+    };
+    std::optional<Message> first;
     for (const Message& one : ranks_[rank].waiting) {
-      if (ranks_[one.from].transferring || ranks_[one.to].transferring) continue;
-      if (first == nullptr || needed_at_[Key(one.task)] < needed_at_[Key(first->task)])
-        first = &one;
+      if ((patient_ || IsFree(one)) && (!first || urgency(one) < urgency(*first))) first = one;
     }
-    if (first == nullptr) return;
-    const Message message = *first;
+    return first;
+  }
+
+  void TryMessage(int rank) {
+    const std::optional<Message> chosen = Choice(rank);
+    if (!chosen || !IsFree(*chosen)) return;
+    const Message message = *chosen;
+    const int peer = message.from + message.to - rank;
+    if (patient_ && Choice(peer).value_or(message).task != message.task) return;
     for (const int end : {message.from, message.to}) {
       ranks_[end].transferring = true;
       std::erase_if(ranks_[end].waiting, [&](auto& one) { return one.task == message.task; });
@@ -140,6 +159,7 @@ class Player {
 
   const Pipeline& pipeline_;
   const Order& order_;
+  bool patient_;
   std::vector<Rank> ranks_;
   // These two go by the task that makes a message.
   std::vector<bool> arrived_;
@@ -159,7 +179,12 @@ int ConsumerOf(const Pipeline& pipeline, const Task& task) {
 }
 
 std::vector<SequenceEntry> GlobalSequence(const Pipeline& pipeline, const Order& order) {
-  return Player(pipeline, order).Play();
+  constexpr double kUnhindered = 1.02;
+  const OrderTiming ideal = TimeOrder(pipeline, order);
+  Played eager = Player(pipeline, order, ideal, /*patient=*/false).Play();
+  if (eager.makespan <= kUnhindered * ideal.makespan) return std::move(eager.sequence);
+  Played patient = Player(pipeline, order, ideal, /*patient=*/true).Play();
+  return std::move((patient.makespan < eager.makespan ? patient : eager).sequence);
 }
 
 }  // namespace deeppipe

@@ -18,8 +18,8 @@ struct SequenceEntry {
 // The stage that takes the task's result, or -1.
 int ConsumerOf(const Pipeline& pipeline, const Task& task);
 
-// Plays the order through, with each rank moving one message at a time. A message leaves as soon as
-// both its ranks are free, and of several that could, the one that is needed first does. Tasks are
+// Plays the order through, with each rank moving one message at a time. A message leaves when both
+// its ranks are free, and of several that wait, the one that is needed first does. Tasks are
 // listed as they end, and messages as they begin, so each entry waits only for earlier ones.
 std::vector<SequenceEntry> GlobalSequence(const Pipeline& pipeline, const Order& order);
 

@@ -2,6 +2,8 @@
 
 import csv
 import json
+import re
+import shlex
 import shutil
 from pathlib import Path
 from typing import Any
@@ -50,6 +52,17 @@ class Simulate(CommandTest):
         shutil.copy(HERE / "plan_v1.txtpb", self.folder / "order")
         self.assertEqual(self.json("simulate --plan=order")["makespan"], 9)
 
+    def test_draws_a_picture_and_spares_another_one(self) -> None:
+        line = "simulate --schedule=1f1b --ranks=2 --microbatches=2 --trace=step.svg"
+        for _ in range(2):
+            self.command(line)
+        picture = ElementTree.parse(self.folder / "step.svg").getroot()
+        strokes = [path.get("d", "").count("M") for path in picture.findall("{*}path")]
+        self.assertEqual(strokes, [4, 4])
+        self.assertIn("rank 1", picture.itertext())
+        (self.folder / "step.svg").write_text("<svg/>")
+        self.assertIn("would be lost", self.command(line, status=2))
+
     def test_refuses_bad_flags(self) -> None:
         for flags, cause in {
             "--costs=1,1,1": "--costs",
@@ -85,6 +98,85 @@ class Plan(CommandTest):
         self.assertAlmostEqual(ratio, (10 + (8 + 3 * 4) / 4) / (10 + 8), places=2)
         self.assertEqual(one["step_parts"]["replicas"], 0)
         self.assertGreater(four["step_parts"]["replicas"], 0)
+
+    def test_is_within_5_percent_of_the_measured_h100(self) -> None:
+        line = f"plan --cluster=h100 --ranks=1 {PAPER} model.vocab_size=8000 train.save=false"
+        line += " model.encoder_layers=100 model.decoder_layers=100 pipeline.schedule=1f1b"
+        for tokens, measured in ((4096, 54294), (8192, 59308), (16384, 63893)):
+            keys = f"train.microbatch_tokens={tokens} train.microbatches={65536 // tokens}"
+            result = self.json(f"{line} {keys}")
+            self.assertAlmostEqual(result["tokens_per_second"] / measured, 1, delta=0.05)
+        self.assertAlmostEqual(result["peak_bytes"][0] / (60.2 * 2**30), 1, delta=0.05)
+        self.assertAlmostEqual(result["mfu"], 0.286, delta=0.015)
+        self.assertAlmostEqual(result["efficiency"], 1, places=2)
+
+    def test_goes_by_the_length_of_the_sequences(self) -> None:
+        line = f"plan --cluster=h100 --ranks=1 {PAPER} model.encoder_layers=0"
+        line += " model.decoder_layers=12 model.vocab_size=8000"
+        short, long = self.json(line), self.json(f"{line} train.sequence_tokens=4000")
+        self.assertEqual((round(short["target_length"]), long["target_length"]), (17, 4000))
+        self.assertGreater(long["step_seconds"], 2 * short["step_seconds"])
+        self.assertIn("assumed", self.command(line))
+        self.assertIn("does not fit", self.command(f"{line} train.sequence_tokens=5000", status=2))
+
+    def test_splits_a_heavy_head_and_no_rank_has_all_of_its_state(self) -> None:
+        model = "model.encoder_layers=2 model.decoder_layers=2 model.vocab_size=250000"
+        line = f"plan --cluster=h100 --ranks=8 {PAPER} {model} train.microbatches=64"
+        split = self.json(line)
+        whole = self.json(f"{line} --ranks=2 pipeline.partition=4,0")
+        self.assertEqual(sum(split["head_slices"]), 31)
+        self.assertLess(split["step_seconds"], whole["step_seconds"] / 4)
+        # Weights, their bf16 copy, gradients and two moments.
+        table_state = 250000 * 512 * 18
+        self.assertGreater(whole["memory_parts"][1]["state"], table_state)
+        self.assertLess(max(part["state"] for part in split["memory_parts"]), table_state)
+        keys = " ".join(
+            f"pipeline.{key}={','.join(map(str, split[key]))}"
+            for key in ("partition", "head_slices")
+        )
+        self.assertEqual(self.json(f"{line} {keys}")["head_slices"], split["head_slices"])
+
+    def test_suggests_keys_that_give_the_time_that_it_promises(self) -> None:
+        shutil.copy(H100, self.folder / "my $cluster's")
+        keys = f"--ranks=16 {PAPER} model.encoder_layers=8 model.decoder_layers=8"
+        keys += " model.vocab_size=8000 train.microbatches=4 train.steps=1000"
+        done = self.deeppipe("plan", "--cluster=my $cluster's", "--json", *keys.split())
+        result = json.loads(done.stdout)
+        suggestion = result["suggestion"]
+        self.assertEqual(suggestion["microbatches"] * suggestion["microbatch_tokens"], 4 * 4096)
+        self.assertLess(suggestion["step_seconds"], result["step_seconds"] / 1.5)
+        words = shlex.split(suggestion["sbatch"])
+        self.assertIn("--nodes=2", words)
+        pasted = words[words.index("train_srun.sbatch") + 1 :]
+        again = json.loads(self.deeppipe("plan", "--ranks=16", "--json", *pasted).stdout)
+        self.assertEqual(again["step_seconds"], suggestion["step_seconds"])
+        self.assertAlmostEqual(result["run"]["device_hours"], 16 * result["step_seconds"] / 3.6)
+        self.assertEqual(result["checkpoint_bytes"], 12 * result["parameters"])
+        self.assertLess(result["floor_seconds"], result["step_seconds"])
+
+    def test_leads_with_the_answer_and_folds_equal_ranks(self) -> None:
+        config = HERE.parents[1] / "examples/paper/wmt17.txtpb"
+        keys = "model.encoder_layers=8 model.decoder_layers=8 pipeline.partition=2,2,2,2,2,2,2,2"
+        text = self.deeppipe(
+            "plan", f"--config={config}", "--cluster=h100", "--ranks=8", *keys.split()
+        ).stdout
+        self.assertRegex(text, r"^answer .* a step takes")
+        self.assertIn("32000 pieces", text)
+        self.assertEqual(re.findall(r"^(\d\S*) .* in 1 stage", text, re.M), ["0", "1-6", "7"])
+
+    def test_train_names_a_far_faster_split_and_does_not_take_it(self) -> None:
+        keys = "--data=synthetic train.steps=1 train.save=false model.vocab_size=50"
+        keys += " model.encoder_layers=2 model.decoder_layers=2 train.microbatch_tokens=1024"
+        done = self.deeppipe(
+            *f"train --out=a {keys} train.microbatches=1 --trace=a.svg".split(), ranks=2
+        )
+        self.assertRegex(done.stderr, r"faster .*train.microbatch_tokens=\d+ train.microbatches=")
+        self.assertIn("1 micro-batches of 1024 tokens", done.stderr)
+        self.assertIn(
+            "measured, step 1", ElementTree.parse(self.folder / "a.svg").getroot().itertext()
+        )
+        done = self.deeppipe(*f"train --out=b {keys} train.microbatches=16".split(), ranks=2)
+        self.assertNotIn("faster", done.stderr)
 
     def test_names_the_memory_that_would_fit(self) -> None:
         line = f"plan --cluster=h100 --ranks=4 {PAPER} runtime.memory_gib="
@@ -160,6 +252,39 @@ class Study(CommandTest):
         self.assertLessEqual(int(rows[5]["peak_bytes"]), 0.17 * 2**30)
         self.assertEqual([row["source"] for row in rows[6:]], ["does not fit", "refused"])
 
+    def test_sweeps_chunks_sizes_and_plan_files_and_says_what_each_used(self) -> None:
+        self.command("simulate --schedule=gpipe --ranks=2 --microbatches=8 --out=mine.txtpb")
+        sweeps = [
+            "ranks: 2 schedule: ['1f1b', 'mine.txtpb'] microbatch_tokens: [256, 512]",
+            "ranks: [2, 4] replicas: 2 schedule: 'interleaved' chunks: [2, 3]",
+            "ranks: 2 schedule: ['gpipe', '1f1b'] depth: 400 hold: 'memory' memory_gib: 2",
+            "devices: [2, 4] best_split: true",
+        ]
+        rows = self.study("".join(f"sweeps {{ cluster: 'h100' {s} }}" for s in sweeps))
+
+        def column(name: str, first: int, end: int) -> list[str]:
+            return [row[name] for row in rows[first:end]]
+
+        self.assertEqual({row["source"] for row in rows}, {"simulated"})
+        self.assertEqual(column("schedule", 0, 2), ["1f1b", "mine.txtpb"])
+        self.assertEqual(column("microbatch_tokens", 0, 4), ["256", "256", "512", "512"])
+        self.assertEqual(column("chunks", 4, 8), ["2", "3", "2", "3"])
+        self.assertEqual(column("devices", 4, 8), ["4", "4", "8", "8"])
+        self.assertEqual(column("recompute", 8, 10), ["true", "false"])
+        self.assertEqual(column("devices", 10, 12), ["2", "4"])
+        self.assertNotEqual(rows[11]["replicas"], "1")
+        for row in rows:
+            parts = sum(
+                float(row[key]) for key in ("fill_and_drain", "imbalance", "links", "jitter")
+            )
+            self.assertAlmostEqual(parts, float(row["bubble"]), places=4)
+            self.assertTrue(row["limit"])
+        plots = [(self.folder / f"out/sweep{n}.svg").read_text() for n in (1, 2, 3)]
+        self.assertIn(">devices<", plots[1])
+        colours = [re.search(r'stroke="(#\w+)"/>\n<text[^>]*>1f1b<', plots[n]) for n in (0, 2)]
+        self.assertEqual(colours[0][1], colours[1][1])
+        self.assertEqual((self.folder / "out/report.html").read_text().count(", fastest"), 6)
+
     def test_resumes_from_its_parts_and_keeps_names_as_text(self) -> None:
         name = '=cmd|"<script>x</script>",&'
         text = f"name: '{name}' sweeps {{ name: '{name}' cluster: 'cluster' depth: [4, 8] }}"
@@ -181,3 +306,4 @@ class Study(CommandTest):
         rows = self.study(text, ranks=2)
         self.assertEqual([row["source"] for row in rows], ["simulated", "measured", "simulated"])
         self.assertGreater(float(rows[1]["tokens_per_second"]), 0)
+        self.assertEqual(rows[1]["least_step_seconds"], rows[1]["step_seconds"])

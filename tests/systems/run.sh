@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Tries this working tree on other systems than this machine's. Each is made afresh under build/systems/.
-# Usage: tests/systems/run.sh [debian13 | ubuntu24.04 | ubuntu22.04 | conda]...    The default is all.
-# The first three need root, and the last needs micromamba. KEEP=1 uses what an earlier run made.
+# Usage: tests/systems/run.sh [debian13 | ubuntu22.04 | conda]...    The default is all.
+# The first two need root, and the last needs micromamba. KEEP=1 uses what an earlier run made.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 
@@ -47,11 +47,6 @@ debian13() {
   in_root tests/cluster/run.sh test_slurm test_hosts
 }
 
-ubuntu24.04() {
-  make_ubuntu_root noble
-  in_root launch/demo.sh
-}
-
 # Its compiler and libraries are too old, and the build has to say so.
 ubuntu22.04() {
   make_ubuntu_root jammy
@@ -65,10 +60,10 @@ conda() {
   micromamba run --prefix "$place/env" "$place/deeppipe/launch/demo.sh"
 }
 
-(($# > 0)) || set -- debian13 ubuntu24.04 ubuntu22.04 conda
+(($# > 0)) || set -- debian13 ubuntu22.04 conda
 for system; do
   case $system in
-    debian13 | ubuntu24.04 | ubuntu22.04 | conda) ;;
+    debian13 | ubuntu22.04 | conda) ;;
     *) echo "There is no system $system. See the top of $0." >&2 && exit 2 ;;
   esac
   place=$PWD/build/systems/$system

@@ -22,6 +22,12 @@ SHAPES = [
     (12, 3, 256, 1024, 4, 32000, 4, 512),
 ]
 UNEVEN = SHAPES[3]
+# Shapes with further keys. The first has a head that `auto` splits.
+KEYED = [
+    ((2, 2, 128, 512, 4, 128000, 8, 256), []),
+    ((50, 50, 128, 512, 4, 8000, 8, 256), ["pipeline.data_parallel=2"]),
+    ((12, 12, 128, 512, 4, 8000, 4, 1024), ["train.sequence_tokens=1000"]),
+]
 KEYS = [f"model.{key}" for key in ("encoder_layers", "decoder_layers", "hidden", "ffn", "heads")]
 KEYS += ["model.vocab_size", "train.microbatches", "train.microbatch_tokens"]
 TIMED_SECONDS = 3
@@ -51,20 +57,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--deeppipe", default="build/deeppipe")
     parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--first", type=int, default=0, help="how many models to pass over")
     options = parser.parse_args()
     print("| Model | Pieces | Micro-batches | Step, s | Predicted / measured | The same, memory |")
     print("|---|---|---|---|---|---|")
-    for shape in SHAPES:
+    for shape, more in [*((shape, []) for shape in SHAPES), *KEYED][options.first :]:
         rows = []
         for _ in range(options.runs):
-            command = [options.deeppipe, "plan", "--ranks=2", "--json", *keys(shape)]
+            command = [options.deeppipe, "plan", "--ranks=2", "--json", *keys(shape), *more]
             plan = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-            lines = train(options.deeppipe, keys(shape), plan["step_seconds"])
+            lines = train(options.deeppipe, keys(shape) + more, plan["step_seconds"])
             step = median(lines, "step_seconds")
             memory = max(plan["peak_bytes"]) / lines[-1]["memory_bytes"]
             rows.append({"step": step, "time": plan["step_seconds"] / step, "memory": memory})
         figures = " | ".join(f"{median(rows, key):.3f}" for key in rows[0])
-        print("| {}+{} at {}/{}/{} | {:,} | {} of {} |".format(*shape), figures, "|", flush=True)
+        model = " ".join(["{}+{} at {}/{}/{}".format(*shape), *more])
+        print(f"| {model} |", "{:,} | {} of {} |".format(*shape[5:]), figures, "|", flush=True)
     bubbles: dict[str, list[dict[str, Any]]] = {"auto": [], "1f1b": []}
     for _ in range(options.runs):
         for schedule, steps in bubbles.items():

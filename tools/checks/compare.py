@@ -11,6 +11,7 @@ import json
 import math
 import random
 import re
+import string
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,7 @@ from toy_corpus import toy_pairs, write_pairs
 RANKS = 3
 STEPS = 10
 PAIRS = 24
+SLICE_PIECES = 8192
 # Relative to the tensor's norm; in nats a token; and in nats a sentence.
 TOLERANCES = {"gradient": 1e-3, "loss": 1e-3, "score": 1e-4}
 # A key bias has no true gradient, so its own is held against this share of the whole norm.
@@ -69,6 +71,11 @@ class Case:
     model: Model
     optimizer: Optimizer
     label_smoothing: float = 0.1
+    slices: int = 1  # Of the head. With several, the last stages share them.
+
+    def layout(self) -> list[str]:
+        keys = ["pipeline.schedule=interleaved", "pipeline.chunks=2", "runtime.threads=1"]
+        return keys if self.slices == 1 else [*keys, "pipeline.partition=0,2,2,0,0,0"]
 
     def overrides(self) -> list[str]:
         keys = [
@@ -87,10 +94,10 @@ CASES = {
     "pre_ln": Case(Model(norm="pre_ln"), EVERYTHING),
     # Any deeper, its attention collapses, and fp32 rounding swamps some gradients on both sides.
     "post_ln": Case(Model(encoder_layers=3, decoder_layers=4, norm="post_ln"), EVERYTHING),
+    "split_head": Case(Model(encoder_layers=2, decoder_layers=2), EVERYTHING, slices=3),
     "decoder_only": Case(Model(encoder_layers=0, decoder_layers=13), EVERYTHING),
     "encoder_only": Case(Model(encoder_layers=11, decoder_layers=0), EVERYTHING),
 }
-LAYOUT = ["pipeline.schedule=interleaved", "pipeline.chunks=2", "runtime.threads=1"]
 # All the pairs fit in one step, so both sides see the same batch without sharing an order.
 BATCH = ["train.microbatches=8", "train.microbatch_tokens=96", "train.precision=fp32"]
 
@@ -104,7 +111,19 @@ class Ours:
         self.text = toy_pairs(PAIRS, random.Random(1))
         write_pairs(self.text, folder / "text")
         langs = "de-en" if self.parallel else "en"
-        self.run(1, "prepare", "--train=text", f"--langs={langs}", "--vocab_size=90", "--out=data")
+        vocabulary = self.learn_large_vocabulary() if case.slices > 1 else "--vocab_size=90"
+        self.run(1, "prepare", "--train=text", f"--langs={langs}", vocabulary, "--out=data")
+
+    def learn_large_vocabulary(self) -> str:
+        """Returns the flag that uses it. Most of its pieces are from random words."""
+        draw = random.Random(1)
+        words = ["".join(draw.choices(string.ascii_lowercase, k=5)) for _ in range(20000)]
+        lines = [" ".join(draw.choices(words, k=10)) for _ in range(9000)]
+        lines += [side for pair in self.text for side in pair]
+        (self.folder / "words.en").write_text("\n".join(lines))
+        size = f"--vocab_size={SLICE_PIECES * (self.case.slices - 1) + 100}"
+        self.run(1, "prepare", "--train=words", "--langs=en", size, "--out=words")
+        return "--spm=words/spm.model"
 
     def run(self, ranks: int, *arguments: str) -> str:
         launcher = ["mpirun", "-n", str(ranks)] if ranks > 1 else []
@@ -117,7 +136,7 @@ class Ours:
         return result.stdout
 
     def settings(self, steps: int) -> list[str]:
-        return [*self.case.overrides(), *LAYOUT, *BATCH, f"train.steps={steps}"]
+        return [*self.case.overrides(), *self.case.layout(), *BATCH, f"train.steps={steps}"]
 
     def train(self, steps: int, *flags: str) -> None:
         self.run(RANKS, "train", "--data=data", "--out=run", *flags, *self.settings(steps))
@@ -145,7 +164,9 @@ class Ours:
 
     def scores(self) -> list[float]:
         source = ["--src=text.de"] if self.parallel else []
-        output = self.run(RANKS, "score", "--model=run", *source, "--tgt=text.en", *LAYOUT)
+        output = self.run(
+            RANKS, "score", "--model=run", *source, "--tgt=text.en", *self.case.layout()
+        )
         return [float(line.split("\t")[0]) for line in output.splitlines()]
 
 
