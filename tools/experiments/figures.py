@@ -47,8 +47,10 @@ def legend_below(axes: Axes) -> None:
     lines = [line for line in axes.get_lines() if line.get_gid()]
     labels = [plain(str(line.get_gid())) for line in lines]
     columns = 3 if max(map(len, labels), default=0) < 14 else 1
+    slanted = any(label.get_rotation() for label in axes.get_xticklabels())
+    anchor = (0.5, -0.4 if slanted else -0.24)
     axes.legend(
-        lines, labels, ncols=columns, frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.24)
+        lines, labels, ncols=columns, frameon=False, loc="upper center", bbox_to_anchor=anchor
     )
 
 
@@ -81,7 +83,7 @@ def against(axes: Axes, runs: list[Run], measure: Measure, depth: bool) -> None:
     axes.set(ylabel=measure.name, xlabel="layers a stack" if depth else "learning rate")
     if ticks[0] > 0:
         axes.set_xscale("log")
-    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks], rotation=0 if len(ticks) < 7 else 45)
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks], rotation=0 if len(ticks) < 6 else 45)
     axes.xaxis.set_minor_locator(NullLocator())
 
 
