@@ -212,7 +212,7 @@ std::string ForecastText(const ForecastRequest& request, const Forecast& forecas
                                time.step_seconds() / faster->step_seconds,
                                faster->KeysBeside(request.workload.config)));
   } else {
-    line("faster", "no other number of replicas or size of micro-batch was found to be");
+    line("faster", "none found, among other numbers of replicas and sizes of micro-batch");
   }
   line("submit", advice.sbatch);
   text += "\n";
