@@ -143,6 +143,18 @@ std::vector<double> UnitSeconds(const Chain& chain, bool recompute) {
   return seconds;
 }
 
+std::vector<double> Tapered(std::vector<double> costs) {
+  // Over this last share of the chain, the surcharge rises evenly from 0 to the same share.
+  constexpr double kShare = 0.3;
+  const double total = std::reduce(costs.begin(), costs.end());
+  double done = 0;
+  for (double& cost : costs) {
+    done += cost;
+    if (total > 0) cost *= 1 + std::max(0.0, done / total - (1 - kShare));
+  }
+  return costs;
+}
+
 std::vector<int> Partition(std::span<const double> costs, std::span<const int> stage_ranks) {
   CHECK(!stage_ranks.empty() && stage_ranks.size() <= costs.size());
   std::vector<double> sums(costs.size() + 1, 0);

@@ -16,16 +16,6 @@ double MakespanOverFreeLinks(const Chain& chain, const proto::Plan& plan) {
   return TimeOrder(pipeline, OrderOf(plan)).makespan;
 }
 
-double FloorSeconds(const Pipeline& pipeline) {
-  double seconds = 0;
-  for (const StageCost& stage : pipeline.stages) {
-    const double back =
-        pipeline.recompute ? stage.backward : std::min(stage.backward, stage.input_gradient);
-    seconds += stage.forward + back + 2 * stage.link;
-  }
-  return seconds;
-}
-
 // Of the time between the pipeline's end and the step's, the part that a free exchange would save.
 double ReplicaSeconds(const Chain& chain, Machines machines, const proto::Plan& plan,
                       const StepTiming& step) {
@@ -44,7 +34,7 @@ Breakdown BreakDown(const Chain& chain, const Machines& machines, const proto::P
   Breakdown breakdown{.pipeline_seconds = whole,
                       .optimizer_seconds = OptimizerSeconds(chain, pipeline),
                       .replica_seconds = ReplicaSeconds(chain, machines, plan, step),
-                      .floor_seconds = FloorSeconds(pipeline)};
+                      .floor_seconds = PathSeconds(pipeline, !pipeline.recompute)};
   breakdown.tied_seconds = std::max(0.0, step.end - breakdown.step_seconds());
   std::vector<double> busy(plan.ranks_size());
   for (int rank = 0; rank < plan.ranks_size(); ++rank) {

@@ -51,6 +51,15 @@ OrderTiming TimeOrder(const Pipeline& pipeline, const Order& order) {
   return timing;
 }
 
+double PathSeconds(const Pipeline& pipeline, bool split) {
+  double seconds = 0;
+  for (const StageCost& stage : pipeline.stages) {
+    const double back = split ? std::min(stage.input_gradient, stage.backward) : stage.backward;
+    seconds += stage.forward + back + 2 * stage.link;
+  }
+  return seconds;
+}
+
 // A rank cannot begin before a micro-batch reaches its first stage. After its last backward, a
 // gradient has still to return to stage 0, while the rank has at most its W to do.
 double LowerBound(const Pipeline& pipeline, bool split) {

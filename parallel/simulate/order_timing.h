@@ -34,4 +34,7 @@ double LowerBound(const Pipeline& pipeline, bool split);
 // The most chunks on any rank that are forwarded and whose W has not ended.
 int PeakChunks(const Order& order);
 
+// One micro-batch's way through every stage and link, and back.
+double PathSeconds(const Pipeline& pipeline, bool split);
+
 }  // namespace deeppipe

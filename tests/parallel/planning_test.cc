@@ -223,6 +223,13 @@ TEST(Partition, OwnsEveryUnitOnceForAnyCounts) {
   }
 }
 
+TEST(Partition, OfTaperedCostsGivesTheLastStagesLess) {
+  const std::vector<int> stages =
+      Partition(Tapered(std::vector(1000, 1.0)), Place(Placement::kLooped, 10, 1));
+  EXPECT_NEAR(stages.front(), stages[5], 1);
+  EXPECT_NEAR(stages.back(), stages.front() / 1.26, 2);
+}
+
 TEST(Partition, GivesAHeavyHeadAStageOfItsOwn) {
   EXPECT_EQ(Partition(std::vector{1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 3.0}, std::vector{0, 1, 2}),
             (std::vector{3, 3, 1}));

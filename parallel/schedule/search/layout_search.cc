@@ -9,6 +9,7 @@
 
 #include "parallel/plan/lowering.h"
 #include "parallel/schedule/memory.h"
+#include "parallel/schedule/partition.h"
 #include "parallel/schedule/schedules.h"
 #include "parallel/schedule/search/caps.h"
 #include "parallel/schedule/search/order_search.h"
@@ -81,6 +82,8 @@ class LayoutSearch {
     });
     named_seconds_ = best_seconds_;
     TryLayouts();
+    Weigh();
+    TryTapers();
     Weigh();
     VaryFinalists();
     Weigh();
@@ -225,10 +228,7 @@ class LayoutSearch {
         ChooseCaps(pipeline, SpareBytes(chain_, machines_, choice.layout), 1, split);
     const double chunks = 1.0 * pipeline.stage_count() / pipeline.ranks;
     const double held = std::ranges::min(caps, {}, &Caps::activations).activations / chunks;
-    double path = 0;
-    for (const StageCost& stage : pipeline.stages) {
-      path += stage.forward + (split ? stage.input_gradient : stage.backward) + 2 * stage.link;
-    }
+    const double path = PathSeconds(pipeline, split);
     // With several chunks, a rank holds a micro-batch for about half of its path.
     const double by_memory = microbatches_ * path / held * (chunks + 1) / (2 * chunks);
     // A message needs both its ranks free, so their queues are full at about half their rate.
@@ -306,6 +306,29 @@ class LayoutSearch {
       work_left_ -= 3 * next->search->work_per_trial();
     }
     std::erase_if(pool_, [](const Candidate& one) { return one.extra_seconds == kForever; });
+  }
+
+  // When one micro-batch's path is much of the step, the forward passes are a wave that has passed
+  // most stages before the backward ones come. Only the last stages have both at once, so they set
+  // the pace, and it pays to give them less.
+  void TryTapers() {
+    constexpr double kLongPath = 0.4;
+    if (pool_.empty() || !constraints_.units.empty()) return;
+    const OrderSearch& best = *pool_.front().search;
+    if (PathSeconds(best.pipeline(), true) < kLongPath * best.makespan()) return;
+    std::vector<Choice> choices = {pool_.front().choice};
+    if (!constraints_.chunks && best.pipeline().stage_count() > machines_.ranks) {
+      choices.push_back(choices.front());
+      choices.back().layout.stage_ranks = Place(Placement::kLooped, machines_.ranks, 1);
+    }
+    // This work is beside the usual amount.
+    const int64_t work_left = work_left_;
+    for (Choice& choice : choices) {
+      Layout& layout = choice.layout;
+      layout.units = Partition(Tapered(UnitSeconds(chain_, layout.recompute)), layout.stage_ranks);
+      if (MightFit(PipelineOf(layout), SpareBytes(chain_, machines_, layout))) Add(choice, 2);
+    }
+    work_left_ = work_left;
   }
 
   // Tries other amounts in flight, and splitting only the last backwards, where a split shortens
