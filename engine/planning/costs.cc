@@ -24,7 +24,6 @@ constexpr std::string_view kTypicalGpu = R"(
 
 // A sample that does not say is taken to be of sentences, as like the job's as those can be.
 proto::Sequences SequencesOf(const proto::Sample& sample, const CostedJob& job) {
-  constexpr double kLongSentence = 32;
   if (sample.has_sequences()) return sample.sequences();
   proto::Sequences sequences = job.sequences;
   sequences.set_source_length(std::min(sequences.source_length(), kLongSentence));

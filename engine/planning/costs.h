@@ -9,6 +9,9 @@
 
 namespace deeppipe {
 
+// Sequences of up to this mean length count as sentences.
+inline constexpr double kLongSentence = 32;
+
 // With typical rates and links, no samples and no limit on memory.
 proto::Cluster TypicalCluster(bool on_gpu);
 

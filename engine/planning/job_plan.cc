@@ -6,6 +6,7 @@
 #include "engine/planning/costs.h"
 #include "parallel/planner.h"
 #include "parallel/schedule/constraints.h"
+#include "parallel/schedule/memory.h"
 #include "runtime/error.h"
 
 namespace deeppipe {
@@ -72,9 +73,25 @@ JobPlan DescribeJob(const Job& job, const proto::Cluster& cluster) {
 
 JobPlan PlanJob(const Job& job, const proto::Cluster& cluster) {
   JobPlan planned = DescribeJob(job, cluster);
-  planned.plan = (job.purpose == Purpose::kTraining ? PlanTraining : PlanInference)(
-      planned.chain, planned.machines, job.config.pipeline(), job.microbatches());
+  const auto plan = [&] {
+    planned.plan = (job.purpose == Purpose::kTraining ? PlanTraining : PlanInference)(
+        planned.chain, planned.machines, job.config.pipeline(), job.microbatches());
+  };
+  try {
+    plan();
+  } catch (const OutOfMemory&) {
+    if (planned.chain.units.back().graph_bytes == 0) throw;
+    LeaveOutGraphs(planned);
+    plan();
+  }
   return planned;
+}
+
+void LeaveOutGraphs(JobPlan& planned) {
+  planned.graphs_fit = false;
+  for (std::vector<Unit>* units : {&planned.chain.units, &planned.chain.tail_in_last_stage}) {
+    for (Unit& unit : *units) unit.graph_bytes = 0;
+  }
 }
 
 }  // namespace deeppipe

@@ -47,6 +47,7 @@ struct JobPlan {
   Chain chain;
   Machines machines;
   proto::Plan plan;  // Of a training step, or of a forward pass if the purpose is inference.
+  bool graphs_fit = true;
 };
 
 // Gives the chain and the machines their costs on the cluster, and leaves the plan empty.
@@ -54,5 +55,8 @@ JobPlan DescribeJob(const Job& job, const proto::Cluster& cluster);
 
 // Also chooses the plan. Throws OutOfMemory if nothing fits, and UserError for other bad input.
 JobPlan PlanJob(const Job& job, const proto::Cluster& cluster);
+
+// A stage runs without CUDA graphs if they find no room, so they never make a job too large.
+void LeaveOutGraphs(JobPlan& planned);
 
 }  // namespace deeppipe

@@ -89,39 +89,41 @@ Unit DescribeLayerOrEmbedding(const ModelSpec& spec, const proto::Costs& costs,
   return unit;
 }
 
-// Adds a slice as it is in an earlier stage, and as it is in the last. The head's costs are those
-// of the last stage, which does everything in B.
-void AddSlice(const ModelSpec& spec, const proto::Costs& costs, const ChainOptions& options,
-              int logit_rows, int slice, Chain& chain) {
+// A slice as it is in any stage but the last, where it has an F of its own and keeps its
+// exponentials. The head's costs are those of the last stage, which does everything in B.
+Unit DescribeSlice(const ModelSpec& spec, const proto::Costs& costs, const ChainOptions& options,
+                   int logit_rows, int slice) {
   constexpr double kForwardShare = 0.4;  // One product of three, and the exponentials.
-  Unit last = SizesOf(spec, costs, options, spec.slice_units().first + slice);
+  Unit unit = SizesOf(spec, costs, options, spec.slice_units().first + slice);
   const int tokens = spec.Slice(slice).count;
-  if (spec.share_embeddings) last.tied_bytes = int64_t{tokens} * spec.hidden * kFloatBytes;
-  last.graph_bytes = 3 * CeilDiv(spec.capacity, logit_rows) * options.graph_bytes_per_kernel;
-  // A stage keeps the head's input once, however many slices it has.
+  if (spec.share_embeddings) unit.tied_bytes = int64_t{tokens} * spec.hidden * kFloatBytes;
+  unit.graph_bytes = 3 * CeilDiv(spec.capacity, logit_rows) * options.graph_bytes_per_kernel;
+  // With recomputation a slice keeps only the head's input. A stage keeps that once, however many
+  // slices it has.
   if (slice > 0) {
-    last.entry_bytes = std::exchange(last.recompute_activation_bytes, 0);
-    last.activation_bytes -= last.entry_bytes;
+    unit.entry_bytes = unit.recompute_activation_bytes;
+    unit.activation_bytes -= unit.entry_bytes;
+    unit.recompute_activation_bytes = 0;
   }
-  Unit whole;
-  AddTimes(costs.head(), whole);
-  const double share = 1.0 * tokens / spec.vocabulary;
-  last.forward_seconds = slice == 0 ? whole.forward_seconds : 0;
-  last.input_gradient_seconds =
-      share * (whole.input_gradient_seconds + whole.weight_gradient_seconds);
+  Unit head;
+  AddTimes(costs.head(), head);
+  const double seconds =
+      (head.input_gradient_seconds + head.weight_gradient_seconds) * tokens / spec.vocabulary;
+  unit.recompute_seconds = kForwardShare * seconds;
+  unit.forward_seconds = (slice == 0 ? head.forward_seconds : 0) + unit.recompute_seconds;
+  unit.input_gradient_seconds = seconds - unit.recompute_seconds;
+  return unit;
+}
 
-  Unit earlier = last;
-  earlier.recompute_seconds = kForwardShare * last.input_gradient_seconds;
-  earlier.forward_seconds += earlier.recompute_seconds;
-  earlier.input_gradient_seconds -= earlier.recompute_seconds;
-  const bool is_last = slice + 1 == spec.slices();
-  last.activation_bytes = last.recompute_activation_bytes;
-  if (!is_last) {
-    last.overhead_bytes +=
-        ScratchBytes(spec, {true, logit_rows, 2}) - ScratchBytes(spec, {true, logit_rows, 1});
-  }
-  chain.units.push_back(is_last && options.training ? last : earlier);
-  chain.tail_in_last_stage.push_back(options.training ? last : earlier);
+// In training, the last stage does a slice's forward work in B, and has scratch for its
+// exponentials in place of a slot.
+Unit InLastStage(Unit slice, int64_t scratch_bytes) {
+  const double moved = std::exchange(slice.recompute_seconds, 0);
+  slice.forward_seconds = std::max(0.0, slice.forward_seconds - moved);
+  slice.input_gradient_seconds += moved;
+  slice.activation_bytes = slice.recompute_activation_bytes;
+  slice.overhead_bytes += scratch_bytes;
+  return slice;
 }
 
 // Adds what one set of stages needs on a rank, beside its slots.
@@ -169,8 +171,16 @@ Chain ModelChain(const ModelSpec& spec, const proto::Costs& costs, const ChainOp
     chain.units.back().boundary_bytes = FlowBytesInto(spec, index + 1);
   }
   const int logit_rows = NeedsOf(spec, options.on_gpu, 1).logit_rows;
+  const int64_t slice_scratch =
+      ScratchBytes(spec, {true, logit_rows, 2}) - ScratchBytes(spec, {true, logit_rows, 1});
   for (int slice = 0; slice < spec.slices(); ++slice) {
-    AddSlice(spec, costs, options, logit_rows, slice, chain);
+    // The last slice is always in the last stage, and the tail's overhead has scratch for one.
+    const bool is_last = slice + 1 == spec.slices();
+    const Unit earlier = DescribeSlice(spec, costs, options, logit_rows, slice);
+    const Unit last =
+        options.training ? InLastStage(earlier, is_last ? 0 : slice_scratch) : earlier;
+    chain.units.push_back(is_last ? last : earlier);
+    chain.tail_in_last_stage.push_back(last);
   }
   AddOverheads(spec, options, chain);
   if (!options.training) {

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
 #include "engine/input.h"
@@ -17,7 +18,6 @@ struct Candidate {
   proto::Config config;
   ModelSpec spec;
   proto::Sequences sequences;
-  double worth = 1;  // The real tokens of its step, as a multiple of the job's.
   StepOutlook outlook;
 
   Job JobLike(Job job) const {
@@ -47,8 +47,7 @@ std::vector<Candidate> ListCandidates(const SplitSearch& search) {
   const Job& job = search.job;
   const proto::TrainConfig& train = job.config.train();
   std::vector<Candidate> candidates;
-  // A plan file is for one number of ranks and of micro-batches.
-  if (!job.config.pipeline().plan().empty()) return candidates;
+  if (WhyNotSplit(job.config, search.corpus)) return candidates;
   for (const int size : SizesOf(search)) {
     Candidate one = {job.config, job.spec};
     proto::PipelineConfig& pipeline = *one.config.mutable_pipeline();
@@ -57,7 +56,10 @@ std::vector<Candidate> ListCandidates(const SplitSearch& search) {
     one.config.mutable_train()->set_microbatch_tokens(one.spec.capacity = size);
     one.config.mutable_train()->set_microbatches(microbatches);
     one.sequences = MeasurePacking(one.config, search.corpus).sequences;
-    one.worth = one.sequences.target_fill() / job.sequences.target_fill();
+    // Long sequences fill micro-batches of another size unequally, and that would be another step.
+    constexpr double kSameTokens = 0.05;
+    if (std::abs(one.sequences.target_fill() / job.sequences.target_fill() - 1) > kSameTokens)
+      continue;
     for (int replicas = 1; replicas <= std::min(job.resources.world_size, microbatches);
          ++replicas) {
       const bool is_own =
@@ -72,13 +74,22 @@ std::vector<Candidate> ListCandidates(const SplitSearch& search) {
       const Job other = one.JobLike(job);
       const JobPlan described = DescribeJob(other, search.cluster);
       one.outlook = OutlookOf(described.chain, described.machines, pipeline, other.microbatches());
-      if (one.outlook.least_seconds < one.worth * search.to_beat) candidates.push_back(one);
+      if (one.outlook.least_seconds < search.to_beat) candidates.push_back(one);
     }
   }
   return candidates;
 }
 
 }  // namespace
+
+std::optional<std::string_view> WhyNotSplit(const proto::Config& config, const Corpus& corpus) {
+  constexpr double kNearlyAll = 0.9;
+  if (!config.pipeline().plan().empty())
+    return "pipeline.plan fixes the ranks and the micro-batches";
+  const double examples = MeasurePacking(config, corpus).examples * config.train().microbatches();
+  if (examples < kNearlyAll * static_cast<double>(corpus.train->size())) return std::nullopt;
+  return "one step holds the whole corpus";
+}
 
 std::string Split::KeysBeside(const proto::Config& other) const {
   std::vector<std::string> keys;
@@ -96,18 +107,18 @@ std::string Split::KeysBeside(const proto::Config& other) const {
 std::optional<Split> FindFasterSplit(const SplitSearch& search,
                                      FunctionRef<double(const Job&)> step_seconds) {
   std::vector<Candidate> candidates = ListCandidates(search);
-  std::ranges::stable_sort(
-      candidates, {}, [](const Candidate& one) { return one.outlook.likely_seconds / one.worth; });
+  std::ranges::stable_sort(candidates, {},
+                           [](const Candidate& one) { return one.outlook.likely_seconds; });
   std::optional<Split> best;
   double to_beat = search.to_beat;
   int plans = 0;
   for (const Candidate& one : candidates) {
-    if (one.outlook.least_seconds >= one.worth * to_beat) continue;
+    if (one.outlook.least_seconds >= to_beat) continue;
     if (plans++ == search.most_plans) break;
     try {
       const double seconds = step_seconds(one.JobLike(search.job));
-      if (seconds >= one.worth * to_beat) continue;
-      to_beat = seconds / one.worth;
+      if (seconds >= to_beat) continue;
+      to_beat = seconds;
       best = {one.config, seconds};
     } catch (const UserError&) {
       continue;  // It does not fit.

@@ -23,10 +23,13 @@ struct SplitSearch {
   const Job& job;
   const proto::Cluster& cluster;
   const Corpus& corpus;
-  double to_beat = 0;  // Seconds for a step with as many real tokens as the job's.
+  double to_beat = 0;  // Seconds for a step.
   bool sizes = true;   // Whether the micro-batches' size may change.
   int most_plans = 1;  // How many of the most promising splits are planned in full.
 };
+
+// Why the search would not look at this job, if it would not.
+std::optional<std::string_view> WhyNotSplit(const proto::Config& config, const Corpus& corpus);
 
 // `step_seconds` plans a job, or throws UserError.
 std::optional<Split> FindFasterSplit(const SplitSearch& search,

@@ -69,7 +69,7 @@ std::vector<int> UnitsInFile(const proto::Plan& file, const std::string& origin,
   }
   try {
     return UnitsOf({given > 0 ? LayersOf(file) : std::vector<int>(), HeadSlicesOf(file),
-                    "`units`, without the last stage's 1 for the head,", "`head_slices`"},
+                    "`units` (less 1 for the head)", "`head_slices`"},
                    shape);
   } catch (const UserError& error) {
     throw UserError("{}: {}", origin, error.what());

@@ -70,10 +70,10 @@ Forecast Predict(const ForecastRequest& request, const Job& job) {
   const Allotment share = Allot(cluster, job.config.runtime(), request.world_size);
   Forecast forecast = {DescribeJob(job, cluster), job.spec, share,
                        job.config.train().microbatches()};
-  forecast.plan =
-      PlanJob(job,
-              request.steering == Steering::kByCluster ? cluster : TypicalCluster(OnGpu(cluster)))
-          .plan;
+  JobPlan planned = PlanJob(
+      job, request.steering == Steering::kByCluster ? cluster : TypicalCluster(OnGpu(cluster)));
+  forecast.plan = std::move(planned.plan);
+  if (!planned.graphs_fit) LeaveOutGraphs(forecast);
 
   forecast.time = BreakDown(forecast.chain, forecast.machines, forecast.plan);
   // Replicas that are a micro-batch short idle for its time.
@@ -113,7 +113,11 @@ void AddWholeRun(const Workload& workload, Forecast& forecast) {
   if (!train.has_epochs()) {
     forecast.steps = train.steps();
   } else if (!workload.corpus.spm_model.empty()) {
-    const double per_step = workload.packing.examples * train.microbatches();
+    // An assumed length does not change how a corpus is packed.
+    proto::Config as_packed = workload.config;
+    as_packed.mutable_train()->clear_sequence_tokens();
+    const double per_step =
+        MeasurePacking(as_packed, workload.corpus).examples * train.microbatches();
     forecast.steps = static_cast<double>(train.epochs()) *
                      std::ceil(static_cast<double>(workload.corpus.train->size()) / per_step);
   }

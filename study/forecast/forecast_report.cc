@@ -198,6 +198,9 @@ std::string ForecastText(const ForecastRequest& request, const Forecast& forecas
   line("speed", fmt::format("{} MFU, and {} efficiency against one device", Percent(forecast.mfu),
                             Percent(forecast.efficiency)));
   line("limit", DescribeLimit(forecast));
+  if (!forecast.graphs_fit) {
+    line("graphs", "may not all fit beside that, and a stage without them is slower than this");
+  }
   line("run", DescribeRun(request, forecast));
   if (forecast.checkpoints > 0) {
     const auto disk =
@@ -211,6 +214,8 @@ std::string ForecastText(const ForecastRequest& request, const Forecast& forecas
                                FormatSeconds(faster->step_seconds),
                                time.step_seconds() / faster->step_seconds,
                                faster->KeysBeside(request.workload.config)));
+  } else if (const auto why = WhyNotSplit(request.workload.config, request.workload.corpus)) {
+    line("faster", fmt::format("not looked for, since {}", *why));
   } else {
     line("faster", "none found, among other numbers of replicas and sizes of micro-batch");
   }

@@ -25,7 +25,6 @@ namespace pb = google::protobuf;
 
 constexpr std::string_view kWhat = "the units to be timed";
 constexpr int kMaxWorkers = 8;
-constexpr double kLongSentence = 32;
 
 // Of one micro-batch through a model, and of that model in a UnitTimer.
 struct Size {

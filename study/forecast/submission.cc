@@ -4,12 +4,29 @@
 
 #include <algorithm>
 #include <cctype>
+#include <filesystem>
 #include <vector>
 
 #include "engine/planning/costs.h"
+#include "runtime/io/process.h"
 
 namespace deeppipe {
 namespace {
+
+namespace fs = std::filesystem;
+
+// The build's folder lies beside launch/, and an installed program's beside share/.
+fs::path ScriptBeside(const fs::path& program) {
+  const fs::path root = program.parent_path().parent_path();
+  const fs::path built = root / "launch/train_srun.sbatch";
+  return fs::exists(built) ? built : root / "share/deeppipe/slurm/train_srun.sbatch";
+}
+
+// From the current folder, if it lies below that.
+std::string Shortest(const fs::path& path) {
+  const fs::path relative = path.lexically_proximate(fs::current_path());
+  return *relative.begin() == ".." || !relative.has_parent_path() ? path : relative;
+}
 
 std::string Quoted(const std::string& word) {
   const auto is_plain = [](unsigned char letter) {
@@ -28,16 +45,18 @@ std::string SbatchLine(const ForecastRequest& request, const JobArguments& argum
                        const std::optional<Split>& split) {
   const proto::Config& config = request.workload.config;
   const Allotment share = Allot(request.cluster, config.runtime(), request.world_size);
+  const fs::path program = ThisProgram();
   std::vector<std::string> words = {
+      "DEEPPIPE=" + Quoted(Shortest(program)),
       "CONFIG=" + Quoted(arguments.config.empty() ? "/dev/null" : arguments.config)};
-  if (!arguments.data.empty()) words.push_back("DATA=" + Quoted(arguments.data));
+  words.push_back("DATA=" + Quoted(arguments.data.empty() ? "data" : arguments.data));
   words.push_back(fmt::format("sbatch --nodes={} --ntasks={} --ntasks-per-node={}",
                               CeilDiv(request.world_size, share.ranks_per_host), request.world_size,
                               share.ranks_per_host));
   words.push_back(OnGpu(request.cluster)
                       ? fmt::format("--gres=gpu:{}", share.ranks_per_host)
                       : fmt::format("--gres=none --cpus-per-task={}", share.threads));
-  words.emplace_back("train_srun.sbatch");
+  words.push_back(Quoted(Shortest(ScriptBeside(program))));
   if (!arguments.cluster.empty()) words.push_back(Quoted("--cluster=" + arguments.cluster));
   const std::string changes = split ? split->KeysBeside(config) : "";
   for (const std::string& assignment : arguments.overrides) {

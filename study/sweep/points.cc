@@ -109,6 +109,9 @@ void CheckHold(const proto::Sweep& sweep) {
   if (sweep.best_split() && sweep.devices().empty()) {
     throw UserError("`best_split` shares out a number of `devices`; list those");
   }
+  if (sweep.best_split() && sweep.replicas_size() + sweep.microbatch_tokens_size() > 0) {
+    throw UserError("`best_split` chooses `replicas` and `microbatch_tokens`; leave those out");
+  }
 }
 
 // Replaces each point by one for each value. The first list with several numbers is the x axis,

@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 #include <utility>
 
 #include "model/description.h"
+#include "runtime/io/choice.h"
 #include "runtime/io/files.h"
 #include "runtime/io/svg.h"
 #include "study/forecast/forecast_report.h"
@@ -39,28 +41,35 @@ struct Row {
   std::string_view source;            // Of its figures, or why it has none.
   const proto::StepFigures* figures;  // Null if it has none.
 
-  bool fastest = false;  // Of several with its source, at its place on the axis.
+  bool fastest = false;  // Of its rivals, if it has some.
 
   const proto::PointResult& result() const {
     return point.result ? *point.result : proto::PointResult::default_instance();
   }
 };
 
-void MarkFastest(std::vector<Row>& rows) {
-  std::map<std::pair<int, std::string_view>, std::vector<Row*>> rivals;
+// Points are compared only if they train the same model.
+std::pair<int, int> ModelOf(const Point& point) {
+  const proto::ModelConfig& model = point.config.model();
+  return {model.encoder_layers() + model.decoder_layers(), model.hidden()};
+}
+
+// Marks the fastest of each group of rivals. Returns false if no row has a rival.
+bool MarkFastest(std::vector<Row>& rows, bool same_model, bool same_x) {
+  std::map<std::tuple<std::string_view, std::pair<int, int>, int>, std::vector<Row*>> groups;
   for (Row& row : rows) {
-    if (row.figures != nullptr) rivals[{row.point.x, row.source}].push_back(&row);
+    if (row.figures == nullptr) continue;
+    groups[{row.source, same_model ? ModelOf(row.point) : std::pair(0, 0),
+            same_x ? row.point.x : 0}]
+        .push_back(&row);
   }
-  // In a sweep with one series, its points are the rivals.
-  if (std::ranges::all_of(rivals, [](auto& place) { return place.second.size() == 1; })) {
-    for (const auto& [place, one] : std::exchange(rivals, {}))
-      rivals[{0, place.second}].push_back(one[0]);
-  }
-  for (const auto& [place, group] : rivals) {
-    std::ranges::max(group, {}, [](Row* row) {
+  std::erase_if(groups, [](const auto& group) { return group.second.size() == 1; });
+  for (const auto& [key, rivals] : groups) {
+    std::ranges::max(rivals, {}, [](Row* row) {
       return row->figures->tokens_per_second();
     })->fastest = true;
   }
+  return !groups.empty();
 }
 
 std::vector<Row> RowsOf(const SweepPoints& swept) {
@@ -76,7 +85,11 @@ std::vector<Row> RowsOf(const SweepPoints& swept) {
         rows.push_back({point, "measured", &point.result->measured()});
     }
   }
-  MarkFastest(rows);
+  // Models of equal parameters are there to be compared with one another.
+  const bool equal = ChoiceOf<proto::Sweep::Hold>(swept.sweep.hold()) == proto::Sweep::PARAMETERS;
+  if (!MarkFastest(rows, true, true) && !MarkFastest(rows, true, false) && equal) {
+    MarkFastest(rows, false, false);
+  }
   return rows;
 }
 
@@ -125,13 +138,14 @@ std::string HtmlRow(const Row& row) {
   return html + fmt::format("<tr><td colspan=\"12\" class=\"words\">{}\n", note);
 }
 
-// The points at one place on the axis: the last of those where the most series can be drawn.
+// One model at one place on the axis: the last of those where the most series can be drawn.
 std::vector<const Point*> PointsToDraw(const SweepPoints& swept) {
   constexpr size_t kMaxSeries = 8;
-  std::map<int, std::vector<const Point*>> by_x;
+  std::map<std::pair<int, std::pair<int, int>>, std::vector<const Point*>> by_x;
   for (const Point& point : swept.points) {
     if (!point.result || point.result->simulated().tasks().empty()) continue;
-    if (by_x[point.x].size() < kMaxSeries) by_x[point.x].push_back(&point);
+    std::vector<const Point*>& alike = by_x[{point.x, ModelOf(point)}];
+    if (alike.size() < kMaxSeries) alike.push_back(&point);
   }
   std::vector<const Point*> chosen;
   for (const auto& [x, points] : by_x) {

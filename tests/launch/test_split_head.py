@@ -56,7 +56,7 @@ class SplitHeadTest(Case):
     def test_gradients_probes_scores_and_translations_are_one_ranks(self):
         self.train("alone", "--gradients=alone.st", "train.probe_every=3")
         log = self.train("spread", "--gradients=spread.st", "train.probe_every=3", *SPREAD, ranks=4)
-        for held in ("layers embedding", "0-3 + head slices 0", "head slices 2"):
+        for held in ("the embedding", "0-3 + head slices 0", "head slices 2"):
             self.assertIn(held, log.stderr)
         for names in (("alone.st", "spread.st"), ("alone/probes.jsonl", "spread/probes.jsonl")):
             self.assertTrue(len({(self.folder / name).read_bytes() for name in names}) == 1)

@@ -110,6 +110,16 @@ class Plan(CommandTest):
         self.assertAlmostEqual(result["mfu"], 0.286, delta=0.015)
         self.assertAlmostEqual(result["efficiency"], 1, places=2)
 
+    def test_counts_graphs_and_validation_but_graphs_never_refuse_a_job(self) -> None:
+        line = "plan --cluster=h100 --ranks=2 model.decoder_layers=200 pipeline.schedule=1f1b"
+        line += " pipeline.partition=106,100 train.microbatches=2"
+        full, bare = self.json(line), self.json(f"{line} train.save=false")
+        # On rank 1, 100 layers of 15 kernels a pass have an F, a BW and validation's F.
+        self.assertAlmostEqual(full["memory_parts"][1]["graphs"] / (4 * 1500 * 65536), 1, places=2)
+        extra = full["memory_parts"][1]["messages"] - bare["memory_parts"][1]["messages"]
+        self.assertEqual(extra, 3 * 2 * 256 * 64 * 4)
+        self.assertIn("may not all fit", self.command(f"{line} runtime.memory_gib=0.4"))
+
     def test_goes_by_the_length_of_the_sequences(self) -> None:
         line = f"plan --cluster=h100 --ranks=1 {PAPER} model.encoder_layers=0"
         line += " model.decoder_layers=12 model.vocab_size=8000"
@@ -147,12 +157,26 @@ class Plan(CommandTest):
         self.assertLess(suggestion["step_seconds"], result["step_seconds"] / 1.5)
         words = shlex.split(suggestion["sbatch"])
         self.assertIn("--nodes=2", words)
-        pasted = words[words.index("train_srun.sbatch") + 1 :]
+        pasted = words[words.index("--gres=gpu:8") + 2 :]
+        self.assertTrue((self.folder / words[words.index("--gres=gpu:8") + 1]).is_file())
         again = json.loads(self.deeppipe("plan", "--ranks=16", "--json", *pasted).stdout)
         self.assertEqual(again["step_seconds"], suggestion["step_seconds"])
         self.assertAlmostEqual(result["run"]["device_hours"], 16 * result["step_seconds"] / 3.6)
         self.assertEqual(result["checkpoint_bytes"], 12 * result["parameters"])
         self.assertLess(result["floor_seconds"], result["step_seconds"])
+
+    def test_suggests_no_other_step_than_the_users(self) -> None:
+        # One sequence fills half of this micro-batch, and three would fill most of a double one.
+        line = (
+            f"plan --cluster=h100 --ranks=1 {PAPER} model.encoder_layers=2 model.decoder_layers=2"
+        )
+        self.assertEqual(self.json(f"{line} train.sequence_tokens=2100")["suggestion"]["keys"], "")
+        (self.folder / "text.en").write_text("a dog\ntwo small cats\na house\n")
+        self.command("prepare --train=text --langs=en --vocab_size=30 --out=data")
+        line = "plan --cluster=h100 --ranks=2 --data=data model.encoder_layers=0 train.epochs=7"
+        self.assertIn("one step holds the whole corpus", self.command(line))
+        keys = "train.sequence_tokens=200 train.microbatches=1"
+        self.assertEqual(self.json(f"{line} {keys}")["run"]["steps"], 7)
 
     def test_leads_with_the_answer_and_folds_equal_ranks(self) -> None:
         config = HERE.parents[1] / "examples/paper/wmt17.txtpb"
@@ -257,10 +281,11 @@ class Study(CommandTest):
         sweeps = [
             "ranks: 2 schedule: ['1f1b', 'mine.txtpb'] microbatch_tokens: [256, 512]",
             "ranks: [2, 4] replicas: 2 schedule: 'interleaved' chunks: [2, 3]",
-            "ranks: 2 schedule: ['gpipe', '1f1b'] depth: 400 hold: 'memory' memory_gib: 2",
+            "ranks: 2 schedule: ['gpipe', '1f1b'] depth: 400 hold: 'memory' memory_gib: 0.9",
             "devices: [2, 4] best_split: true",
         ]
-        rows = self.study("".join(f"sweeps {{ cluster: 'h100' {s} }}" for s in sweeps))
+        base = "base { runtime { cuda_graphs: false } }"
+        rows = self.study(base + "".join(f"sweeps {{ cluster: 'h100' {s} }}" for s in sweeps))
 
         def column(name: str, first: int, end: int) -> list[str]:
             return [row[name] for row in rows[first:end]]

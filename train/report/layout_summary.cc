@@ -21,9 +21,9 @@ std::string FromTo(Range range) {
 std::string DescribeStage(const ModelSpec& spec, Range units) {
   const Range layers = spec.layer_units().PartIn(units);
   const Range slices = spec.slice_units().PartIn(units);
-  if (slices.count == 0) return layers.count == 0 ? "embedding" : FromTo(layers);
+  if (slices.count == 0) return layers.count == 0 ? "the embedding" : "layers " + FromTo(layers);
   const std::string head = slices.count == spec.slices() ? "head" : "head slices " + FromTo(slices);
-  return layers.count == 0 ? head : FromTo(layers) + " + " + head;
+  return layers.count == 0 ? head : "layers " + FromTo(layers) + " + " + head;
 }
 
 void PrintModel(const World& world, const ModelSpec& spec, const std::string& norm) {
@@ -64,8 +64,8 @@ void PrintLayout(Engine& engine, const proto::Config& config) {
       if (plan.stages(stage).rank() != position % place.ranks) continue;
       stages.push_back(DescribeStage(engine.spec(), units[stage]));
     }
-    Say(world, "rank {:<4} {}, {}: {:.0f} parameters, {} of memory, layers {}", rank,
-        world.host(rank), engine.device().descriptions[rank], counts[rank],
+    Say(world, "rank {:<4} {}, {}: {:.0f} parameters, {} of memory, {}", rank, world.host(rank),
+        engine.device().descriptions[rank], counts[rank],
         FormatBytes(memory[position % place.ranks].total()), fmt::join(stages, ", "));
   }
 }

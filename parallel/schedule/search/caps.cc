@@ -40,6 +40,7 @@ bool MightFit(const Pipeline& pipeline, const Order& order, std::span<const int6
 
 std::vector<Caps> ChooseCaps(const Pipeline& pipeline, std::span<const int64_t> spare,
                              double in_flight, bool split) {
+  const int64_t passes = pipeline.recompute ? 4 : 3;  // F, B and W, and F once more.
   // Any slot may come to hold its rank's largest stage.
   std::vector<StageCost> largest(pipeline.ranks, {.activation_bytes = 1, .gradient_bytes = 1});
   std::vector<int64_t> every_stage(pipeline.ranks);  // For one micro-batch, with its graphs.
@@ -49,7 +50,7 @@ std::vector<Caps> ChooseCaps(const Pipeline& pipeline, std::span<const int64_t> 
     own.activation_bytes = std::max(own.activation_bytes, stage.activation_bytes);
     own.gradient_bytes = std::max(own.gradient_bytes, stage.gradient_bytes);
     own.graph_bytes = std::max(own.graph_bytes, stage.graph_bytes);
-    every_stage[stage.rank] += stage.activation_bytes + (pipeline.recompute ? 4 : 3) * stage.graph_bytes;
+    every_stage[stage.rank] += stage.activation_bytes + passes * stage.graph_bytes;
     message = std::max(message, stage.boundary_bytes);
   }
   const int64_t chunks = pipeline.stage_count() / pipeline.ranks;
@@ -59,7 +60,7 @@ std::vector<Caps> ChooseCaps(const Pipeline& pipeline, std::span<const int64_t> 
     // A micro-batch can wait in a message slot on its way out or back. About half of those in
     // flight may be doing so.
     // Each slot also has the graphs of its passes, for about two stages if the rank has several.
-    const int64_t graphs = (pipeline.recompute ? 4 : 3) * std::min<int64_t>(chunks, 2);
+    const int64_t graphs = passes * std::min<int64_t>(chunks, 2);
     const int64_t slot =
         largest[rank].activation_bytes + message / 2 + graphs * largest[rank].graph_bytes;
     int64_t room = spare[rank] - (kSendSlots + 2) * message;
@@ -67,7 +68,8 @@ std::vector<Caps> ChooseCaps(const Pipeline& pipeline, std::span<const int64_t> 
     const int64_t left = room - pipeline.microbatches * (every_stage[rank] + message / 2);
     const int64_t whole_step = chunks * pipeline.microbatches;
     if (wanted >= whole_step && left >= (split ? largest[rank].gradient_bytes : 0)) {
-      const int64_t gradients = std::clamp<int64_t>(left / largest[rank].gradient_bytes, 1, 2 * pipeline.ranks);
+      const int64_t gradients =
+          std::clamp<int64_t>(left / largest[rank].gradient_bytes, 1, 2 * pipeline.ranks);
       caps.push_back({static_cast<int>(whole_step), static_cast<int>(gradients)});
       continue;
     }
