@@ -281,7 +281,7 @@ class Study(CommandTest):
         sweeps = [
             "ranks: 2 schedule: ['1f1b', 'mine.txtpb'] microbatch_tokens: [256, 512]",
             "ranks: [2, 4] replicas: 2 schedule: 'interleaved' chunks: [2, 3]",
-            "ranks: 2 schedule: ['gpipe', '1f1b'] depth: 400 hold: 'memory' memory_gib: 0.9",
+            "ranks: 2 schedule: ['gpipe', '1f1b'] depth: 400 hold: 'memory' memory_gib: 0.6",
             "devices: [2, 4] best_split: true",
         ]
         base = "base { runtime { cuda_graphs: false } }"
