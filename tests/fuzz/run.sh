@@ -27,7 +27,7 @@ mkdir -p build/fuzz
 } >build/fuzz/build.ninja
 ninja -C build/fuzz -j "${DEEPPIPE_JOBS:-$(nproc)}"
 objects=("${sources[@]/#/build/fuzz/}")
-read -ra libraries <<<"$(pkg-config --libs protobuf libglog fmt libutf8proc zlib)"
+read -ra libraries <<<"$(pkg-config --libs protobuf libglog fmt libutf8proc zlib sentencepiece)"
 clang++ "${sanitizers[@]}" -fsanitize=fuzzer -o build/fuzz/fuzzer "${objects[@]/%/.o}" \
   build/{engine,store,data,model,parallel,runtime,proto}/libdeeppipe_*.a "${libraries[@]}"
 
