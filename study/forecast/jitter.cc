@@ -1,6 +1,7 @@
 #include "study/forecast/jitter.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace deeppipe {
 namespace {
@@ -25,7 +26,8 @@ Chain AtUnequalSpeeds(Chain chain, const proto::Plan& plan, double change) {
 }  // namespace
 
 // Takes the mean of two steps, in which first one half of the ranks is slow and then the other.
-// Replicas wait for the slowest of them.
+// Replicas wait for the slowest of them, but only once a step. The profiler compares single
+// micro-batches, whose differences partly cancel in a sum.
 void AddJitter(double jitter, Forecast& forecast) {
   Breakdown& time = forecast.time;
   if (jitter <= 0 || time.pipeline_seconds <= 0) return;
@@ -38,7 +40,7 @@ void AddJitter(double jitter, Forecast& forecast) {
     optimizer += uneven.optimizer_seconds / 2;
   }
   if (forecast.machines.replicas > 1) {
-    pipeline = (1 + jitter) * time.pipeline_seconds;
+    pipeline *= 1 + jitter / std::sqrt(forecast.plan.microbatches());
     optimizer = (1 + jitter) * time.optimizer_seconds;
   }
   const double steady = std::min(1.0, time.pipeline_seconds / pipeline);
