@@ -1,25 +1,27 @@
-"""Times torchscale on a GPU for `deeppipe verdict`, in bf16, at the batch size that suits it best.
+"""Times one peer on a GPU for `deeppipe verdict`, in bf16, at the batch size that suits it best.
 
 Its sentences have the lengths of `--data=synthetic`. Status 77 says that it cannot run here.
 """
 
 import argparse
+import importlib.util
+import itertools
 import random
 import sys
-import time
 
 CANNOT_RUN = 77
 try:
     import peer
-    import timed_peer
+    import peer_training
     import torch
-    import torchscale  # noqa: F401
 except ImportError as error:
     print(error, file=sys.stderr)
     sys.exit(CANNOT_RUN)
 
-TIMED_STEPS = 3
-BATCH_TOKENS = (2048, 4096, 6144, 8192, 12288, 16384)
+TIMED_STEPS = 2
+DISTINCT_BATCHES = 4
+# The likeliest to be best come first, since the verdict may stop the script at any time.
+BATCH_TOKENS = (8192, 16384, 4096)
 
 
 def synthetic_pairs(count: int, vocab_size: int) -> list[peer.Pair]:
@@ -33,60 +35,52 @@ def synthetic_pairs(count: int, vocab_size: int) -> list[peer.Pair]:
     return pairs
 
 
-def tokens_per_second(
-    model: peer.Peer, optimizer: torch.optim.Optimizer, batches: list[peer.Batch], device: str
-) -> float:
-    start = time.perf_counter()
-    for batch in batches:
-        with torch.autocast(device, torch.bfloat16):
-            loss = model.loss(batch, timed_peer.LABEL_SMOOTHING)
-        torch.autograd.backward(loss)
-        optimizer.step()
-        optimizer.zero_grad()
-    loss.item()  # Waits for the device.
-    return sum(batch.target_tokens for batch in batches) / (time.perf_counter() - start)
+def tokens_per_second(trainer: peer_training.Trainer, tokens: int, step_tokens: int) -> float:
+    # Enough for batches of one length, which have the least padding.
+    pairs = synthetic_pairs(2 * tokens, trainer.shape.vocab_size)
+    passes = trainer.passes(pairs, tokens, DISTINCT_BATCHES)
+    trainer.tokens_per_second([passes])
+    step = list(itertools.islice(itertools.cycle(passes), max(step_tokens // tokens, 1)))
+    rate = trainer.tokens_per_second([step] * TIMED_STEPS)
+    if trainer.name != peer_training.TORCHSCALE:
+        return rate
+    # A default device sends every call through Python. Without one, torchscale copies a mask from
+    # the host in every layer. The faster way counts.
+    with torch.device(trainer.device):
+        return max(rate, trainer.tokens_per_second([step]))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", choices=peer_training.PEERS)
     for name in ("layers", "hidden", "ffn", "heads"):
         parser.add_argument(name, type=int)
     parser.add_argument("--device", default="cuda")
+    parser.add_argument("--step_tokens", type=int, default=65536)
     parser.add_argument("--batch_tokens", type=int, nargs="+", default=BATCH_TOKENS)
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         print("PyTorch finds no GPU", file=sys.stderr)
         return CANNOT_RUN
+    if options.peer == peer_training.TORCHSCALE and not importlib.util.find_spec("torchscale"):
+        print("torchscale is not installed", file=sys.stderr)
+        return CANNOT_RUN
 
-    torch.set_default_device(options.device)
     shape = peer.Shape(
         options.layers, options.layers, options.hidden, options.ffn, options.heads, dropout=0.1
     )
-    model = peer.Peer(shape).train()
-    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98), fused=True)
-    # Enough for batches of one length, which have the least padding.
-    pairs = synthetic_pairs(2 * max(options.batch_tokens), shape.vocab_size)
-    rates = []
+    trainer = peer_training.Trainer(options.peer, shape, options.device, bf16=True)
+    best = 0.0
     for tokens in options.batch_tokens:
-        chosen = timed_peer.sorted_batches(pairs, tokens)[:TIMED_STEPS]
-        batches = [peer.make_batch(batch) for batch in chosen]
         try:
-            tokens_per_second(model, optimizer, batches, options.device)
-            # A default device sends every call through Python. Without one, torchscale copies a
-            # mask from the host in every layer. The faster way counts.
-            both = []
-            for default in (None, options.device):
-                torch.set_default_device(default)
-                both.append(tokens_per_second(model, optimizer, batches, options.device))
+            rate = tokens_per_second(trainer, tokens, options.step_tokens)
         except torch.OutOfMemoryError:
-            break
-        rates.append(max(both))
-        print(f"batches of {tokens}: {rates[-1]:.0f} target tokens/s", flush=True)
-    if not rates:
-        print("torchscale does not fit this GPU", file=sys.stderr)
-        return CANNOT_RUN
-    print(f"best target tokens/s: {max(rates):.1f}")
-    return 0
+            print(f"batches of {tokens} do not fit", file=sys.stderr)
+            continue
+        best = max(best, rate)
+        print(f"batches of {tokens}: {rate:.0f} target tokens/s")
+        print(f"best target tokens/s: {best:.1f}", flush=True)
+    return 0 if best > 0 else CANNOT_RUN
 
 
 if __name__ == "__main__":

@@ -1,19 +1,20 @@
-"""Times torchscale's training steps, in a process that has nothing else in its memory."""
+"""Times a peer's training steps, in a process that has nothing else in its memory."""
 
 import contextlib
 import ctypes
 import dataclasses
+import itertools
 import multiprocessing
-import random
 import resource
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 
 import peer
+import peer_training
 import torch
 
-LABEL_SMOOTHING = 0.1
+DISTINCT_BATCHES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,26 +29,14 @@ class Timing:
 class Job:
     """What the peer trains."""
 
+    name: str  # One of peer_training.PEERS.
     shape: peer.Shape
-    batches: list[list[peer.Pair]]
+    pairs: list[peer.Pair]
+    microbatch_tokens: int
+    microbatches: int  # In a step.
     device: str
     threads: int
     bf16: bool
-
-
-def sorted_batches(pairs: Sequence[peer.Pair], target_tokens: int) -> list[list[peer.Pair]]:
-    """Full batches of pairs of like length, which need the least padding, in a shuffled order."""
-    batches: list[list[peer.Pair]] = [[]]
-    used = 0
-    for pair in sorted(pairs, key=lambda pair: (len(pair[1]), len(pair[0]))):
-        if used + len(pair[1]) > target_tokens:
-            batches.append([])
-            used = 0
-        batches[-1].append(pair)
-        used += len(pair[1])
-    full = batches[:-1] or batches
-    random.Random(1).shuffle(full)
-    return full
 
 
 def bf16_slowdown() -> float:
@@ -79,31 +68,16 @@ def _serve(job: Job, connection: Connection) -> None:
     torch.set_num_threads(job.threads)
     torch.set_flush_denormal(True)
     torch.set_float32_matmul_precision("high" if job.device == "cuda" else "highest")
-    # A default device slows every operation down, so it ends before the timing starts.
-    with torch.device(job.device):
-        model = peer.Peer(job.shape).train()
-    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98), fused=True)
-    done = 0
-    while steps := connection.recv():
-        with torch.device(job.device):
-            batches = [
-                peer.make_batch(job.batches[(done + i) % len(job.batches)]) for i in range(steps)
-            ]
-        done += steps
-        start = time.perf_counter()
-        for batch in batches:
-            with torch.autocast(job.device, torch.bfloat16, enabled=job.bf16):
-                loss = model.loss(batch, LABEL_SMOOTHING)
-            torch.autograd.backward(loss)
-            optimizer.step()
-            optimizer.zero_grad()
+    trainer = peer_training.Trainer(job.name, job.shape, job.device, job.bf16)
+    passes = itertools.cycle(trainer.passes(job.pairs, job.microbatch_tokens, DISTINCT_BATCHES))
+    while count := connection.recv():
+        steps = [list(itertools.islice(passes, job.microbatches)) for _ in range(count)]
+        rate = trainer.tokens_per_second(steps)
         if job.device == "cuda":
-            torch.cuda.synchronize()
             peak = torch.cuda.max_memory_reserved()
         else:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        tokens = sum(batch.target_tokens for batch in batches)
-        connection.send(Timing(tokens / (time.perf_counter() - start), peak))
+        connection.send(Timing(rate, peak))
 
 
 @contextlib.contextmanager
@@ -120,7 +94,9 @@ def start(job: Job) -> Iterator[Callable[[int], Timing]]:
             ours.send(steps)
             timing: Timing = ours.recv()
         except (EOFError, ConnectionError):
-            raise SystemExit("torchscale died; on the deep shape it needs about 17 GiB") from None
+            raise SystemExit(
+                f"{job.name} died; torchscale needs 17 GiB for the deep shape"
+            ) from None
         return timing
 
     try:

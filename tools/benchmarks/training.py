@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times deeppipe and torchscale in turn, on the same cores and corpus, and prints Markdown rows.
+"""Times deeppipe and each peer in turn, on the same cores and corpus, and prints Markdown rows.
 
 Example: .venv/bin/python tools/benchmarks/training.py --train=multi30k/train deep middle wide
 
@@ -24,6 +24,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import peer
+import peer_training
 import sentencepiece
 import timed_peer
 from text_files import read_lines, side
@@ -42,6 +43,10 @@ SHAPES = {
 OTHER_EXPERIMENTS = ("ranks", "depth")
 LONG_SENTENCE = 200  # The tokens that `long` joins sentences up to.
 DROPOUT = 0.1
+PEERS = {
+    "cpu": [peer_training.TORCHSCALE, "eager", "bucketed"],
+    "cuda": [peer_training.TORCHSCALE, "bucketed", "varlen", "flex"],
+}
 AVX2_ONLY = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -71,6 +76,26 @@ class Run(Timing):
     wall_seconds: float
 
 
+@dataclasses.dataclass(frozen=True)
+class Match:
+    """Runs of deeppipe and of one peer, taken in turn."""
+
+    job: timed_peer.Job
+    ours: list[Run]
+    theirs: list[Timing]
+
+    def cells(self) -> list[str]:
+        """The ratio is of our median to the peer's fastest run."""
+        return [
+            f"{self.job.name}, {'bf16' if self.job.bf16 else 'fp32'}",
+            speed(self.ours),
+            speed(self.theirs),
+            f"{median(self.ours) / fastest(self.theirs):.2f}x",
+            f"{gibibytes(self.ours):.2f}",
+            f"{gibibytes(self.theirs):.2f}",
+        ]
+
+
 def gpu_bytes_in_use() -> int:
     query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
     return sum(map(int, subprocess.check_output(query).split())) << 20
@@ -78,6 +103,10 @@ def gpu_bytes_in_use() -> int:
 
 def median(timings: Sequence[Timing]) -> float:
     return statistics.median(timing.tokens_per_second for timing in timings)
+
+
+def fastest(timings: Sequence[Timing]) -> float:
+    return max(timing.tokens_per_second for timing in timings)
 
 
 def speed(timings: Sequence[Timing]) -> str:
@@ -123,8 +152,10 @@ class Benchmark:
         self.options = options
         self.folder = folder
         self.corpus = self.prepare(options.train, "data")
-        self.peer_precisions = [options.peer] if options.peer else ["fp32", "bf16"]
-        if options.device == "cpu" and not options.peer:
+        self.peer_precisions = (
+            [options.peer_precision] if options.peer_precision else ["fp32", "bf16"]
+        )
+        if options.device == "cpu" and not options.peer_precision:
             slowdown = timed_peer.bf16_slowdown()
             if slowdown > 2:
                 self.peer_precisions.remove("bf16")
@@ -190,7 +221,7 @@ class Benchmark:
         settings = {
             **{f"model.{key}": getattr(shape, key) for key in keys},
             "model.dropout": DROPOUT,
-            "train.label_smoothing": timed_peer.LABEL_SMOOTHING,
+            "train.label_smoothing": peer_training.LABEL_SMOOTHING,
             "train.microbatch_tokens": options.microbatch_tokens,
             "train.microbatches": options.microbatches,
             "train.precision": "fp32" if options.avx2 else "auto",
@@ -221,32 +252,39 @@ class Benchmark:
         shutil.rmtree(out)
         return Run(rate, gpu_bytes if options.device == "cuda" else host_bytes, wall_seconds)
 
-    def against_peer(self, name: str) -> None:
+    def match(self, name: str, precision: str, shape: peer.Shape, corpus: Corpus) -> Match:
         options = self.options
+        # On a CPU, PyTorch's cost for each call makes one large batch the fastest.
+        joined = options.microbatches if options.device == "cpu" else 1
+        job = timed_peer.Job(
+            name=name,
+            shape=shape,
+            pairs=corpus.pairs,
+            microbatch_tokens=options.microbatch_tokens * joined,
+            microbatches=options.microbatches // joined,
+            device=options.device,
+            threads=options.ranks,
+            bf16=precision == "bf16",
+        )
+        match = Match(job, [], [])
+        with timed_peer.start(job) as time_peer:
+            time_peer(1)
+            for _ in range(options.runs):
+                match.ours.append(self.train(shape, corpus, options.ranks))
+                match.theirs.append(time_peer(options.steps))
+        return match
+
+    def against_peers(self, name: str) -> None:
+        """Prints the peer that has the fastest run, and then torchscale."""
         corpus = self.long_corpus() if name == "long" else self.corpus
         shape = dataclasses.replace(shape_of(name), dropout=DROPOUT, vocab_size=corpus.vocab_size)
-        batches = timed_peer.sorted_batches(
-            corpus.pairs, options.microbatch_tokens * options.microbatches
-        )
-        series: dict[str, tuple[list[Timing], list[Timing]]] = {}
-        for precision in self.peer_precisions:
-            ours, theirs = series[precision] = [], []
-            job = timed_peer.Job(shape, batches, options.device, options.ranks, precision == "bf16")
-            with timed_peer.start(job) as time_peer:
-                time_peer(1)
-                for _ in range(options.runs):
-                    ours.append(self.train(shape, corpus, options.ranks))
-                    theirs.append(time_peer(options.steps))
-        best = max(series, key=lambda precision: median(series[precision][1]))
-        ours, theirs = series[best]
-        print_row(
-            f"{name}, {describe(shape)}" if name in SHAPES else describe(shape),
-            speed(ours),
-            f"{speed(theirs)}, {best}",
-            f"{median(ours) / median(theirs):.2f}x",
-            f"{gibibytes(ours):.2f}",
-            f"{gibibytes(theirs):.2f}",
-        )
+        entrants = itertools.product(self.options.peers, self.peer_precisions)
+        matches = [self.match(rival, precision, shape, corpus) for rival, precision in entrants]
+        matches.sort(key=lambda match: fastest(match.theirs), reverse=True)
+        print_row(describe(shape), *matches[0].cells())
+        torchscale = [match for match in matches if match.job.name == peer_training.TORCHSCALE]
+        if torchscale and torchscale[0] is not matches[0]:
+            print_row("", *torchscale[0].cells())
 
     def ranks(self) -> None:
         many, one = [], []
@@ -293,11 +331,13 @@ def parse_options() -> argparse.Namespace:
     add("--microbatch_tokens", type=positive, help="(256 on a CPU, 2048 on a GPU)")
     add("--microbatches", type=positive, default=8, help="(8)")
     add("--avx2", action="store_true", help="hold both systems to AVX2 and fp32")
-    add("--peer", choices=["fp32", "bf16"], help="the peer's precision (the better of both)")
+    add("--peers", nargs="+", choices=peer_training.PEERS, help="(all that suit the device)")
+    add("--peer_precision", choices=["fp32", "bf16"], help="(the better of both)")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a config key of ours")
     options = parser.parse_args()
     if options.avx2:
-        options.peer = "fp32"
+        options.peer_precision = "fp32"
+    options.peers = options.peers or PEERS[options.device]
     on_gpu = options.device == "cuda"
     options.ranks = options.ranks or (1 if on_gpu else 2)
     options.steps = options.steps or (10 if on_gpu else 1)
@@ -317,10 +357,11 @@ def main() -> None:
         benchmark = Benchmark(options, Path(folder))
         shapes = [name for name in options.experiments if name not in OTHER_EXPERIMENTS]
         if shapes:
-            print_row("Shape", "Our target tokens/s", "torchscale's", "Ratio", "Our GiB", "Its GiB")
-            print_row(*["---"] * 6)
+            speeds = "Our target tokens/s", "The peer's", "Ratio to its fastest run"
+            print_row("Shape", "Peer", *speeds, "Our GiB", "Its GiB")
+            print_row(*["---"] * 7)
         for name in shapes:
-            benchmark.against_peer(name)
+            benchmark.against_peers(name)
         if "ranks" in options.experiments:
             benchmark.ranks()
         if "depth" in options.experiments:
