@@ -35,8 +35,12 @@ endif()
 
 set(CMAKE_CUDA_COMPILER ${DEEPPIPE_NVCC})
 if(NOT CMAKE_CUDA_ARCHITECTURES)
-  # Later GPUs compile the PTX that comes with sm_90.
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  # Any other GPU from sm_90 on compiles the PTX that comes with sm_90.
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 86-real 89-real 90)
+  execute_process(COMMAND ${DEEPPIPE_NVCC} --list-gpu-code OUTPUT_VARIABLE known)
+  if(known MATCHES "sm_120")
+    list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
+  endif()
 endif()
 enable_language(CUDA)
 # That GCC's own libstdc++ may be older than the one which the rest of the program needs.

@@ -1,15 +1,18 @@
 # Gives launch/version.cc the facts of this build. launch/CMakeLists.txt includes it.
 
 set(commit_header ${PROJECT_BINARY_DIR}/generated/build_commit.h)
-add_custom_target(build_commit BYPRODUCTS ${commit_header} COMMENT "Reading the commit"
+set(hash_header ${PROJECT_BINARY_DIR}/generated/kernels_hash.h)
+add_custom_target(build_commit BYPRODUCTS ${commit_header} ${hash_header} COMMENT "Reading the commit"
   COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DOUTPUT=${commit_header}
-          -P ${CMAKE_CURRENT_LIST_DIR}/commit.cmake VERBATIM)
+          -P ${CMAKE_CURRENT_LIST_DIR}/commit.cmake
+  COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DOUTPUT=${hash_header}
+          -P ${CMAKE_CURRENT_LIST_DIR}/kernels_hash.cmake VERBATIM)
 add_dependencies(deeppipe_launch build_commit)
 
 set(gpu "none: built without CUDA")
 if(DEEPPIPE_HAS_CUDA)
   string(REGEX REPLACE "-real|-virtual" "" architectures "${CMAKE_CUDA_ARCHITECTURES}")
-  list(JOIN architectures " and sm_" architectures)
+  list(JOIN architectures ", sm_" architectures)
   set(nccl "without NCCL")
   if(DEEPPIPE_HAS_NCCL)
     file(READ ${NCCL_INCLUDE_DIR}/nccl.h header)

@@ -80,7 +80,7 @@ GpuUse GpuUseOf(const proto::RuntimeConfig& runtime) {
   return GpuUse::kIfPresent;
 }
 
-Device OpenDevice(World& world, const proto::RuntimeConfig& runtime) {
+bool RunsOnGpus(World& world, const proto::RuntimeConfig& runtime) {
   const GpuUse use = GpuUseOf(runtime);
   CudaDevices gpus;
   world.Together(
@@ -98,10 +98,8 @@ Device OpenDevice(World& world, const proto::RuntimeConfig& runtime) {
         }
       },
       kOpening);
-
-  Device device;
-  device.is_gpu = OnAllRanks(world, !gpus.bus_ids.empty());
-  if (!device.is_gpu && !OnAllRanks(world, gpus.bus_ids.empty())) {
+  if (OnAllRanks(world, !gpus.bus_ids.empty())) return true;
+  if (!OnAllRanks(world, gpus.bus_ids.empty())) {
     world.Together(
         [&] {
           if (!gpus.bus_ids.empty()) return;
@@ -112,8 +110,15 @@ Device OpenDevice(World& world, const proto::RuntimeConfig& runtime) {
         },
         kOpening);
   }
+  return false;
+}
+
+Device OpenDevice(World& world, const proto::RuntimeConfig& runtime) {
+  Device device;
+  device.is_gpu = RunsOnGpus(world, runtime);
   int sharers = 0;
   if (device.is_gpu) {
+    const CudaDevices gpus = FindCudaDevices();
     const CudaOptions options = {.ordinal = ChooseGpu(world, gpus, runtime.share_gpu()),
                                  .graphs = runtime.cuda_graphs()};
     world.Together([&] { device.backend = MakeCudaBackend(options); }, kOpening);

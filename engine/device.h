@@ -33,7 +33,8 @@ struct Device {
 enum class GpuUse : uint8_t { kNever, kIfPresent, kRequired };
 GpuUse GpuUseOf(const proto::RuntimeConfig& runtime);
 
-// A collective.
+// Both are collectives, and throw SharedError unless the ranks agree on a device that they have.
+bool RunsOnGpus(World& world, const proto::RuntimeConfig& runtime);
 Device OpenDevice(World& world, const proto::RuntimeConfig& runtime);
 
 }  // namespace deeppipe

@@ -67,7 +67,7 @@ Engine::Engine(World& world, const proto::Config& config, const proto::CorpusInf
         Backend& backend = *device_.backend;
         backend.Prepare(ExtentsOf(evaluation_spec_));
         peak_flops_ = 1e12 * config.runtime().peak_tflops();
-        if (training && peak_flops_ == 0) peak_flops_ = MeasureFlops(backend, spec_.precision);
+        if (training && peak_flops_ == 0) peak_flops_ = PeakFlops(backend, spec_.precision);
         stages_ = std::make_unique<Stages>(spec_, job_.plan, Stages::Options{place_.rank, training},
                                            backend, *device_.transport);
         if (evaluation_spec_.capacity == spec_.capacity) return;

@@ -24,6 +24,7 @@ int LayOut(const Microbatch& microbatch, int ExampleLengths::*length, int capaci
     std::iota(side.positions + row, side.positions + row + lengths.*length, 0);
     row += lengths.*length;
   }
+  IndexWindows({side.sentences, sentence}, capacity, side.windows);
   return row;
 }
 

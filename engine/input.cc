@@ -10,6 +10,9 @@
 namespace deeppipe {
 namespace {
 
+// Smaller products leave much of a GPU idle, and larger micro-batches take memory for little gain.
+constexpr int kGpuMicrobatchTokens = 4096;
+
 proto::Config OverStartingPoint(const proto::Config& keys, const StartingPoint& start) {
   if (start.stored == nullptr) return keys;
   proto::Config others = keys;
@@ -74,15 +77,15 @@ void CheckModelSuits(const proto::ModelConfig& users, const Input& input, const 
 }
 
 // Unless the user has chosen a size, no example is too long to train on.
-void FitCapacity(const Corpus& corpus, proto::TrainConfig& train) {
+void FitCapacity(const Corpus& corpus, bool chosen, proto::TrainConfig& train) {
   constexpr int kMultiple = 64;
   const int longest = LongestSequence(corpus, train);
-  if (train.has_microbatch_tokens() && train.sequence_tokens() > train.microbatch_tokens()) {
+  if (chosen && train.sequence_tokens() > train.microbatch_tokens()) {
     throw UserError(
         "train.sequence_tokens={} does not fit in train.microbatch_tokens={}; raise the latter",
         train.sequence_tokens(), train.microbatch_tokens());
   }
-  if (train.has_microbatch_tokens() || longest <= train.microbatch_tokens()) return;
+  if (chosen || longest <= train.microbatch_tokens()) return;
   train.set_microbatch_tokens(static_cast<int>(RoundUp(longest, kMultiple)));
 }
 
@@ -116,13 +119,19 @@ proto::Config ReadConfig(const std::string& file, std::span<const std::string> o
   return config;
 }
 
-Input ResolveInput(const proto::Config& keys, const std::string& data, const StartingPoint& start) {
+Input ResolveInput(const proto::Config& keys, const std::string& data, bool on_gpu,
+                   const StartingPoint& start) {
   Input input = {.config = OverStartingPoint(keys, start)};
   CheckModel(input.config.model());
+  proto::TrainConfig& train = *input.config.mutable_train();
+  const bool chosen = train.has_microbatch_tokens();
+  // A run keeps its size. An imported model has not been trained here, and has none yet.
+  const bool trained = start.resumes && start.stored->manifest().config().train().has_seed();
+  if (on_gpu && !chosen && !trained) train.set_microbatch_tokens(kGpuMicrobatchTokens);
   input.corpus = OpenData(data, input.config, start.stored);
   if (start.stored != nullptr) CheckSameData(input.corpus, data, *start.stored, start.resumes);
   CheckModelSuits(keys.model(), input, data);
-  FitCapacity(input.corpus, *input.config.mutable_train());
+  FitCapacity(input.corpus, chosen, train);
   input.config.mutable_model()->set_vocab_size(input.corpus.info.vocab_size());
   return input;
 }

@@ -35,9 +35,9 @@ struct StartingPoint {
 };
 
 // Lays the keys over the checkpoint's, takes the sizes of the vocabulary and of a micro-batch
-// from the data, and checks that all three agree. `data` is a prepared corpus, or "synthetic".
-// Throws UserError.
-Input ResolveInput(const proto::Config& keys, const std::string& data,
+// from the data and the device, and checks that all three agree. `data` is a prepared corpus, or
+// "synthetic". Throws UserError.
+Input ResolveInput(const proto::Config& keys, const std::string& data, bool on_gpu,
                    const StartingPoint& start = {});
 
 }  // namespace deeppipe

@@ -154,6 +154,9 @@ void SearchBatch::PackHypotheses() {
     }
   }
   batch.header->sequences = count;
+  for (const BatchSide& side : {batch.encoder, batch.decoder}) {
+    IndexWindows(std::span(side.sentences, count), capacity_, side.windows);
+  }
   decoding_.appended.count = count;
   device_.batch.decoder.rows = backend_.RowsToCompute(row, capacity_);
 }

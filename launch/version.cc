@@ -7,6 +7,7 @@
 #include <array>
 
 #include "build_commit.h"
+#include "kernels_hash.h"
 
 namespace deeppipe {
 
@@ -17,6 +18,8 @@ std::string MpiVersion() {
   const std::string version = text.data();
   return version.substr(0, version.find_first_of(",\n"));
 }
+
+std::string KernelsHash() { return DEEPPIPE_KERNELS_HASH; }
 
 std::string VersionText() {
   const dnnl_version_t& dnnl = *dnnl_version();

@@ -11,4 +11,7 @@ std::string MpiVersion();
 // What `deeppipe --version` prints.
 std::string VersionText();
 
+// Of the CUDA back end's sources, as cmake/kernels_hash.cmake takes it.
+std::string KernelsHash();
+
 }  // namespace deeppipe

@@ -9,13 +9,14 @@
 
 namespace deeppipe {
 
-// What one stack reads. Each array has an entry for every row of the capacity.
+// What one stack reads. Each array but `windows` has an entry for every row of the capacity.
 struct BatchSide {
   int32_t* tokens = nullptr;
   int32_t* positions = nullptr;  // From 0 in each sentence.
   int32_t* rows_by_token = nullptr;
   RowSpan* sentences = nullptr;
-  int rows = 0;  // How many to compute.
+  int32_t* windows = nullptr;  // From IndexWindows.
+  int rows = 0;                // How many to compute.
 };
 
 // The same layout serves the host's copy and the back end's, so one upload moves it.
@@ -27,8 +28,12 @@ struct Batch {
 
   static Batch Bind(Arena& arena, int capacity) {
     const auto side = [&] {
-      return BatchSide{arena.Take<int32_t>(capacity), arena.Take<int32_t>(capacity),
-                       arena.Take<int32_t>(capacity), arena.Take<RowSpan>(capacity), capacity};
+      return BatchSide{arena.Take<int32_t>(capacity),
+                       arena.Take<int32_t>(capacity),
+                       arena.Take<int32_t>(capacity),
+                       arena.Take<RowSpan>(capacity),
+                       arena.Take<int32_t>(WindowsIn(capacity)),
+                       capacity};
     };
     return {arena.Take<BatchHeader>(1), side(), side(), arena.Take<int32_t>(capacity)};
   }

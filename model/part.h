@@ -67,9 +67,9 @@ class Part {
   virtual int64_t GradientBytes() const { return 0; }
 
   virtual void Forward(const Pass& pass, const PartSlots& slots) const = 0;
-  // B: the gradient of the flow, and of the parameters whose inputs are not kept for W.
+  // B: the gradient of the flow, of biases, gains and gates, and of the head's weights.
   virtual void BackwardInput(const Pass& pass, const PartSlots& slots) const = 0;
-  // W: the gradient of the other parameters.
+  // W: the gradient of the layers' matrices.
   virtual void BackwardWeight(const Pass& /*pass*/, const PartSlots& /*slots*/) const {}
   // Both halves, with no gradient slot. It is the only backward pass of Mode::kRecompute.
   virtual void Backward(const Pass& pass, const PartSlots& slots) const {

@@ -91,7 +91,10 @@ void Sublayer::Backward(const Pass& pass, Halves::Wanted wanted, const PartSlots
     run({}, false);
   } else {
     residual_->Backward(pass, views.residual,
-                        {views.d_output, pass.DropoutAt(dropout_site_, spec_.dropout), run});
+                        {.d_output = views.d_output,
+                         .d_output_bias = branch_->OutputBiasGradient(pass),
+                         .dropout = pass.DropoutAt(dropout_site_, spec_.dropout),
+                         .run = run});
   }
   // The next sublayer may reuse the memory of the gradients.
   if (wanted != Halves::Wanted::kInput) pass.backend.Rejoin();

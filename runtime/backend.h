@@ -74,6 +74,8 @@ class Backend {
   virtual std::string Describe() const = 0;
   // Whether bf16 is the faster precision here. Both always work.
   virtual bool HasNativeBf16() const = 0;
+  // The peak that the device's maker gives, in operations a second, or 0 if we do not know it.
+  virtual double NominalFlops(DType /*precision*/) const { return 0; }
   // How many rows to compute of a micro-batch that fills `used` of its `capacity`.
   virtual int RowsToCompute(int used, int capacity) const = 0;
   // How many rows of logits to hold at a time.
@@ -100,14 +102,16 @@ class Backend {
   virtual void Prefetch(std::span<const MemoryRange> /*ranges*/) {}
 
   // Queues what `operations` queues. A back end may record that once per key and replay it, so
-  // `operations` may call only Copy, Fill, Prefetch and the operations below.
+  // `operations` may call only Copy, Fill, Prefetch and the operations below. What they add into
+  // the gradients of biases, gains and gates may arrive as late as the replay's end.
   virtual void Replay(const GraphKey& key, FunctionRef<void()> operations) = 0;
   // Gets ready for the replays that `step` makes, so that later ones neither load nor allocate.
   // Outside them `step` may only move and fill memory and set marks. None of it runs, and it may
   // not be called.
   virtual void Rehearse(FunctionRef<void()> /*step*/) {}
   // Queues operations that may run beside those queued after them, up to the next Rejoin, which
-  // must come within the same replay. Neither side may write what the other uses.
+  // must come within the same replay. Neither side may write what the other uses, and these
+  // may not add into the gradient of a bias, a gain or a gate.
   virtual void Beside(FunctionRef<void()> operations) { operations(); }
   virtual void Rejoin() {}
 

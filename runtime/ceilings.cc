@@ -36,4 +36,9 @@ double MeasureFlops(Backend& backend, DType precision) {
   return best;
 }
 
+double PeakFlops(Backend& backend, DType precision) {
+  const double nominal = backend.NominalFlops(precision);
+  return nominal > 0 ? nominal : MeasureFlops(backend, precision);
+}
+
 }  // namespace deeppipe

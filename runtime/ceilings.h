@@ -10,5 +10,7 @@ double BestSeconds(Backend& backend, FunctionRef<void()> operation);
 
 // A second, on a large product.
 double MeasureFlops(Backend& backend, DType precision);
+// What MFU is a share of: the nominal peak if it is known, and otherwise the measured one.
+double PeakFlops(Backend& backend, DType precision);
 
 }  // namespace deeppipe

@@ -14,4 +14,12 @@ Dropout Dropout::WithRate(double rate, const BatchHeader* batch, uint32_t site) 
           .scale = static_cast<float>(kLevels / (kLevels - threshold))};
 }
 
+void IndexWindows(std::span<const RowSpan> spans, int rows, int32_t* windows) {
+  int32_t ended = 0;
+  for (int row = 0; row < rows; row += kWindowRows) {
+    while (ended < std::ssize(spans) && spans[ended].first + spans[ended].length <= row) ++ended;
+    *windows++ = ended;
+  }
+}
+
 }  // namespace deeppipe

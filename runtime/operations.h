@@ -4,9 +4,13 @@
 // fp32 or bf16; the others are fp32 unless marked. Arithmetic is fp32, and bf16 results are rounded
 // to nearest even. Tensors are dense, except where a comment allows a stride. Whatever differs
 // between two micro-batches or steps is read from memory, because a CUDA graph freezes arguments.
+//
+// The gradient of a bias is the sum of the rows of its output's gradient, which the operation that
+// writes those rows adds up in passing. It may add them before or after it rounds them.
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "runtime/tensor.h"
 
@@ -31,6 +35,13 @@ struct RowSpan {
   int32_t first;
   int32_t length;
 };
+
+// A side's rows are divided into windows, and a table says where each one's sequences begin. That
+// lets a GPU's kernel find its tiles of a sequence without a search.
+inline constexpr int kWindowRows = 16;
+constexpr int WindowsIn(int rows) { return static_cast<int>(CeilDiv(rows, kWindowRows)); }
+// On the host. For each window, writes the number of spans that end before it starts.
+void IndexWindows(std::span<const RowSpan> spans, int rows, int32_t* windows);
 
 // Zeroes an element with probability threshold / 65536 and scales the rest; see dropout.h.
 struct Dropout {
@@ -63,14 +74,14 @@ struct LinearBackwardInputArgs {
   Tensor kept;              // Operand [rows, in]: ReLU's output, or GELU's input.
   Tensor dx;                // [rows, in]: an operand, or fp32 when there is no activation.
   bool accumulate = false;  // Needs an fp32 `dx`.
+  Tensor d_bias;            // [1, in], optional with an activation. The rows of `dx` are added in.
 };
 
-// d_weight += dy^T x; d_bias += the sum of dy's rows
+// d_weight += dy^T x
 struct LinearBackwardWeightArgs {
   Tensor x;         // Operand [rows, in].
   Tensor dy;        // Operand [rows, out].
   Tensor d_weight;  // [out, in].
-  Tensor d_bias;    // [1, out], optional.
 };
 
 // out = dropout(softmax(q k^T / sqrt(head width))) v, for each sequence and head.
@@ -82,6 +93,8 @@ struct AttentionArgs {
   const BatchHeader* batch = nullptr;  // Gives the number of spans.
   const RowSpan* queries = nullptr;
   const RowSpan* keys = nullptr;  // In the forward pass alone, these may overlap or leave gaps.
+  const int32_t* query_windows = nullptr;  // From IndexWindows.
+  const int32_t* key_windows = nullptr;    // The backward pass alone reads these.
   int heads = 1;
   // Query i sees keys up to i + (keys - queries) of its sequence, as a key-value cache needs.
   bool causal = false;
@@ -100,6 +113,10 @@ struct AttentionBackwardArgs {
   Tensor dq;              // Operand, any stride.
   Tensor dk;              // Operand, any stride.
   Tensor dv;              // Operand, any stride.
+  // Each is [1, hidden] and optional. The rows of the three gradients are added into them.
+  Tensor dq_bias;
+  Tensor dk_bias;
+  Tensor dv_bias;
 };
 
 // result = LayerNorm(alpha * residual + gate * dropout(branch))
@@ -134,6 +151,7 @@ struct AddNormBackwardArgs {
   Tensor d_gate;            // Added into; given with `gate`.
   Tensor d_gain;            // Added into; given with `gain`.
   Tensor d_bias;            // Added into; given with `gain`.
+  Tensor d_branch_bias;     // [1, hidden], optional. The rows of `d_branch` are added into it.
 };
 
 // out = dropout(scale * table[token] + position_table[position]), and 0 in padding rows.

@@ -22,6 +22,7 @@ class TimedBackend final : public Backend {
 
   std::string Describe() const override { return inner_->Describe(); }
   bool HasNativeBf16() const override { return inner_->HasNativeBf16(); }
+  double NominalFlops(DType precision) const override { return inner_->NominalFlops(precision); }
   int RowsToCompute(int used, int capacity) const override {
     return inner_->RowsToCompute(used, capacity);
   }

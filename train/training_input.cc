@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/device.h"
 #include "runtime/error.h"
 #include "train/optimizer/learning_rate.h"
 
@@ -25,8 +26,8 @@ void PlaceSkip(const StartingPoint& start, proto::TrainConfig& train) {
       train.skip_data_at(), next);
 }
 
-TrainingInput Read(const TrainingRequest& request, const StartingPoint& start) {
-  TrainingInput input = {ResolveInput(request.config, request.data, start)};
+TrainingInput Read(const TrainingRequest& request, bool on_gpu, const StartingPoint& start) {
+  TrainingInput input = {ResolveInput(request.config, request.data, on_gpu, start)};
   if (start.resumes) {
     if (start.stored->checkpoint() == request.out) {
       throw UserError("--out={} is one checkpoint; name the run's folder, two levels up",
@@ -54,8 +55,10 @@ TrainingInput Read(const TrainingRequest& request, const StartingPoint& start) {
 
 TrainingInput ReadTrainingInput(World& world, const TrainingRequest& request,
                                 const StartingPoint& start) {
+  const bool on_gpu = RunsOnGpus(world, request.config.runtime());
   TrainingInput input;
-  world.Together([&] { input = Read(request, start); }, "the config and the corpus to be read");
+  world.Together([&] { input = Read(request, on_gpu, start); },
+                 "the config and the corpus to be read");
   // Hosts may well differ in their threads and memory.
   proto::Config shared = input.config;
   shared.clear_runtime();

@@ -74,7 +74,7 @@ Unit SizesOf(const ModelSpec& spec, const proto::Costs& costs, const ChainOption
 
 Unit DescribeLayerOrEmbedding(const ModelSpec& spec, const proto::Costs& costs,
                               const ChainOptions& options, int index) {
-  constexpr int kKernelsPerSublayer = 5;  // In each of F, B and W, as a mean.
+  constexpr int kKernelsPerSublayer = 4;  // In each of F, B and W, as a mean.
   Unit unit = SizesOf(spec, costs, options, index);
   const int layer = index - spec.layer_units().first;
   if (index == 0 || (spec.depth.has_both() && layer == spec.depth.encoder)) {

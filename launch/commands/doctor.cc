@@ -6,11 +6,14 @@
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "engine/device.h"
 #include "engine/input.h"
+#include "engine/planning/costs.h"
 #include "launch/command.h"
 #include "launch/flags.h"
 #include "launch/version.h"
@@ -20,6 +23,8 @@
 #include "runtime/io/process.h"
 #include "train/saving/shared_folder.h"
 
+DECLARE_string(cluster);
+
 namespace deeppipe {
 namespace {
 
@@ -27,7 +32,9 @@ namespace fs = std::filesystem;
 
 constexpr double kTimeoutSeconds = 30;
 // Ten-gigabit Ethernet gives over twice this, and one-gigabit a quarter of it.
-constexpr double kSlowBytesPerSecond = 4e8;
+constexpr double kSlowGigabytesPerSecond = 0.4;
+// What a stage sends for 16,384 tokens of a decoder that is 512 wide.
+constexpr LinkProbe kLargeProbe = {.bytes = 64 << 20, .round_trips = 2};
 
 // To try mpirun, this command starts itself under it, with this variable set. It then only prints
 // how many ranks have joined.
@@ -36,9 +43,20 @@ std::string TrialLine(int ranks) { return fmt::format("a world of {} rank(s)\n",
 
 bool IsSet(const char* variable) { return std::getenv(variable) != nullptr; }
 
+// Both rates are in GB/s.
+std::string_view AdviceOnLink(double measured, double assumed) {
+  if (measured < kSlowGigabytesPerSecond) {
+    return "; that is slow: give each rank a core, and name the fast network in "
+           "OMPI_MCA_btl_tcp_if_include or NCCL_SOCKET_IFNAME";
+  }
+  if (measured < assumed / 2) return "; run `deeppipe profile`, and give its file as --cluster";
+  return "";
+}
+
 class Doctor {
  public:
-  explicit Doctor(World& world) : world_(world) {}
+  Doctor(World& world, std::optional<proto::Cluster> cluster)
+      : world_(world), cluster_(std::move(cluster)) {}
 
   int Run(const proto::RuntimeConfig& runtime) {
     if (world_.is_coordinator()) fmt::print("{}\n", VersionText());
@@ -138,20 +156,30 @@ class Doctor {
   }
 
   void ReportLinks(const Device& device) {
-    for (const auto& [from, to, link, intact] :
-         CheckLinks(world_, *device.backend, *device.transport)) {
+    const proto::Cluster cluster = cluster_.value_or(TypicalCluster(device.is_gpu));
+    const auto check = [&](LinkProbe probe) {
+      return CheckLinks(world_, *device.backend, *device.transport, probe);
+    };
+    const std::vector<CheckedLink> usual = check({});
+    const std::vector<CheckedLink> large = check(kLargeProbe);
+    for (size_t i = 0; i < usual.size(); ++i) {
+      const auto& [from, to, link, intact] = usual[i];
       const std::string ends = world_.Name(from) + " to " + world_.Name(to);
-      if (!intact) {
+      if (!intact || !large[i].intact) {
         Problem("link", ends + " changed a message; have the network and the devices checked");
         continue;
       }
-      const bool slow = 1 / link.seconds_per_byte < kSlowBytesPerSecond;
-      Print(slow ? "note" : "ok", "link",
-            fmt::format("{}: {:.0f} us, {:.2f} GB/s{}", ends, 1e6 * link.latency_seconds,
-                        1e-9 / link.seconds_per_byte,
-                        slow ? "; that is slow: give each rank a core, and name the fast network "
-                               "in OMPI_MCA_btl_tcp_if_include or NCCL_SOCKET_IFNAME"
-                             : ""));
+      const bool on_one_host = world_.host(from) == world_.host(to);
+      const double assumed =
+          (on_one_host ? cluster.within_host() : cluster.between_hosts()).gb_per_second();
+      const double usual_rate = 1e-9 / link.seconds_per_byte;
+      const double large_rate = 1e-9 / large[i].link.seconds_per_byte;
+      const std::string_view advice = AdviceOnLink(std::min(usual_rate, large_rate), assumed);
+      Print(advice.empty() ? "ok" : "note", "link",
+            fmt::format(
+                "{}: {:.0f} us, {:.2f} GB/s at {} and {:.2f} at {}, where plans assume {:g}{}",
+                ends, 1e6 * link.latency_seconds, usual_rate, FormatBytes(LinkProbe().bytes),
+                large_rate, FormatBytes(kLargeProbe.bytes), assumed, advice));
     }
   }
 
@@ -165,6 +193,7 @@ class Doctor {
   }
 
   World& world_;
+  std::optional<proto::Cluster> cluster_;
   int problems_ = 0;
 };
 
@@ -175,18 +204,25 @@ int RunDoctor(const Invocation& invocation) {
     return 0;
   }
   proto::RuntimeConfig runtime;
-  world.Together([&] { runtime = ReadConfig("", invocation.overrides).runtime(); },
-                 "the config to be read");
+  std::optional<proto::Cluster> cluster;
+  world.Together(
+      [&] {
+        runtime = ReadConfig("", invocation.overrides).runtime();
+        if (!FLAGS_cluster.empty()) cluster = ReadCluster(FLAGS_cluster);
+      },
+      "the config to be read");
   world.set_timeout_seconds(runtime.has_timeout_seconds() ? runtime.timeout_seconds()
                                                           : kTimeoutSeconds);
-  return Doctor(world).Run(runtime);
+  return Doctor(world, cluster).Run(runtime);
 }
 
 const CommandRegistration kDoctor({
     .name = "doctor",
     .summary = "Check MPI, the devices and the links, and say how to fix what is wrong.",
     .example = "srun --mpi=pmix deeppipe doctor --out=/scratch/runs runtime.device=cuda",
-    .flags = {{"out", "FOLDER", "Also check that all ranks share this folder."}},
+    .flags = {{"out", "FOLDER", "Also check that all ranks share this folder."},
+              {"cluster", "FILE.txtpb",
+               "Compare the links with this file's, not with typical ones."}},
     .takes_overrides = true,
     .ranks = Ranks::kAll,
     .run = RunDoctor,

@@ -3,6 +3,7 @@
 
 #include <limits>
 
+#include "engine/device.h"
 #include "engine/input.h"
 #include "engine/planning/costs.h"
 #include "launch/command.h"
@@ -54,21 +55,27 @@ void Report(const ForecastRequest& request, std::span<const std::string> overrid
 int Plan(const Invocation& invocation) {
   constexpr double kMeasuringSeconds = 2.5;
   World& world = invocation.world;
-  Workload workload;
+  proto::Config keys;
   proto::Cluster cluster;
   world.Together(
       [&] {
-        Input input = ResolveInput(ReadConfig(FLAGS_config, invocation.overrides),
-                                   FLAGS_data.empty() ? "synthetic" : FLAGS_data);
+        keys = ReadConfig(FLAGS_config, invocation.overrides);
+        if (!FLAGS_cluster.empty()) cluster = ReadCluster(FLAGS_cluster);
+      },
+      "the config to be read");
+  const bool on_gpu = FLAGS_cluster.empty() ? RunsOnGpus(world, keys.runtime()) : OnGpu(cluster);
+  Workload workload;
+  world.Together(
+      [&] {
+        Input input = ResolveInput(keys, FLAGS_data.empty() ? "synthetic" : FLAGS_data, on_gpu);
         CheckLayout(input.config, FLAGS_ranks);
         workload = MeasureWorkload(std::move(input));
         if (!world.is_coordinator()) return;
         CheckOutputFile(FLAGS_out, "--out", kPlanFileMark, {FLAGS_config, FLAGS_cluster});
         CheckOutputFile(FLAGS_trace, "--trace", TraceMarkOf(FLAGS_trace),
                         {FLAGS_config, FLAGS_cluster, workload.config.pipeline().plan()});
-        if (!FLAGS_cluster.empty()) cluster = ReadCluster(FLAGS_cluster);
       },
-      "the config to be read");
+      "the corpus to be read");
   if (FLAGS_cluster.empty()) {
     Profiler profiler(world, workload.config.runtime());
     profiler.AddSample(workload, FLAGS_ranks, kMeasuringSeconds);

@@ -1,6 +1,7 @@
 // `deeppipe profile`: measures these machines, and writes a cluster file.
 #include <fmt/format.h>
 
+#include "engine/device.h"
 #include "engine/input.h"
 #include "engine/planning/costs.h"
 #include "launch/command.h"
@@ -51,17 +52,21 @@ void PrintLink(std::string_view name, const proto::LinkRates& link) {
 int Profile(const Invocation& invocation) {
   constexpr double kLongest = 300;
   World& world = invocation.world;
-  Workload workload;
+  proto::Config keys;
   world.Together(
       [&] {
         if (!(FLAGS_seconds >= 0 && FLAGS_seconds <= kLongest)) {
           throw UserError("--seconds must be from 0 to {}", kLongest);
         }
-        workload = MeasureWorkload(ResolveInput(ReadConfig(FLAGS_config, invocation.overrides),
-                                                FLAGS_data.empty() ? "synthetic" : FLAGS_data));
+        keys = ReadConfig(FLAGS_config, invocation.overrides);
         if (world.is_coordinator()) CheckOutputFile(FLAGS_out, "--out", kHeading, {FLAGS_config});
       },
       "the config to be read");
+  const bool on_gpu = RunsOnGpus(world, keys.runtime());
+  const std::string data = FLAGS_data.empty() ? "synthetic" : FLAGS_data;
+  Workload workload;
+  world.Together([&] { workload = MeasureWorkload(ResolveInput(keys, data, on_gpu)); },
+                 "the corpus to be read");
   Profiler profiler(world, workload.config.runtime());
   const proto::Cluster& cluster = profiler.cluster();
   profiler.AddSample(workload, world.size(), FLAGS_seconds);

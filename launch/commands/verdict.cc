@@ -9,11 +9,14 @@
 #include "engine/messages.h"
 #include "launch/command.h"
 #include "launch/flags.h"
+#include "launch/verdict/kernels/measure.h"
 #include "launch/verdict/parts.h"
 #include "launch/verdict/report.h"
 #include "runtime/error.h"
 #include "runtime/io/files.h"
 
+DEFINE_string(beside, "", "");
+DEFINE_string(measure, "", "");
 DEFINE_string(operations, "", "");
 DEFINE_string(parts, "", "");
 DEFINE_string(peer, "", "");
@@ -22,10 +25,13 @@ DEFINE_bool(tiny, false, "");
 namespace deeppipe::verdict {
 namespace {
 
-// Those that `names` lists with commas, or all.
+constexpr std::string_view kAllTuning = "tune";
+
+// Those that `names` lists with commas, or else all but those of tuning.
 std::vector<Part> ChosenParts(const std::string& names) {
   std::vector<std::string_view> known;
   for (const Part& part : Parts()) known.push_back(part.name);
+  known.push_back(kAllTuning);
   std::set<std::string, std::less<>> wanted;
   std::istringstream list(names);
   for (std::string name; std::getline(list, name, ',');) {
@@ -36,14 +42,15 @@ std::vector<Part> ChosenParts(const std::string& names) {
   }
   std::vector<Part> parts;
   std::ranges::copy_if(Parts(), std::back_inserter(parts), [&](const Part& part) {
-    return names.empty() || wanted.contains(part.name);
+    return wanted.contains(part.name) ||
+           (part.kind == Kind::kTuning ? wanted.contains(kAllTuning) : names.empty());
   });
   return parts;
 }
 
 Finding Attempt(const Part& part, Jobs& jobs, Report& report) {
   try {
-    return part.run(jobs);
+    return part.kind == Kind::kTuning && !jobs.is_coordinator() ? Finding() : part.run(jobs);
   } catch (const RanksOutOfStep& error) {
     report.Set(part.name, {Status::kFailed, error.what()});
     throw;
@@ -64,9 +71,14 @@ Finding Agree(World& world, Finding own) {
 
 int Verdict(const Invocation& invocation) {
   World& world = invocation.world;
+  if (!FLAGS_measure.empty()) {
+    world.Together([&] { Measure(FLAGS_measure, FLAGS_tiny); }, "the kernels to be measured");
+    return 0;
+  }
   const Options options = {.out = FLAGS_out.empty() ? "deeppipe-verdict" : FLAGS_out,
                            .operations = FLAGS_operations,
                            .peer = FLAGS_peer,
+                           .beside = FLAGS_beside,
                            .tiny = FLAGS_tiny};
   std::vector<Part> parts;
   world.Together([&] { parts = ChosenParts(FLAGS_parts); }, "the verdict's parts");
@@ -79,15 +91,20 @@ int Verdict(const Invocation& invocation) {
   Jobs jobs(world, options);
   for (const Part& part : parts) report.Set(part.name, {Status::kSkipped, "not reached"});
 
+  if (jobs.no_gpu().empty()) {
+    Say(world, "verdict: loading the libraries");
+    WarmLibraries(jobs);
+    Agree(world, {});
+  }
   for (const Part& part : parts) {
-    if (part.needs_gpu && !jobs.no_gpu().empty()) {
+    if (part.kind != Kind::kSetUp && !jobs.no_gpu().empty()) {
       report.Set(part.name, {Status::kSkipped, "no GPU"});
       continue;
     }
     Say(world, "verdict: {}", part.name);
     // What the files say if the launcher ends the job.
     report.Set(part.name, {Status::kFailed, "the job ended during this part"});
-    jobs.Allow(part.seconds);
+    jobs.Allow(part.seconds, /*with_leftover=*/part.kind != Kind::kTuning);
     const auto start = std::chrono::steady_clock::now();
     const Finding finding = Agree(world, Attempt(part, jobs, report));
     report.Set(part.name, finding,
@@ -103,12 +120,15 @@ int Verdict(const Invocation& invocation) {
 
 const CommandRegistration kVerdict({
     .name = "verdict",
-    .summary = "Test and time the GPUs of a machine or a cluster, in up to eight minutes.",
+    .summary = "Test and time the GPUs of a machine or a cluster, in up to ten minutes.",
     .example = "srun --mpi=pmix deeppipe verdict --out=checked",
     .flags = {{"out", "DIR", "For verdict.txt, verdict.json and the logs (deeppipe-verdict)."},
-              {"parts", "A,B", "Run only these parts, named as in its table."},
+              {"parts", "A,B",
+               "Run only these parts, named as in its table. `tune` is the tuning run."},
               {"operations", "FILE", "The operation tests: build/tests/cuda/gpu_test."},
-              {"peer", "FILE", "The script that times torchscale: tools/benchmarks/gpu_peer.py."},
+              {"peer", "FILE", "The script that times PyTorch: tools/benchmarks/gpu_peer.py."},
+              {"beside", "FILE", "Another build of deeppipe, to time beside this one."},
+              {"measure", "GROUP", "Only measure one group of kernels, and print JSON lines."},
               {"tiny", "", "Use tiny models. It checks the set-up, and its speeds mean nothing."}},
     .ranks = Ranks::kAll,
     .run = Verdict,

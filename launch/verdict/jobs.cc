@@ -49,6 +49,13 @@ Words Join(Words first, const Words& second) {
   return first;
 }
 
+std::string After(const std::string& text, std::string_view marker) {
+  const size_t found = text.rfind(marker);
+  if (found == std::string::npos) return "";
+  const size_t first = found + marker.size();
+  return text.substr(first, text.find('\n', first) - first);
+}
+
 void Ending::Require() const {
   if (status == 0) return;
   const bool late = status == kTimedOut || status == kKilled;
@@ -94,18 +101,24 @@ int Jobs::world_size() const {
   return world_.size() > 1 ? world_.size() : std::max(static_cast<int>(gpus_.size()), 2);
 }
 
+void Jobs::Allow(int seconds, bool with_leftover) {
+  const auto now = std::chrono::steady_clock::now();
+  deadline_ = (with_leftover ? std::max(deadline_, now) : now) + std::chrono::seconds(seconds);
+}
+
 double Jobs::SecondsLeft() const {
   const std::chrono::duration<double> left = deadline_ - std::chrono::steady_clock::now();
   return std::max(left.count(), 1.0);
 }
 
-std::vector<Ending> Jobs::RunAtOnce(const std::map<std::string, Words>& commands) const {
+std::vector<Ending> Jobs::RunAtOnce(const std::map<std::string, Words>& commands,
+                                    double share) const {
   std::vector<std::future<Ending>> running;
   for (const auto& [name, command] : commands) {
     const Process process = {.command = command,
                              .log = options_.out / (name + ".log"),
                              .inherits = IsInherited,
-                             .timeout_seconds = SecondsLeft()};
+                             .timeout_seconds = share * SecondsLeft()};
     running.push_back(std::async(std::launch::async, [process] {
       return Ending{RunProcess(process), process.log};
     }));
@@ -117,8 +130,9 @@ std::vector<Ending> Jobs::RunAtOnce(const std::map<std::string, Words>& commands
   return endings;
 }
 
-Ending Jobs::Run(const std::string& name, const Words& command) const {
-  return RunAtOnce({{name, command}}).front();
+const Ending& Jobs::Run(const std::string& name, const Words& command, double share) {
+  if (!endings_.contains(name)) endings_[name] = RunAtOnce({{name, command}}, share).front();
+  return endings_[name];
 }
 
 fs::path Jobs::GradientsOf(const fs::path& run) { return run / "gradients.safetensors"; }
@@ -131,13 +145,10 @@ Words Jobs::KeysOf(const Job& job) {
 
 fs::path Jobs::TrainAsChild(Words launcher, const Job& job) {
   const fs::path run = options_.out / job.name;
-  if (!endings_.contains(job.name)) {
-    Words command = Join(std::move(launcher),
-                         {ThisProgram(), "train", "--data=synthetic", "--out=" + run.string()});
-    if (job.gradients) command.push_back("--gradients=" + GradientsOf(run).string());
-    endings_[job.name] = Run(job.name, Join(std::move(command), KeysOf(job)));
-  }
-  const Ending& ending = endings_[job.name];
+  Words command = Join(std::move(launcher), {job.beside ? options_.beside : ThisProgram().string(),
+                                             "train", "--data=synthetic", "--out=" + run.string()});
+  if (job.gradients) command.push_back("--gradients=" + GradientsOf(run).string());
+  const Ending& ending = Run(job.name, Join(std::move(command), KeysOf(job)));
   if (ending.status == kExitBadInput) throw Refused(TellingLine(ending.output));
   ending.Require();
   return run;

@@ -7,6 +7,7 @@
 #include <map>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "parallel/comm/world.h"
@@ -18,11 +19,14 @@ namespace deeppipe::verdict {
 using Words = std::vector<std::string>;
 
 Words Join(Words first, const Words& second);
+// The rest of the last line that has `marker`, or nothing.
+std::string After(const std::string& text, std::string_view marker);
 
 struct Options {
   std::filesystem::path out;
   std::string operations;
   std::string peer;
+  std::string beside;  // Another build of this program.
   bool tiny = false;
 };
 
@@ -48,6 +52,7 @@ struct Job {
   std::string name;
   Words keys;
   bool gradients = false;  // Keep the last step's.
+  bool beside = false;     // The other build runs it.
 };
 
 class Jobs {
@@ -59,6 +64,7 @@ class Jobs {
   Jobs& operator=(const Jobs&) = delete;
 
   World& world() const { return world_; }
+  bool is_coordinator() const { return world_.is_coordinator(); }
   const Options& options() const { return options_; }
   // Why some rank has no GPU. Empty if all have one.
   const std::string& no_gpu() const { return no_gpu_; }
@@ -69,12 +75,16 @@ class Jobs {
   // How many TrainOnAll uses: the launcher's, or else one for each GPU and at least two.
   int world_size() const;
 
-  // Moves the deadline, so time that one part leaves goes to the next.
-  void Allow(int seconds) { deadline_ += std::chrono::seconds(seconds); }
+  // Moves the deadline. A part may get the time that earlier ones left, but never pays for theirs.
+  void Allow(int seconds, bool with_leftover);
+  double SecondsLeft() const;
 
-  // Runs programs outside the launcher's job. Each one's log takes its name.
-  std::vector<Ending> RunAtOnce(const std::map<std::string, Words>& commands) const;
-  Ending Run(const std::string& name, const Words& command) const;
+  // Runs programs outside the launcher's job. Each one's log takes its name. They may use
+  // `share` of the time that is left.
+  std::vector<Ending> RunAtOnce(const std::map<std::string, Words>& commands,
+                                double share = 1) const;
+  // This runs once for each name.
+  const Ending& Run(const std::string& name, const Words& command, double share = 1);
 
   // These return the run's folder, and throw if the job fails. A job runs once for each name.
   std::filesystem::path TrainAlone(const Job& job);
@@ -86,7 +96,6 @@ class Jobs {
 
  private:
   void FindGpus();
-  double SecondsLeft() const;
   static Words KeysOf(const Job& job);
   std::filesystem::path TrainAsChild(Words launcher, const Job& job);
 
@@ -96,7 +105,7 @@ class Jobs {
   std::string no_gpu_;
   std::vector<int> ordinals_;
   Words gpus_;
-  std::map<std::string, Ending> endings_;  // Of the training jobs, by name.
+  std::map<std::string, Ending> endings_;  // By name.
 };
 
 }  // namespace deeppipe::verdict

@@ -1,12 +1,12 @@
 #include "launch/verdict/report.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
 #include <fstream>
-#include <nlohmann/json.hpp>
 
+#include "launch/version.h"
 #include "runtime/io/files.h"
 
 namespace deeppipe::verdict {
@@ -20,6 +20,25 @@ std::string_view NameOf(Status status) {
 }
 
 FileNames Files() { return {"verdict.txt", "verdict.json"}; }
+
+std::string CellOf(const Measurement& line, const std::string& column) {
+  const Measurement value = line.value(column, Measurement(""));
+  if (value.is_number_float()) return fmt::format("{:.4g}", value.get<double>());
+  return value.is_string() ? value.get<std::string>() : value.dump();
+}
+
+// The first line names the columns.
+std::string Columns(const std::vector<Measurement>& table) {
+  std::vector<std::string> lines(table.size() + 1);
+  for (const auto& column : table.front().items()) {
+    const size_t start = std::ranges::max(lines, {}, &std::string::size).size() + 2;
+    for (size_t i = 0; i < lines.size(); ++i) {
+      lines[i].resize(start, ' ');
+      lines[i] += i == 0 ? column.key() : CellOf(table[i - 1], column.key());
+    }
+  }
+  return fmt::format("{}\n", fmt::join(lines, "\n"));
+}
 
 }  // namespace
 
@@ -47,7 +66,11 @@ int Report::Count(Status status) const {
 }
 
 std::string Report::Table() const {
-  std::string table = "part        result   seconds  detail\n";
+  std::string table;
+  for (const auto& [part, finding, seconds] : rows_) {
+    if (!finding.table.empty()) table += fmt::format("{}\n{}\n", part, Columns(finding.table));
+  }
+  table += "part        result   seconds  detail\n";
   for (const auto& [part, finding, seconds] : rows_) {
     table += fmt::format("{:<11} {:<8} {:>7.0f}  {}\n", part, NameOf(finding.status), seconds,
                          finding.detail);
@@ -58,13 +81,21 @@ std::string Report::Table() const {
 }
 
 std::string Report::Json() const {
-  nlohmann::json json = {{"format_version", kFormatVersion}, {"clean", clean()}};
+  nlohmann::ordered_json json = {
+      {"format_version", kFormatVersion}, {"clean", clean()}, {"kernels_sha256", KernelsHash()}};
+  // The sustained figure comes later, and so replaces the brief one.
+  for (const auto& [part, finding, seconds] : rows_) {
+    if ((part == "benchmark" || part == "headline") && finding.figures.contains("mfu")) {
+      json["mfu"] = finding.figures.at("mfu");
+    }
+  }
   for (const auto& [part, finding, seconds] : rows_) {
     json["parts"].push_back({{"name", part},
                              {"result", NameOf(finding.status)},
                              {"seconds", seconds},
                              {"detail", finding.detail},
                              {"figures", finding.figures}});
+    if (!finding.table.empty()) json["parts"].back()["table"] = finding.table;
   }
   // A detail may quote any bytes of a log.
   return json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";

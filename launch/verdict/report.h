@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -16,10 +17,14 @@ namespace deeppipe::verdict {
 
 enum class Status : uint8_t { kPassed, kFailed, kSkipped };
 
+// One line of a table of measurements.
+using Measurement = nlohmann::ordered_json;
+
 struct Finding {
   Status status = Status::kPassed;
   std::string detail;
   std::map<std::string, double> figures;
+  std::vector<Measurement> table;
 };
 
 class Report {

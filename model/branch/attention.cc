@@ -46,6 +46,7 @@ class AttentionCore {
         out_(Projection::ToStream(place, place.spec.hidden, place.name + ".out_proj")) {}
 
   int width() const { return spec_.hidden; }
+  const Projection& out() const { return out_; }
 
   // The layer's caches if the pass is decoding with them, and otherwise null.
   const LayerCache* CacheIn(const Pass& pass) const {
@@ -69,6 +70,8 @@ class AttentionCore {
     return {.batch = pass.batch.header,
             .queries = pass.batch.side(layer_.stack).sentences,
             .keys = pass.batch.side(key_stack_).sentences,
+            .query_windows = pass.batch.side(layer_.stack).windows,
+            .key_windows = pass.batch.side(key_stack_).windows,
             .heads = spec_.heads,
             .causal = causal(),
             .dropout = pass.DropoutAt(dropout_site_, spec_.attention_dropout),
@@ -88,6 +91,7 @@ class AttentionCore {
   struct Flows {
     QueriesAndPairs inputs;
     QueriesAndPairs d_inputs;
+    QueriesAndPairs d_biases;
     Tensor d_output;
   };
   void Backward(const Pass& pass, const Views& views, const Flows& flows, Halves& halves) const {
@@ -98,7 +102,10 @@ class AttentionCore {
                                       .d_out = views.d_context,
                                       .dq = flows.d_inputs.queries,
                                       .dk = flows.d_inputs.keys(),
-                                      .dv = flows.d_inputs.values()});
+                                      .dv = flows.d_inputs.values(),
+                                      .dq_bias = flows.d_biases.queries,
+                                      .dk_bias = flows.d_biases.keys(),
+                                      .dv_bias = flows.d_biases.values()});
     });
   }
 
@@ -123,6 +130,9 @@ class SelfAttention final : public Branch {
   }
   CacheWidths cache_widths() const override { return {.history = pair_width()}; }
   void Reserve(Binder& memory) const override { Bind(memory); }
+  Tensor OutputBiasGradient(const Pass& pass) const override {
+    return core_.out().BiasGradient(pass);
+  }
 
   void Forward(const Pass& pass, Binder& memory, const Tensor& input,
                const Tensor& output) const override {
@@ -145,7 +155,8 @@ class SelfAttention final : public Branch {
                 Halves& halves) const override {
     const Views views = Bind(memory);
     core_.Backward(pass, views.core,
-                   {Slices(views.projected), Slices(views.d_projected), gradients.d_output},
+                   {Slices(views.projected), Slices(views.d_projected),
+                    Slices(in_.BiasGradient(pass)), gradients.d_output},
                    halves);
     halves.Weight([&] { in_.BackwardWeight(pass, gradients.input, views.d_projected); });
     halves.Input([&] {
@@ -187,6 +198,9 @@ class CrossAttention final : public Branch {
   }
   CacheWidths cache_widths() const override { return {.source = pair_.width()}; }
   void Reserve(Binder& memory) const override { Bind(memory); }
+  Tensor OutputBiasGradient(const Pass& pass) const override {
+    return core_.out().BiasGradient(pass);
+  }
 
   void Forward(const Pass& pass, Binder& memory, const Tensor& input,
                const Tensor& output) const override {
@@ -203,7 +217,9 @@ class CrossAttention final : public Branch {
   void Backward(const Pass& pass, Binder& memory, const BranchGradients& gradients,
                 Halves& halves) const override {
     const Views views = Bind(memory);
-    core_.Backward(pass, views.core, {views.inputs, views.d_inputs, gradients.d_output}, halves);
+    const QueriesAndPairs d_biases = {queries_.BiasGradient(pass), pair_.BiasGradient(pass)};
+    core_.Backward(pass, views.core, {views.inputs, views.d_inputs, d_biases, gradients.d_output},
+                   halves);
     halves.Weight([&] {
       queries_.BackwardWeight(pass, gradients.input, views.d_inputs.queries);
       pair_.BackwardWeight(pass, pass.memory, views.d_inputs.pair);

@@ -68,6 +68,8 @@ class Branch {
   virtual CacheWidths cache_widths() const { return {}; }
   // Takes from `memory` exactly what the two passes take.
   virtual void Reserve(Binder& memory) const = 0;
+  // The gradient of the bias in its output, which the residual scheme adds into.
+  virtual Tensor OutputBiasGradient(const Pass& pass) const = 0;
 
   // `input` and `output` are operands as wide as the stream.
   virtual void Forward(const Pass& pass, Binder& memory, const Tensor& input,

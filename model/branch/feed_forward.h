@@ -17,6 +17,7 @@ class FeedForward final : public Branch {
     return {.projections = lengths.own * (in_.weights() + out_.weights())};
   }
   void Reserve(Binder& memory) const override { Bind(memory); }
+  Tensor OutputBiasGradient(const Pass& pass) const override { return out_.BiasGradient(pass); }
 
   void Forward(const Pass& pass, Binder& memory, const Tensor& input,
                const Tensor& output) const override {
@@ -36,7 +37,8 @@ class FeedForward final : public Branch {
       out_.BackwardInput(pass, {.dy = gradients.d_output,
                                 .activation = activation_,
                                 .kept = views.projected ? views.projected : views.activated,
-                                .dx = views.d_projected});
+                                .dx = views.d_projected,
+                                .d_bias = in_.BiasGradient(pass)});
     });
     halves.Weight([&] { in_.BackwardWeight(pass, gradients.input, views.d_projected); });
     halves.Input([&] {

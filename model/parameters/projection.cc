@@ -37,10 +37,8 @@ void Projection::BackwardInput(const Pass& pass, LinearBackwardInputArgs args) c
 }
 
 void Projection::BackwardWeight(const Pass& pass, const Tensor& x, const Tensor& dy) const {
-  pass.backend.LinearBackwardWeight({.x = x,
-                                     .dy = dy,
-                                     .d_weight = pass.parameters.Gradient(weight_),
-                                     .d_bias = pass.parameters.Gradient(bias_)});
+  pass.backend.LinearBackwardWeight(
+      {.x = x, .dy = dy, .d_weight = pass.parameters.Gradient(weight_)});
 }
 
 }  // namespace deeppipe

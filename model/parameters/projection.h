@@ -32,6 +32,8 @@ class Projection {
   void Forward(const Pass& pass, LinearArgs args) const;
   void BackwardInput(const Pass& pass, LinearBackwardInputArgs args) const;
   void BackwardWeight(const Pass& pass, const Tensor& x, const Tensor& dy) const;
+  // The operation that writes the output's gradient adds into this, in B.
+  Tensor BiasGradient(const Pass& pass) const { return pass.parameters.Gradient(bias_); }
 
  private:
   Projection() = default;

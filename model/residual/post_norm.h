@@ -34,7 +34,8 @@ class PostNorm final : public Residual {
                     .alpha = alpha_,
                     .dropout = branch.dropout,
                     .d_residual = d_stream,
-                    .d_branch = branch.d_output});
+                    .d_branch = branch.d_output,
+                    .d_branch_bias = branch.d_output_bias});
     branch.run(d_stream, /*accumulate=*/true);
   }
 

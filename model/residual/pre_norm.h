@@ -30,7 +30,8 @@ class PreNorm final : public Residual {
     pass.backend.AddNormBackward({.d_out = d_stream,
                                   .dropout = branch.dropout,
                                   .d_residual = d_stream,
-                                  .d_branch = branch.d_output});
+                                  .d_branch = branch.d_output,
+                                  .d_branch_bias = branch.d_output_bias});
     branch.run(views.d_normed, /*accumulate=*/false);
     norm_.Backward(pass, views.norm,
                    {.d_out = views.d_normed, .d_residual = d_stream, .accumulate = true});

@@ -21,7 +21,8 @@ struct BranchForward {
 
 // The branch as a scheme sees it in the backward pass.
 struct BranchBackward {
-  Tensor d_output;  // The scheme writes this operand before it runs the branch.
+  Tensor d_output;       // The scheme writes this operand before it runs the branch.
+  Tensor d_output_bias;  // It also adds that operand's rows into this.
   Dropout dropout;
   // Writes the gradient of the branch's input into an fp32 tensor, or adds it there.
   FunctionRef<void(const Tensor& d_input, bool accumulate)> run;

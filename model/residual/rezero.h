@@ -34,7 +34,8 @@ class ReZero final : public Residual {
                                   .branch = KeptOutput(memory),
                                   .d_residual = d_stream,
                                   .d_branch = branch.d_output,
-                                  .d_gate = pass.parameters.Gradient(gate_)});
+                                  .d_gate = pass.parameters.Gradient(gate_),
+                                  .d_branch_bias = branch.d_output_bias});
     branch.run(d_stream, /*accumulate=*/true);
   }
 

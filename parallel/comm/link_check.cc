@@ -9,39 +9,39 @@ namespace deeppipe {
 namespace {
 
 constexpr int64_t kSmallBytes = 8;
-constexpr int64_t kLargeBytes = 4 << 20;
-constexpr int kRoundTrips = 8;
 
 // One end of a link. The end that leads sends a message, and the other returns it.
 class LinkEnd {
  public:
-  LinkEnd(Backend& backend, Transport& transport, int peer, bool leads)
+  LinkEnd(Backend& backend, Transport& transport, int peer, bool leads, LinkProbe probe)
       : backend_(backend),
         transport_(transport),
         peer_(peer),
         leads_(leads),
-        sent_(backend.Allocate(kLargeBytes, "a test message")),
-        received_(backend.Allocate(kLargeBytes, "a test message")) {}
+        probe_(probe),
+        sent_(backend.Allocate(probe.bytes, "a test message")),
+        received_(backend.Allocate(probe.bytes, "a test message")) {}
 
   // Only the leading end's result means anything.
   CheckedLink Check() {
-    std::vector<uint32_t> pattern(kLargeBytes / sizeof(uint32_t));
+    std::vector<uint32_t> pattern(probe_.bytes / sizeof(uint32_t));
     std::vector<uint32_t> returned(pattern.size());
     std::iota(pattern.begin(), pattern.end(), 1);
-    backend_.Upload(sent_.data(), pattern.data(), kLargeBytes);
+    backend_.Upload(sent_.data(), pattern.data(), probe_.bytes);
     const double small = OneWaySeconds(kSmallBytes);
-    const double large = OneWaySeconds(kLargeBytes);
-    backend_.Download(returned.data(), received_.data(), kLargeBytes);
+    const double large = OneWaySeconds(probe_.bytes);
+    backend_.Download(returned.data(), received_.data(), probe_.bytes);
     backend_.Synchronize();
     return {.link = {.latency_seconds = small,
-                     .seconds_per_byte = (large > small ? large - small : large) / kLargeBytes},
+                     .seconds_per_byte = (large > small ? large - small : large) /
+                                         static_cast<double>(probe_.bytes)},
             .intact = returned == pattern};
   }
 
  private:
   double OneWaySeconds(int64_t bytes) {
     double best = std::numeric_limits<double>::infinity();
-    for (int trip = 0; trip < kRoundTrips; ++trip) {
+    for (int trip = 0; trip < probe_.round_trips; ++trip) {
       const auto start = std::chrono::steady_clock::now();
       Move(leads_, (leads_ ? sent_ : received_).span().first(bytes));
       Move(!leads_, received_.span().first(bytes));
@@ -60,13 +60,15 @@ class LinkEnd {
   Transport& transport_;
   int peer_;
   bool leads_;
+  LinkProbe probe_;
   Buffer sent_;
   Buffer received_;
 };
 
 }  // namespace
 
-std::vector<CheckedLink> CheckLinks(World& world, Backend& backend, Transport& transport) {
+std::vector<CheckedLink> CheckLinks(World& world, Backend& backend, Transport& transport,
+                                    LinkProbe probe) {
   constexpr size_t kFigures = 3;
   const int count = world.size() > 2 ? world.size() : world.size() - 1;
   std::vector<double> figures(kFigures * count);
@@ -75,9 +77,9 @@ std::vector<CheckedLink> CheckLinks(World& world, Backend& backend, Transport& t
   for (const int round : {0, 1}) {
     for (int from = round; from < count; from += 2) {
       const int to = (from + 1) % world.size();
-      if (world.rank() == to) LinkEnd(backend, transport, from, false).Check();
+      if (world.rank() == to) LinkEnd(backend, transport, from, false, probe).Check();
       if (world.rank() != from) continue;
-      const CheckedLink checked = LinkEnd(backend, transport, to, true).Check();
+      const CheckedLink checked = LinkEnd(backend, transport, to, true, probe).Check();
       figures[kFigures * from] = checked.link.latency_seconds;
       figures[kFigures * from + 1] = checked.link.seconds_per_byte;
       figures[kFigures * from + 2] = checked.intact ? 1 : 0;

@@ -1,6 +1,7 @@
 // Measures the links that a pipeline uses, through the transport that training uses.
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
 #include "parallel/comm/transport.h"
@@ -15,7 +16,14 @@ struct CheckedLink {
   bool intact = false;  // Whether a message came back as it was sent.
 };
 
+// The message that gives a link's rate.
+struct LinkProbe {
+  int64_t bytes = 4 << 20;
+  int round_trips = 8;  // The fastest counts.
+};
+
 // A collective, with the same result on every rank: each rank's link to the next, round the ring.
-std::vector<CheckedLink> CheckLinks(World& world, Backend& backend, Transport& transport);
+std::vector<CheckedLink> CheckLinks(World& world, Backend& backend, Transport& transport,
+                                    LinkProbe probe = {});
 
 }  // namespace deeppipe

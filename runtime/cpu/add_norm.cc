@@ -335,6 +335,7 @@ void AddNormBackward(const AddNormBackwardArgs& args, float* partial_sums, Threa
     const auto add = HWY_DYNAMIC_DISPATCH(AddPartial);
     for (int block = 0; block < blocks; ++block) add(args, partial_sums + block * size);
   });
+  AddRows(args.d_branch, args.d_branch_bias, pool);
 }
 
 }  // namespace deeppipe::cpu

@@ -446,6 +446,9 @@ void AttentionBackward(const AttentionBackwardArgs& args, ThreadPool& pool) {
   ClearPadding(args.dq, forward.queries, sequences);
   ClearPadding(args.dk, forward.keys, sequences);
   ClearPadding(args.dv, forward.keys, sequences);
+  AddRows(args.dq, args.dq_bias, pool);
+  AddRows(args.dk, args.dk_bias, pool);
+  AddRows(args.dv, args.dv_bias, pool);
 }
 
 }  // namespace deeppipe::cpu

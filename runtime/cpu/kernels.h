@@ -23,6 +23,8 @@ void SumSquares(const SumSquaresArgs& args, ThreadPool& pool);
 void AdamW(const AdamWArgs& args, ThreadPool& pool);
 void Convert(const Tensor& to, const Tensor& from, ThreadPool& pool);
 void Add(float* sum, const float* addend, int64_t count, ThreadPool& pool);
+// Adds the sum of the operand's rows into the fp32 row `sum`, if that is given.
+void AddRows(const Tensor& operand, const Tensor& sum, ThreadPool& pool);
 
 // The bytes of scratch that each thread needs.
 int64_t AttentionScratchBytes(const Extents& extents);

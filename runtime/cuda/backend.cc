@@ -1,5 +1,4 @@
 // The CUDA back end: one device, cuBLASLt for products and our kernels for the rest.
-#include <glog/logging.h>
 #include <nvtx3/nvToolsExt.h>
 
 #include <algorithm>
@@ -14,6 +13,8 @@
 #include "runtime/cuda/graphs.h"
 #include "runtime/cuda/handles.h"
 #include "runtime/cuda/kernels/kernels.h"
+#include "runtime/cuda/peaks.h"
+#include "runtime/cuda/row_sums.h"
 #include "runtime/cuda/sizes.h"
 #include "runtime/cuda/stream_backend.h"
 #include "runtime/error.h"
@@ -37,13 +38,6 @@ std::string BusId(int ordinal) {
 template <auto Free>
 void ReleaseUnlessFailing(std::byte* data, int64_t /*bytes*/) {
   if (std::uncaught_exceptions() == 0) Free(data);
-}
-
-Queue BindQueue(Arena& arena, cudaStream_t stream, const Extents& extents) {
-  return {.stream = stream,
-          .gemm_workspace = arena.TakeBytes(kGemmWorkspaceBytes),
-          .scratch = arena.Take<float>(ScratchFloats(extents)),
-          .scratch_floats = ScratchFloats(extents)};
 }
 
 // Makes the device current.
@@ -77,6 +71,9 @@ class CudaBackend final : public StreamBackend {
     return fmt::format("cuda ({}, bus {})", properties_.name, bus_id_);
   }
   bool HasNativeBf16() const override { return true; }
+  double NominalFlops(DType precision) const override {
+    return cuda::NominalFlops(properties_.name, precision);
+  }
   // A graph freezes shapes.
   int RowsToCompute(int /*used*/, int capacity) const override { return capacity; }
 
@@ -130,14 +127,16 @@ class CudaBackend final : public StreamBackend {
     CheckExtents(extents);
     graphs_.Clear();  // They hold the last workspace's address.
     workspace_ = Allocate(WorkspaceBytes(extents), "the workspace");
-    gemm_ = MakeGemm(properties_.multiProcessorCount - kTransferMultiprocessors);
+    gemm_ = MakeGemm(properties_.multiProcessorCount - kTransferMultiprocessors, options_.trial);
     Arena arena(workspace_.span());
-    queue_ = BindQueue(arena, stream_.get(), extents);
-    side_queue_ = BindQueue(arena, side_stream_.get(), extents);
+    queue_ = {stream_.get(), arena.TakeBytes(kGemmWorkspaceBytes)};
+    side_queue_ = {side_stream_.get(), arena.TakeBytes(kGemmWorkspaceBytes)};
+    sums_ = RowSums(stream_.get(), workspace_.span().subspan(arena.used()));
     // Loads the kernels that steps use outside their replays.
-    const Tensor one = Tensor::Dense(queue_.scratch, DType::kF32, 1, 1);
-    Add(queue_.scratch, queue_.scratch + 1, 1);
-    Convert(Tensor::Dense(queue_.scratch + 1, extents.precision, 1, 1), one);
+    auto* spare = workspace_.As<float>();
+    Add(spare, spare + 1, 1);
+    Convert(Tensor::Dense(spare + 1, extents.precision, 1, 1),
+            Tensor::Dense(spare, DType::kF32, 1, 1));
   }
 
   void Upload(void* to, const void* host, int64_t bytes) override {
@@ -156,10 +155,11 @@ class CudaBackend final : public StreamBackend {
   void Synchronize() override { Check(cudaStreamSynchronize(stream()), "running queued work"); }
 
   void Replay(const GraphKey& key, FunctionRef<void()> operations) override {
+    const auto whole = [&] { sums_.Batch(operations); };
     if (rehearsing_) {
-      graphs_.Prepare(key, operations);
+      graphs_.Prepare(key, whole);
     } else {
-      graphs_.Replay(key, operations);
+      graphs_.Replay(key, whole);
     }
   }
 
@@ -219,12 +219,10 @@ class CudaBackend final : public StreamBackend {
     gemm_->Multiply(
         queue_,
         {.left = args.dy, .right = args.weight, .result = args.dx, .accumulate = args.accumulate});
-    if (args.activation != Activation::kNone) ActivateBackward(queue_, args);
+    if (args.activation != Activation::kNone) ActivateBackward(queue_, args, sums_);
   }
 
-  // The bias-gradient epilogue stores, and we must accumulate.
   void LinearBackwardWeight(const LinearBackwardWeightArgs& args) override {
-    if (args.d_bias) AddRows(queue_, args.dy, args.d_bias.Row<float>());
     gemm_->Multiply(queue_, {.left = args.dy,
                              .transpose_left = true,
                              .right = args.x,
@@ -234,11 +232,11 @@ class CudaBackend final : public StreamBackend {
 
   void Attention(const AttentionArgs& args) override { cuda::Attention(queue_, args); }
   void AttentionBackward(const AttentionBackwardArgs& args) override {
-    cuda::AttentionBackward(queue_, args);
+    cuda::AttentionBackward(queue_, args, sums_);
   }
   void AddNorm(const AddNormArgs& args) override { cuda::AddNorm(queue_, args); }
   void AddNormBackward(const AddNormBackwardArgs& args) override {
-    cuda::AddNormBackward(queue_, args);
+    cuda::AddNormBackward(queue_, args, sums_);
   }
   void Embed(const EmbedArgs& args) override { cuda::Embed(queue_, args); }
   void EmbedBackward(const EmbedBackwardArgs& args) override { cuda::EmbedBackward(queue_, args); }
@@ -285,6 +283,7 @@ class CudaBackend final : public StreamBackend {
   Event branch_ = MakeEvent(cudaEventDisableTiming);
   Queue queue_;  // Where operations go now.
   Queue side_queue_;
+  RowSums sums_{stream_.get()};
   bool forked_ = false;
   bool rehearsing_ = false;
   std::unique_ptr<Gemm> gemm_;
@@ -294,11 +293,6 @@ class CudaBackend final : public StreamBackend {
 };
 
 }  // namespace
-
-float* Queue::Scratch(int64_t floats) const {
-  CHECK_LE(floats, scratch_floats) << "an operation exceeds the prepared extents";
-  return scratch;
-}
 
 }  // namespace cuda
 

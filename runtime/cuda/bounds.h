@@ -6,7 +6,9 @@ namespace deeppipe::cuda {
 inline constexpr int kMaxHidden = 8192;  // LayerNorm keeps a row in one block's registers.
 
 // A sum over rows is made in parts, whose number follows from the shape and never from the GPU.
-inline constexpr int kMaxRowSlabs = 32;
 inline constexpr int kMaxNormBlocks = 256;
+inline constexpr int kActivationSlabRows = 64;
+// The sums whose parts one launch can add up.
+inline constexpr int kMaxSumsAtOnce = 32;
 
 }  // namespace deeppipe::cuda

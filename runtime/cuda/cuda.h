@@ -15,9 +15,20 @@ struct CudaDevices {
 };
 CudaDevices FindCudaDevices();
 
+// Lets a measurement or a test choose among cuBLASLt's algorithms. Training always takes the first.
+struct AlgorithmTrial {
+  static constexpr int kNone = -1;
+
+  // A place in the heuristic's list, which is read when a product is first made after Prepare. If
+  // the list has no such place, our plain kernel computes the product.
+  int candidate = 0;
+  std::string algorithm;  // Set to the bytes of the one taken, in hexadecimal, or else cleared.
+};
+
 struct CudaOptions {
   int ordinal = 0;
   bool graphs = true;
+  AlgorithmTrial* trial = nullptr;  // Optional.
 };
 std::unique_ptr<Backend> MakeCudaBackend(const CudaOptions& options);
 

@@ -3,6 +3,7 @@
 #include "runtime/cuda/gemm.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <bit>
 #include <compare>
@@ -10,6 +11,8 @@
 #include <optional>
 #include <stdexcept>
 #include <type_traits>
+#include <utility>
+#include <vector>
 
 #include "runtime/cuda/cublaslt_api.h"
 #include "runtime/cuda/sizes.h"
@@ -83,7 +86,8 @@ struct Plan {
 
 class LtGemm final : public Gemm {
  public:
-  explicit LtGemm(int multiprocessors) : multiprocessors_(multiprocessors) {
+  LtGemm(int multiprocessors, AlgorithmTrial* trial)
+      : Gemm(/*warns=*/trial == nullptr), multiprocessors_(multiprocessors), trial_(trial) {
     cublasLtHandle_t handle = nullptr;
     Check(api_.cublasLtCreate(&handle), "starting");
     handle_.reset(handle);
@@ -149,6 +153,10 @@ class LtGemm final : public Gemm {
     // The heuristic takes the bias's alignment from the pointer.
     if (bias != nullptr) Set(plan, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
     plan.algorithm = ChooseAlgorithm(problem, plan);
+    if (trial_ != nullptr) {
+      trial_->algorithm =
+          plan.algorithm ? fmt::format("{:016x}", fmt::join(plan.algorithm->data, "")) : "";
+    }
     return plan;
   }
 
@@ -174,19 +182,22 @@ class LtGemm final : public Gemm {
 
   std::optional<cublasLtMatmulAlgo_t> ChooseAlgorithm(const Problem& problem,
                                                       const Plan& plan) const {
-    cublasLtMatmulHeuristicResult_t best = {};
+    const int wanted = 1 + (trial_ != nullptr ? trial_->candidate : 0);
+    if (wanted == 0) return std::nullopt;
+    std::vector<cublasLtMatmulHeuristicResult_t> listed(wanted);
     int found = 0;
     const cublasStatus_t status = api_.cublasLtMatmulAlgoGetHeuristic(
         handle_.get(), plan.operation.get(), plan.a.get(), plan.b.get(), plan.d.get(), plan.d.get(),
-        MakePreference(problem).get(), 1, &best, &found);
+        MakePreference(problem).get(), wanted, listed.data(), &found);
     if (status == CUBLAS_STATUS_NOT_SUPPORTED) return std::nullopt;
     Check(status, "choosing an algorithm");
-    if (found == 0 || best.state != CUBLAS_STATUS_SUCCESS) return std::nullopt;
-    return best.algo;
+    if (found < wanted || listed.back().state != CUBLAS_STATUS_SUCCESS) return std::nullopt;
+    return listed.back().algo;
   }
 
   CublasLtApi api_;
   int multiprocessors_;
+  AlgorithmTrial* trial_;
   Descriptor<cublasLtHandle_t> handle_{nullptr, api_.cublasLtDestroy};
   std::map<Problem, Plan> plans_;
 };
@@ -194,11 +205,20 @@ class LtGemm final : public Gemm {
 }  // namespace
 
 void Gemm::Multiply(const Queue& queue, const Product& product) {
-  if (!TryMultiply(queue, product)) PlainProduct(queue, product);
+  if (TryMultiply(queue, product)) return;
+  if (std::exchange(warns_, false)) {
+    fmt::print(stderr,
+               "deeppipe: warning: cuBLASLt has no kernel for a product of {} by {} with {} terms, "
+               "so a slow one of ours computes it; make model.hidden, model.ffn, "
+               "train.microbatch_tokens and the vocabulary's size multiples of 8\n",
+               product.result.rows, product.result.cols,
+               product.transpose_left ? product.left.rows : product.left.cols);
+  }
+  PlainProduct(queue, product);
 }
 
-std::unique_ptr<Gemm> MakeGemm(int multiprocessors) {
-  return std::make_unique<LtGemm>(multiprocessors);
+std::unique_ptr<Gemm> MakeGemm(int multiprocessors, AlgorithmTrial* trial) {
+  return std::make_unique<LtGemm>(multiprocessors, trial);
 }
 
 }  // namespace deeppipe::cuda

@@ -29,14 +29,18 @@ inline int LogitRows(const Extents& extents) {
   return std::min(extents.rows, static_cast<int>(RoundUp(rows, kRowMultiple)));
 }
 
-inline int64_t ScratchFloats(const Extents& extents) {
-  const int64_t widest = std::max(extents.widest, extents.logits);
-  return std::max(kMaxRowSlabs * widest, int64_t{kMaxNormBlocks} * 2 * extents.hidden);
+// Room for the parts of the sums over rows that two sublayers make.
+inline int64_t PartialSumBytes(const Extents& extents) {
+  const int64_t norm = int64_t{3} * std::min(extents.rows, kMaxNormBlocks) * extents.hidden;
+  const int64_t attention = int64_t{3} * WindowsIn(extents.rows) * extents.hidden;
+  const int64_t activation = CeilDiv(extents.rows, kActivationSlabRows) * extents.widest;
+  return RoundUp((2 * norm + attention + activation) * kFloatBytes, kAlignment) +
+         kMaxSumsAtOnce * kAlignment;
 }
 
-// Each of the two compute streams has its own.
+// Each of the two compute streams has its own workspace for products.
 inline int64_t WorkspaceBytes(const Extents& extents) {
-  return 2 * (kGemmWorkspaceBytes + RoundUp(ScratchFloats(extents) * kFloatBytes, kAlignment));
+  return 2 * kGemmWorkspaceBytes + PartialSumBytes(extents);
 }
 
 }  // namespace deeppipe::cuda

@@ -201,7 +201,7 @@ void Profiler::MeasurePeak(const ModelSpec& spec) {
   if (core) core->Prepare(ExtentsOf(spec));
   Backend& backend = core ? *core : *device_.backend;
   const DType precision = spec.precision;
-  const double tflops = 1e-12 * MeasureFlops(backend, precision);
+  const double tflops = 1e-12 * PeakFlops(backend, precision);
   precision == DType::kBf16 ? cluster_.mutable_peak()->set_bf16_tflops(tflops)
                             : cluster_.mutable_peak()->set_fp32_tflops(tflops);
 }

@@ -162,7 +162,7 @@ Forecast PointRunner::Simulate(const SweepPoints& swept, const Point& point, int
   const int devices = DevicesOf(point, ranks);
   if (!swept.sweep.best_split()) CheckLayout(point.config, devices);
   const proto::Cluster cluster = swept.cluster ? *swept.cluster : Profile(point, devices);
-  Workload workload = MeasureWorkload(ResolveInput(point.config, study_.data()));
+  Workload workload = MeasureWorkload(ResolveInput(point.config, study_.data(), OnGpu(cluster)));
   if (swept.sweep.best_split()) {
     const ForecastRequest request = {workload, cluster, devices};
     double seconds = std::numeric_limits<double>::infinity();
@@ -173,7 +173,7 @@ Forecast PointRunner::Simulate(const SweepPoints& swept, const Point& point, int
       // Another split may suit.
     }
     if (const std::optional<Split> split = FindFasterSplit(request, seconds, /*sizes=*/true)) {
-      workload = MeasureWorkload(ResolveInput(split->config, study_.data()));
+      workload = MeasureWorkload(ResolveInput(split->config, study_.data(), OnGpu(cluster)));
     }
     CheckLayout(workload.config, devices);
   }

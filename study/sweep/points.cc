@@ -6,9 +6,11 @@
 #include <cmath>
 #include <limits>
 
+#include "engine/device.h"
 #include "engine/input.h"
 #include "engine/planning/costs.h"
 #include "model/description.h"
+#include "runtime/cuda/cuda.h"
 #include "runtime/error.h"
 #include "runtime/io/choice.h"
 #include "runtime/io/files.h"
@@ -229,7 +231,10 @@ SweepPoints Expand(const proto::Study& study, const proto::Sweep& sweep,
   if (sweep.has_cluster()) swept.cluster = ReadCluster(folder / sweep.cluster());
   proto::Config base = study.base();
   base.MergeFrom(sweep.base());
-  const Input input = ResolveInput(base, study.data());
+  const bool on_gpu = swept.cluster ? OnGpu(*swept.cluster)
+                                    : GpuUseOf(base.runtime()) != GpuUse::kNever &&
+                                          !FindCudaDevices().bus_ids.empty();
+  const Input input = ResolveInput(base, study.data(), on_gpu);
   base = input.config;
   // A rank is one device, so that more ranks mean more compute.
   if (base.runtime().threads() == 0) base.mutable_runtime()->set_threads(1);

@@ -24,6 +24,9 @@ target_link_libraries(gpu_suite PUBLIC test_support deeppipe_runtime)
 add_executable(simt_test simt_test.cc)
 target_link_libraries(simt_test PRIVATE fake_gpu operation_suite gpu_suite)
 add_test(NAME simt_operations COMMAND simt_test)
+add_test(NAME simt_own_products COMMAND simt_test --gtest_filter=*InputGradientPasses*bf16:*LinearAdds*bf16)
+set_tests_properties(simt_own_products PROPERTIES LABELS simt
+  ENVIRONMENT "CUDA_VISIBLE_DEVICES=0;TEST_GEMM=own")
 
 add_executable(deeppipe_on_doubles)
 target_link_libraries(deeppipe_on_doubles PRIVATE fake_gpu deeppipe_launch)

@@ -7,14 +7,17 @@
 #include "runtime/cuda/cublaslt_api.h"
 #include "runtime/cuda/cuda.h"
 #include "runtime/error.h"
+#include "tests/cuda/trial.h"
 #include "tests/runtime/operation_suite.h"
 
 namespace deeppipe {
 
 std::unique_ptr<Backend> MakeBackendUnderTest() {
   // A GPU that is asked for by its ordinal must be there.
-  if (const char* ordinal = std::getenv("TEST_GPU")) return MakeCudaBackend({std::atoi(ordinal)});
-  return FindCudaDevices().bus_ids.empty() ? nullptr : MakeCudaBackend({});
+  const char* ordinal = std::getenv("TEST_GPU");
+  if (ordinal == nullptr && FindCudaDevices().bus_ids.empty()) return nullptr;
+  return MakeCudaBackend(
+      {.ordinal = ordinal == nullptr ? 0 : std::atoi(ordinal), .trial = TrialUnderTest()});
 }
 
 namespace {

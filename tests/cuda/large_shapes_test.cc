@@ -10,7 +10,7 @@ class LargeShapeTest : public OperationTest {
     OperationTest::SetUp();
     if (IsSkipped()) return;
     device()->Prepare(
-        {.precision = GetParam(), .rows = 9000, .hidden = 8192, .widest = 3 * 8192, .heads = 4});
+        {.precision = GetParam(), .rows = 2100, .hidden = 8192, .widest = 3 * 8192, .heads = 4});
   }
 
   void CheckLayerNorm(int rows, int hidden) {
@@ -22,6 +22,8 @@ class LargeShapeTest : public OperationTest {
     Check(forward);
     AddNormBackwardArgs backward = MakeLayerNormBackward(rows, hidden);
     backward.d_residual = backward.d_out;
+    backward.d_branch = BlankOperand(rows, hidden);
+    backward.d_branch_bias = Floats(1, hidden);
     Check(backward);
   }
 };
@@ -90,10 +92,12 @@ TEST_P(LargeShapeTest, LayerNormBackwardGivesABlockSeveralTurnsOfRows) {
 }
 
 TEST_P(LargeShapeTest, BiasGradientsSumManySlabsOfRows) {
-  Check(LinearBackwardWeightArgs{.x = Operand(8300, 2),
-                                 .dy = Operand(8300, 9),
-                                 .d_weight = Floats(9, 2),
-                                 .d_bias = Floats(1, 9)});
+  Check(LinearBackwardInputArgs{.dy = Operand(8300, 2),
+                                .weight = Operand(2, 9),
+                                .activation = Activation::kGelu,
+                                .kept = Operand(8300, 9),
+                                .dx = BlankOperand(8300, 9),
+                                .d_bias = Floats(1, 9)});
 }
 
 INSTANTIATE_TEST_SUITE_P(, LargeShapeTest, testing::Values(DType::kF32, DType::kBf16),

@@ -5,12 +5,16 @@
 #include <vector>
 
 #include "runtime/cuda/cuda.h"
+#include "runtime/cuda/peaks.h"
 #include "runtime/error.h"
+#include "tests/cuda/trial.h"
 #include "tests/runtime/operation_suite.h"
 
 namespace deeppipe {
 
-std::unique_ptr<Backend> MakeBackendUnderTest() { return MakeCudaBackend({}); }
+std::unique_ptr<Backend> MakeBackendUnderTest() {
+  return MakeCudaBackend({.trial = TrialUnderTest()});
+}
 
 namespace {
 
@@ -95,6 +99,18 @@ TEST(CudaBackendTest, ABranchOfAGraphMayRunBeforeOrAfterWhatFollowsIt) {
     outcomes.insert(Bytes(*backend, device));
   }
   EXPECT_THAT(outcomes, ElementsAre(ElementsAre(1, 3), ElementsAre(2, 3)));
+}
+
+TEST(CudaBackendTest, ANominalPeakGoesByWholeWordsOfTheName) {
+  const auto teraflops = [](const char* name) {
+    return cuda::NominalFlops(name, DType::kBf16) / 1e12;
+  };
+  EXPECT_EQ(teraflops("NVIDIA H100 80GB HBM3"), 989);
+  EXPECT_EQ(teraflops("NVIDIA H100 PCIe"), 756);
+  EXPECT_EQ(teraflops("NVIDIA A100-SXM4-40GB"), 312);
+  EXPECT_EQ(teraflops("NVIDIA A10"), 125);
+  EXPECT_EQ(teraflops("NVIDIA RTX A1000"), 0);
+  EXPECT_EQ(teraflops("NVIDIA A100-SXM4-40GB MIG 1g.5gb"), 0);
 }
 
 TEST(DoublesDeathTest, TheHostCannotReadDeviceMemory) {

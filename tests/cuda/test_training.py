@@ -193,7 +193,9 @@ class Commands(unittest.TestCase):
         self.assertEqual(self.call(1, generate), self.call(1, f"{generate} runtime.device=cpu"))
 
     def test_the_gpus_and_their_links_can_be_measured(self) -> None:
-        self.assertIn("test double", self.call(2, "doctor runtime.device=cuda"))
+        report = self.call(2, "doctor runtime.device=cuda")
+        self.assertIn("test double", report)
+        self.assertRegex(report, r"GB/s at .* and [\d.]+ at 64.* MiB, where plans assume \d+")
         self.call(2, f"profile --out={self.folder}/cluster.txtpb --seconds=0.1 {KEYS} {BRIEF}")
         self.assertIn('device: "cuda"', (self.folder / "cluster.txtpb").read_text())
 
@@ -219,9 +221,43 @@ class Steps(unittest.TestCase):
         self.assertEqual(per_rank_and_step("ranges"), 13)
         self.assertTrue(all(0 < bubble < 1 for bubble in after.metric("bubble")))
 
+    def test_a_layer_launches_few_kernels(self) -> None:
+        def launches(encoder: int, decoder: int) -> int:
+            keys = f"model.encoder_layers={encoder} model.decoder_layers={decoder}"
+            keys += " train.microbatch_tokens=272 train.microbatches=1 train.precision=bf16"
+            run = train(1, f"{BRIEF} {keys} runtime.peak_tflops=1", False)
+            return run.total("own_kernels") + run.total("products")
+
+        least = launches(1, 1)
+        self.assertEqual((launches(2, 1) - least, launches(1, 2) - least), (20, 33))
+
+    def test_mfu_is_a_share_of_a_known_gpus_nominal_peak(self) -> None:
+        keys = f"{BRIEF} train.precision=bf16"
+        known = attempt(["DOUBLES_GPU_NAME=H100"], keys)
+        given = train(1, f"{keys} runtime.peak_tflops=1", False)
+        ratio = [run.metric("mfu")[0] * run.metric("step_seconds")[0] for run in (given, known)]
+        self.assertAlmostEqual(ratio[0] / ratio[1], 989, delta=1)
+
+    def test_the_slow_product_is_reported_once(self) -> None:
+        odd = "model.ffn=3 train.precision=bf16"  # The double has no kernel for a size of 3.
+        self.assertEqual(train(1, f"{BRIEF} {odd}", False).log.count("a slow one of ours"), 1)
+        even = "model.vocab_size=40 train.precision=bf16"
+        self.assertNotIn("a slow one of ours", train(1, f"{BRIEF} {even}", False).log)
+
 
 class Devices(unittest.TestCase):
     KEYS = f"{BRIEF} train.steps=0"
+
+    def test_the_micro_batch_suits_the_device_on_which_a_run_starts(self) -> None:
+        keys = KEYS.replace("train.microbatch_tokens=40", "") + f" {self.KEYS} train.save=true"
+        for devices, tokens in ((("cuda", "cpu"), 4096), (("cpu", "cuda"), 256)):
+            folder = Path(tempfile.mkdtemp(dir=FOLDER.name))
+            for device in devices:
+                line = f"train --data=synthetic --out={folder} {keys} runtime.device={device}"
+                run = launch([""], line.split(), folder)
+                self.assertEqual(run.status, 0, run.log)
+                config = (folder / "config.txtpb").read_text()
+                self.assertIn(f"microbatch_tokens: {tokens}\n", config)
 
     def test_each_rank_of_each_host_gets_its_own_gpu(self) -> None:
         run = attempt([f"DOUBLES_HOST={host}" for host in "abab"], self.KEYS)
@@ -324,6 +360,32 @@ class Verdict(unittest.TestCase):
         self.assertEqual(run.status, 0, run.log)
         self.assertEqual(self.having(parts, "skipped"), {"operations", "sanitizer"})
         self.assertIn("2 ranks on 2 GPU", parts["pipeline"]["detail"])
+
+    def test_the_tuning_run_measures_everything_beside_another_build(self) -> None:
+        peer = Path(tempfile.mkdtemp(dir=FOLDER.name)) / "peer.py"
+        rates = {"varlen": 40, "flex": 50, "torchscale": 10}  # The fourth peer crashes.
+        peer.write_text(f"import sys\nprint('best target tokens/s:', {rates}[sys.argv[1]])")
+        flags = ["--parts=tune", f"--beside={os.environ['DEEPPIPE']}", f"--peer={peer}"]
+        run, parts = self.verdict(["CUDA_VISIBLE_DEVICES=0 DOUBLES_SEVERAL_ALGORITHMS=1"], *flags)
+        self.assertEqual(run.status, 0, run.log)
+        self.assertEqual(
+            list(parts), ["ceilings", "kernels", "algorithms", "step", "headline", "wide"]
+        )
+        self.assertEqual(self.having(parts, "passed"), set(parts))
+        self.assertGreater(len(parts["kernels"]["table"]), 10)
+        for line in parts["kernels"]["table"]:
+            self.assertTrue(line["repeats"] and line["error"] < 0.01 < line["over_floor"], line)
+        self.assertGreaterEqual(parts["algorithms"]["figures"]["gain"], 1)
+        self.assertTrue(any(line["beside_seconds"] > 0 for line in parts["step"]["table"]))
+        headline = parts["headline"]
+        figures = headline["figures"]
+        self.assertAlmostEqual(figures["ratio"], figures["tokens_per_second"] / 50)
+        self.assertRegex(headline["detail"], "the other build.* 3 peer.s., flex, and .* torchscale")
+
+    def test_a_measurement_that_crashes_costs_only_its_own_part(self) -> None:
+        # Unless they are told otherwise, the doubles abort when asked for a second algorithm.
+        run, parts = self.verdict(["CUDA_VISIBLE_DEVICES=0"], "--parts=algorithms,step")
+        self.assertEqual([part["result"] for part in parts.values()], ["failed", "passed"], run.log)
 
     def test_it_runs_only_the_parts_asked_for(self) -> None:
         run, parts = self.verdict(["CUDA_VISIBLE_DEVICES=0"], "--parts=graphs,devices")

@@ -76,9 +76,17 @@ class Workload {
 
   void Run() {
     const Dropout dropout = Dropout::WithRate(0.1, batch_, 1);
-    const AttentionArgs attention = {batch_,         spans_,  spans_,         2,
-                                     true,           dropout, Part(wide_, 0), Part(wide_, 1),
-                                     Part(wide_, 2), branch_, log_sum_};
+    const AttentionArgs attention = {.batch = batch_,
+                                     .queries = spans_,
+                                     .keys = spans_,
+                                     .heads = 2,
+                                     .causal = true,
+                                     .dropout = dropout,
+                                     .q = Part(wide_, 0),
+                                     .k = Part(wide_, 1),
+                                     .v = Part(wide_, 2),
+                                     .out = branch_,
+                                     .log_sum = log_sum_};
     device_->Embed({tokens_, tokens_, table_, table_, 2, dropout, stream_});
     device_->Convert(x_, stream_);
     device_->Linear({x_, weight_, bias_, Activation::kRelu, wide_});
@@ -88,7 +96,7 @@ class Workload {
     device_->Linear({.x = x_, .weight = weight_, .y = logits_});
     device_->Exponentiate({tokens_, 0, logits_, logit_sums_, d_wide_, shifts_});
     device_->CrossEntropy({batch_, tokens_, 0.1F, kWide, logit_sums_, losses_, d_wide_, shifts_});
-    device_->LinearBackwardWeight({x_, d_wide_, d_table_, d_bias_});
+    device_->LinearBackwardWeight({x_, d_wide_, d_table_});
     device_->LinearBackwardInput(
         {.dy = d_wide_, .weight = weight_, .dx = stream_, .accumulate = true});
     device_->AddNormBackward({stream_,
@@ -104,9 +112,10 @@ class Workload {
                               x_,
                               {},
                               d_gain_,
-                              d_shift_});
-    device_->AttentionBackward(
-        {attention, x_, Part(d_wide_, 0), Part(d_wide_, 1), Part(d_wide_, 2)});
+                              d_shift_,
+                              Part(d_bias_, 0)});
+    device_->AttentionBackward({attention, x_, Part(d_wide_, 0), Part(d_wide_, 1), Part(d_wide_, 2),
+                                Part(d_bias_, 0), Part(d_bias_, 1), Part(d_bias_, 2)});
     device_->EmbedBackward({tokens_, nullptr, 2, dropout, stream_, d_table_});
     auto* flat = logits_.Row<float>();
     device_->Add(flat, stream_.Row<float>(), stream_.size());
@@ -284,7 +293,7 @@ TEST_P(OperationTest, CpuProductsCrossTheirBlocks) {
                      BlankOperand(rows, out)});
     Check(LinearBackwardInputArgs{
         x, Operand(in, out), Activation::kNone, {}, BlankOperand(rows, out)});
-    Check(LinearBackwardWeightArgs{x, Operand(rows, out), Floats(out, in), Floats(1, out)});
+    Check(LinearBackwardWeightArgs{x, Operand(rows, out), Floats(out, in)});
   }
 }
 

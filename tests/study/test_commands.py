@@ -112,10 +112,10 @@ class Plan(CommandTest):
 
     def test_counts_graphs_and_validation_but_graphs_never_refuse_a_job(self) -> None:
         line = "plan --cluster=h100 --ranks=2 model.decoder_layers=200 pipeline.schedule=1f1b"
-        line += " pipeline.partition=106,100 train.microbatches=2"
+        line += " pipeline.partition=106,100 train.microbatches=2 train.microbatch_tokens=256"
         full, bare = self.json(line), self.json(f"{line} train.save=false")
-        # On rank 1, 100 layers of 15 kernels a pass have an F, a BW and validation's F.
-        self.assertAlmostEqual(full["memory_parts"][1]["graphs"] / (4 * 1500 * 65536), 1, places=2)
+        # On rank 1, 100 layers of 12 kernels a pass have an F, a BW and validation's F.
+        self.assertAlmostEqual(full["memory_parts"][1]["graphs"] / (4 * 1200 * 65536), 1, places=2)
         extra = full["memory_parts"][1]["messages"] - bare["memory_parts"][1]["messages"]
         self.assertEqual(extra, 3 * 2 * 256 * 64 * 4)
         self.assertIn("may not all fit", self.command(f"{line} runtime.memory_gib=0.4"))
@@ -267,7 +267,7 @@ class Study(CommandTest):
             "hold: 'memory' memory_gib: 0.001",
             "ranks: 20",
         ]
-        base = "base { pipeline { schedule: '1f1b' } }"
+        base = "base { pipeline { schedule: '1f1b' } train { microbatch_tokens: 256 } }"
         rows = self.study(base + "".join(f"sweeps {{ cluster: 'h100' {s} }}" for s in sweeps))
         self.assertAlmostEqual(int(rows[0]["parameters"]) / int(rows[1]["parameters"]), 1, 1)
         self.assertGreater(int(rows[0]["hidden"]), 3 * int(rows[1]["hidden"]))
@@ -284,7 +284,7 @@ class Study(CommandTest):
             "ranks: 2 schedule: ['gpipe', '1f1b'] depth: 400 hold: 'memory' memory_gib: 0.6",
             "devices: [2, 4] best_split: true",
         ]
-        base = "base { runtime { cuda_graphs: false } }"
+        base = "base { runtime { cuda_graphs: false } train { microbatch_tokens: 256 } }"
         rows = self.study(base + "".join(f"sweeps {{ cluster: 'h100' {s} }}" for s in sweeps))
 
         def column(name: str, first: int, end: int) -> list[str]:

@@ -85,7 +85,7 @@ class Bench {
     const LinearArgs forward = {.x = x, .weight = weight, .bias = Operand(1, out), .y = y};
     const LinearBackwardInputArgs input = {
         .dy = y, .weight = weight, .dx = Random(kF32, kRows, in), .accumulate = true};
-    const LinearBackwardWeightArgs weights = {x, y, Random(kF32, out, in), Random(kF32, 1, out)};
+    const LinearBackwardWeightArgs weights = {x, y, Random(kF32, out, in)};
     const auto both = [&](FunctionRef<void(Backend&)> product) {
       const double gigaflops = 2e-9 * kRows * in * out;
       return fmt::format("{:.0f} / {:.0f}", gigaflops / Seconds([&] { product(*own_); }),

@@ -31,7 +31,7 @@ nlohmann::json Sentences(const Feed& feed) {
 }
 
 void PrintSteps(const std::string& data, const std::vector<std::string>& overrides) {
-  const auto [config, corpus] = ResolveInput(ReadConfig("", overrides), data);
+  const auto [config, corpus] = ResolveInput(ReadConfig("", overrides), data, /*on_gpu=*/false);
   const proto::TrainConfig& train = config.train();
   const ModelSpec spec = ModelSpec::From(config);
   const auto backend = MakeCpuBackend(1);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/arena.h"
+#include "runtime/cpu/kernels.h"
 
 namespace deeppipe::cpu {
 namespace {
@@ -83,19 +84,11 @@ void Gemm::LinearBackwardInput(const LinearBackwardInputArgs& args) {
        .accumulate = args.accumulate,
        .activation = args.activation,
        .kept = args.activation == Activation::kNone ? Tensor() : args.kept});
+  AddRows(args.dx, args.d_bias, pool_);
 }
 
 void Gemm::LinearBackwardWeight(const LinearBackwardWeightArgs& args) {
   if (args.dy.rows == 0) return;
-  if (args.d_bias) {
-    const int cols = args.dy.cols;
-    const auto strips = static_cast<int>(CeilDiv(cols, kLeastPieceSide));
-    pool_.Run(strips, args.dy.size() / 8, [&](const Share& share) {
-      const int first = share.first * kLeastPieceSide;
-      const int count = std::min(share.last * kLeastPieceSide, cols) - first;
-      AddRows(args.dy.Cols(first, count), args.d_bias.Cols(first, count));
-    });
-  }
   Run({.a = {.stored = args.dy, .transposed = true},
        .b = {args.x},
        .c = args.d_weight,

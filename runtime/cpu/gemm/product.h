@@ -82,7 +82,4 @@ void Multiply(const Product& product, const PackingSpace& space, Lookahead& look
 // Completes a product that is not plain, given a b in fp32.
 void Finish(const Product& product, const Tensor& sums);
 
-// Adds the sum of the operand's rows to the fp32 row `sum`.
-void AddRows(const Tensor& operand, const Tensor& sum);
-
 }  // namespace deeppipe::cpu

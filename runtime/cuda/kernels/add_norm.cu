@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "runtime/cuda/kernels/groups.cuh"
+#include "runtime/cuda/row_sums.h"
 
 namespace deeppipe::cuda {
 namespace {
@@ -98,10 +99,19 @@ __global__ void __launch_bounds__(kMaxTeam) AddNormKernel(ForwardArgs args) {
 
 struct BackwardArgs : AddNormBackwardArgs {
   Teams teams;
-  Tensor block_sums;  // A row for each block: d_gain and then d_bias, or d_gate.
+  // Each has a row for each block.
+  Tensor gain_or_gate_parts;
+  Tensor bias_parts;
+  Tensor branch_bias_parts;
 };
 
-// A thread's share of the parameters' gradients, over all of its rows.
+// Where a team's sums of the columns lie in shared memory, after the bytes that OverTeam uses.
+__device__ __forceinline__ float* TeamSums(Teams teams, int team) {
+  return SharedMemory<float>() + kTeamSharedBytes / sizeof(float) + team * teams.size * kOwnCols;
+}
+
+// A thread's share of the parameters' gradients, over all of its rows. Its registers have no room
+// for that of the branch's bias, which is in TeamSums.
 struct ParameterSums {
   Floats gain[kOwnGroups];
   Floats bias[kOwnGroups];
@@ -166,22 +176,27 @@ __device__ __forceinline__ void AddBackward(const BackwardArgs& args, Group grou
     }
   }
   Store<T>(args.d_branch, group, d);
+  if (Given(args.branch_bias_parts) && group.count > 0) {
+    float* own = TeamSums(args.teams, args.teams.Own()) + group.col;
+    d += Load(own, kGroup);
+    Store(own, kGroup, d);
+  }
 }
 
-// Adds the teams' column sums, and writes them to the block's row from `first_col` on.
-__device__ __forceinline__ void StoreBlockSums(const BackwardArgs& args,
-                                               const Floats (&own)[kOwnGroups], int first_col) {
-  const int stride = args.teams.size * kOwnCols;
-  float* shared = SharedMemory<float>();  // [teams, stride].
+__device__ __forceinline__ void SetTeamSums(Teams teams, const Floats (&own)[kOwnGroups]) {
 #pragma unroll
   for (int g = 0; g < kOwnGroups; ++g) {
-    Store(shared + args.teams.Own() * stride + args.teams.Col(g), kGroup, own[g]);
+    Store(TeamSums(teams, teams.Own()) + teams.Col(g), kGroup, own[g]);
   }
+}
+
+// Adds the teams' sums, and writes them to the block's row of `parts`.
+__device__ __forceinline__ void StoreBlockSums(Teams teams, const Tensor& parts) {
   __syncthreads();
-  for (int col = Thread(); col < args.d_out.cols; col += static_cast<int>(blockDim.x)) {
+  for (int col = Thread(); col < parts.cols; col += static_cast<int>(blockDim.x)) {
     float sum = 0;
-    for (int team = 0; team < args.teams.per_block; ++team) sum += shared[team * stride + col];
-    *At<float>(args.block_sums, static_cast<int>(blockIdx.x), first_col + col) = sum;
+    for (int team = 0; team < teams.per_block; ++team) sum += TeamSums(teams, team)[col];
+    *At<float>(parts, static_cast<int>(blockIdx.x), col) = sum;
   }
   __syncthreads();
 }
@@ -190,6 +205,7 @@ template <typename T>
 __global__ void __launch_bounds__(kMaxTeam) AddNormBackwardKernel(BackwardArgs args) {
   const int block = static_cast<int>(blockIdx.x);
   ParameterSums sums = {};
+  SetTeamSums(args.teams, sums.bias);
   // From the last rows to the first, for the reason that FromTheEnd gives.
   for (int end = args.d_out.rows - block * args.teams.per_block; end > 0;
        end -= static_cast<int>(gridDim.x) * args.teams.per_block) {
@@ -206,12 +222,15 @@ __global__ void __launch_bounds__(kMaxTeam) AddNormBackwardKernel(BackwardArgs a
     for (int g = 0; g < kOwnGroups; ++g) AddBackward<T>(args, groups[g], d[g], sums);
   }
 
+  if (Given(args.branch_bias_parts)) StoreBlockSums(args.teams, args.branch_bias_parts);
   if (Given(args.gain)) {
-    StoreBlockSums(args, sums.gain, 0);
-    StoreBlockSums(args, sums.bias, args.d_out.cols);
+    SetTeamSums(args.teams, sums.gain);
+    StoreBlockSums(args.teams, args.gain_or_gate_parts);
+    SetTeamSums(args.teams, sums.bias);
+    StoreBlockSums(args.teams, args.bias_parts);
   } else if (Given(args.gate)) {
     const float sum = OverTeam(static_cast<int>(blockDim.x), sums.gate, Plus());
-    if (Thread() == 0) *At<float>(args.block_sums, block) = sum;
+    if (Thread() == 0) *At<float>(args.gain_or_gate_parts, block) = sum;
   }
 }
 
@@ -227,26 +246,21 @@ void AddNorm(const Queue& queue, const AddNormArgs& args) {
          ForwardArgs{args, teams});
 }
 
-void AddNormBackward(const Queue& queue, const AddNormBackwardArgs& args) {
-  const int hidden = args.d_out.cols;
-  const Teams teams = TeamsFor(hidden);
+void AddNormBackward(const Queue& queue, const AddNormBackwardArgs& args, RowSums& sums) {
+  const Teams teams = TeamsFor(args.d_out.cols);
   const int threads = teams.size * teams.per_block;
   const int blocks =
       std::min(static_cast<int>(CeilDiv(args.d_out.rows, teams.per_block)), kMaxNormBlocks);
-  const int sums = args.gain ? 2 * hidden : 1;
-  const Tensor block_sums =
-      Tensor::Dense(queue.Scratch(int64_t{blocks} * sums), DType::kF32, blocks, sums);
   const bool bf16 = IsBf16(args.branch) || IsBf16(args.d_branch) || IsBf16(args.normalized);
-  Launch(queue, bf16 ? AddNormBackwardKernel<Bf16> : AddNormBackwardKernel<float>,
-         {.blocks = Blocks(blocks),
-          .threads = threads,
-          .shared_bytes = sizeof(float) * kOwnCols * threads},
-         BackwardArgs{args, teams, block_sums});
-  if (args.gain) {
-    AddFewRows(queue, block_sums, args.d_gain.Row<float>(), hidden, args.d_bias.Row<float>());
-  } else if (args.gate) {
-    AddFewRows(queue, block_sums, args.d_gate.Row<float>(), 1, nullptr);
-  }
+  const RowSums::Three gradients = {args.gain ? args.d_gain : args.d_gate, args.d_bias,
+                                    args.d_branch_bias};
+  sums.Add(queue, gradients, blocks, [&](const RowSums::Three& parts) {
+    Launch(queue, bf16 ? AddNormBackwardKernel<Bf16> : AddNormBackwardKernel<float>,
+           {.blocks = Blocks(blocks),
+            .threads = threads,
+            .shared_bytes = kTeamSharedBytes + sizeof(float) * kOwnCols * threads},
+           BackwardArgs{args, teams, parts[0], parts[1], parts[2]});
+  });
 }
 
 }  // namespace deeppipe::cuda

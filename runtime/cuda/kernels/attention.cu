@@ -12,7 +12,7 @@ struct ForwardArgs : AttentionArgs {
 
 constexpr int kForwardTiles = 3;
 // On one multiprocessor: the most that leave a thread its registers.
-constexpr int ResidentBlocks(bool usual) { return usual ? 20 : 16; }
+constexpr int ResidentBlocks(bool usual) { return usual ? 5 : 4; }
 
 // Of a lane's two rows, over the keys so far.
 struct RunningSoftmax {
@@ -97,10 +97,14 @@ __device__ __forceinline__ void AttendTile(const ForwardArgs& args, const Sequen
 }
 
 template <typename T, bool kUsual = false>
-__global__ void __launch_bounds__(kWarp, ResidentBlocks(kUsual)) AttentionKernel(ForwardArgs args) {
-  if constexpr (kUsual) args.head = kUsualHead;
+__global__ void __launch_bounds__(kMaxBlockHeads* kWarp, ResidentBlocks(kUsual))
+    AttentionKernel(ForwardArgs args) {
+  if constexpr (kUsual) args.head = UsualHead(kForwardTiles);
+  PrefetchWindow<T>(args.q, args.head);
+  PrefetchWindow<T>(args.k, args.head);
+  PrefetchWindow<T>(args.v, args.head);
   const int sequences = args.batch->sequences;
-  ForOwnTiles(args.queries, sequences,
+  ForOwnTiles(QueriesOf(args), sequences,
               [&](int index, int query) { AttendTile<T>(args, Sequence(args, index), query); });
 
   const RowSpan padding = OwnPadding(args.queries, sequences, args.q.rows);
@@ -114,10 +118,10 @@ __global__ void __launch_bounds__(kWarp, ResidentBlocks(kUsual)) AttentionKernel
 }  // namespace
 
 void Attention(const Queue& queue, const AttentionArgs& args) {
-  const HeadShape head = HeadShapeOf(args.heads, {args.q, args.k, args.v, args.out});
+  const HeadShape head = HeadShapeOf(args.heads, kForwardTiles, {args.q, args.k, args.v, args.out});
   const auto in_bf16 = IsUsual(head) ? AttentionKernel<Bf16, true> : AttentionKernel<Bf16>;
   Launch(queue, IsBf16(args.q) ? in_bf16 : AttentionKernel<float>,
-         AttentionGrid(args, args.q.rows, kForwardTiles), ForwardArgs{args, head});
+         AttentionGrid(args, head, args.q.rows), ForwardArgs{args, head});
 }
 
 }  // namespace deeppipe::cuda

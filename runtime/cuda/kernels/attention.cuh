@@ -1,9 +1,10 @@
 // How attention's kernels share out packed sequences.
 //
-// A graph freezes the grid, and the sequences differ in every micro-batch. So a block, of one warp,
-// owns a window of 16 packed rows, one head and one panel of columns. It computes every tile that
-// starts in its window, where tiles count from their sequence's first row. Short and long sentences
-// both fill the GPU, and a sentence's results do not depend on its neighbours.
+// A graph freezes the grid, and the sequences differ in every micro-batch. So a warp owns a window
+// of 16 packed rows, one head and one panel of columns. It computes every tile that starts in its
+// window, where tiles count from their sequence's first row. Short and long sentences both fill the
+// GPU, and a sentence's results do not depend on its neighbours. The warps of a block take
+// neighbouring heads, and never wait for each other.
 #pragma once
 
 #include <algorithm>
@@ -13,35 +14,44 @@
 
 namespace deeppipe::cuda {
 
-inline HeadShape HeadShapeOf(int heads, std::initializer_list<Tensor> tensors) {
+static_assert(kTile == kWindowRows);
+inline constexpr int kMaxBlockHeads = 4;
+
+inline HeadShape HeadShapeOf(int heads, int tiles, std::initializer_list<Tensor> tensors) {
   const int width = tensors.begin()->cols / heads;
   const auto has_whole_vectors = [width](const Tensor& tensor) {
     const auto row_bytes = static_cast<uintptr_t>((tensor.stride | width) * SizeOf(tensor.dtype));
     return (reinterpret_cast<uintptr_t>(tensor.data) | row_bytes) % sizeof(uint4) == 0;
   };
   return {width, 1 / sqrtf(static_cast<float>(width)),
-          std::ranges::all_of(tensors, has_whole_vectors)};
+          std::ranges::all_of(tensors, has_whole_vectors), tiles};
 }
 
 // A warp's time goes on index arithmetic. So each kernel is also compiled for the head that nearly
 // all models have, where most of that is constant.
-inline constexpr HeadShape kUsualHead = {64, 0.125F, true};
+constexpr HeadShape UsualHead(int tiles) { return {64, 0.125F, true, tiles}; }
 
-inline bool IsUsual(HeadShape head) { return head.width == kUsualHead.width && head.whole_vectors; }
+inline bool IsUsual(HeadShape head) {
+  return head.width == UsualHead(0).width && head.whole_vectors;
+}
 
-inline Grid AttentionGrid(const AttentionArgs& args, int rows, int tiles) {
-  const int width = args.q.cols / args.heads;
-  const size_t tile_bytes = IsBf16(args.q) ? Tile<Bf16>::Bytes(width) : Tile<float>::Bytes(width);
+inline Grid AttentionGrid(const AttentionArgs& args, HeadShape head, int rows) {
+  const size_t warp_bytes = head.tiles * (IsBf16(args.q) ? Tile<Bf16>::Bytes(head.width)
+                                                         : Tile<float>::Bytes(head.width));
+  // Larger blocks would leave much of a multiprocessor's shared memory unused.
+  int heads = kMaxBlockHeads;
+  while (heads > 1 && (args.heads % heads != 0 || heads * warp_bytes > kSharedBytesByDefault))
+    --heads;
   // Heads come first, so that blocks that run together read whole rows of memory.
-  return {.blocks = Blocks(args.heads, CeilDiv(rows, kTile), CeilDiv(width, kPanelCols)),
-          .threads = kWarp,
-          .shared_bytes = tiles * tile_bytes};
+  return {.blocks = Blocks(args.heads / heads, WindowsIn(rows), CeilDiv(head.width, kPanelCols)),
+          .threads = heads * kWarp,
+          .shared_bytes = heads * warp_bytes};
 }
 
 __device__ __forceinline__ int OwnWindow() {
   return static_cast<int>(FromTheEnd(blockIdx.y, gridDim.y)) * kTile;
 }
-__device__ __forceinline__ int OwnHead() { return static_cast<int>(blockIdx.x); }
+__device__ __forceinline__ int OwnHead() { return static_cast<int>(blockIdx.x) * Warps() + Warp(); }
 __device__ __forceinline__ int OwnFirstCol(HeadShape head) {
   return head.width <= kPanelCols ? 0 : static_cast<int>(blockIdx.z) * kPanelCols;
 }
@@ -53,21 +63,35 @@ __device__ __forceinline__ RowSpan TileRows(RowSpan sequence, int offset) {
   return {sequence.first + offset, Min(sequence.length - offset, kTile)};
 }
 
+// Starts to fetch the window's rows, which are known before its tiles are. Whichever warp has
+// their tiles runs at about the same time.
+template <typename T>
+__device__ __forceinline__ void PrefetchWindow(const Tensor& tensor, HeadShape head) {
+  const int row = OwnWindow() + Lane() % kTile;
+  const int col = OwnHead() * head.width + Lane() / kTile * (head.width / 2);
+  if (row < tensor.rows) PrefetchLine(At<T>(tensor, row, col));
+}
+
+// The queries, or the keys.
+struct Side {
+  const RowSpan* spans;
+  const int32_t* windows;
+  int rows;
+};
+__device__ __forceinline__ Side QueriesOf(const AttentionArgs& args) {
+  return {args.queries, args.query_windows, args.q.rows};
+}
+__device__ __forceinline__ Side KeysOf(const AttentionArgs& args) {
+  return {args.keys, args.key_windows, args.k.rows};
+}
+
 // Calls visit(sequence, offset) for each tile that starts in the window.
 template <typename Visit>
-__device__ __forceinline__ void ForOwnTiles(const RowSpan* spans, int count, Visit visit) {
+__device__ __forceinline__ void ForOwnTiles(Side side, int count, Visit visit) {
   const int window = OwnWindow();
-  int sequence = 0;  // Becomes the first that ends after the window's start.
-  for (int end = count; sequence < end;) {
-    const int middle = (sequence + end) / 2;
-    if (EndOf(spans[middle]) > window) {
-      end = middle;
-    } else {
-      sequence = middle + 1;
-    }
-  }
-  for (; sequence < count; ++sequence) {
-    const RowSpan span = spans[sequence];
+  if (window >= side.rows) return;
+  for (int sequence = side.windows[window / kTile]; sequence < count; ++sequence) {
+    const RowSpan span = side.spans[sequence];
     if (span.first >= window + kTile) break;
     const int offset = (Max(window - span.first, 0) + kTile - 1) / kTile * kTile;
     if (offset < span.length) visit(sequence, offset);

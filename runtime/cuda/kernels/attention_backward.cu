@@ -2,17 +2,24 @@
 // recompute the weights, so every gradient has one writer and needs no atomics. A short sentence is
 // done whole, with its first queries.
 #include "runtime/cuda/kernels/attention_short.cuh"
+#include "runtime/cuda/row_sums.h"
 
 namespace deeppipe::cuda {
 namespace {
 
 struct BackwardArgs : AttentionBackwardArgs {
   HeadShape head;
+  // Each has a row for each window.
+  Tensor dq_parts;
+  Tensor dk_parts;
+  Tensor dv_parts;
 };
 
 constexpr int kBackwardTiles = 4;
-// On one multiprocessor. It leaves a thread the registers for two panels.
-constexpr int kResidentBlocks = 12;
+// On one multiprocessor. It leaves a thread the registers for two panels, and for the arithmetic
+// of a head whose shape is not constant.
+template <bool kUsual>
+constexpr int kResidentBlocks = kUsual ? 3 : 2;
 
 template <typename T>
 struct Tiles {
@@ -94,7 +101,8 @@ __device__ __forceinline__ float Delta(const BackwardArgs& args, RowSpan rows) {
 
 template <typename T>
 __device__ __forceinline__ void QueryTileBackward(const BackwardArgs& args, const Tiles<T>& tiles,
-                                                  const Sequence& sequence, int query) {
+                                                  const Sequence& sequence, int query,
+                                                  GradientWriter& writer) {
   const RowSpan rows = TileRows(sequence.queries, query);
   tiles.FetchQueries(args, rows);
   tiles.FetchKeys(args, TileRows(sequence.keys, 0));
@@ -107,12 +115,13 @@ __device__ __forceinline__ void QueryTileBackward(const BackwardArgs& args, cons
     AddWeightedRows(dq, gradients.d_scores, tiles.k, OwnFirstCol(args.head));
     __syncwarp();
   }
-  tiles.q.Emit(dq, OwnFirstCol(args.head), args.dq, rows, OwnHead());
+  writer.Write<kDq>(tiles.q, dq, rows);
 }
 
 template <typename T>
 __device__ __forceinline__ void KeyTileBackward(const BackwardArgs& args, const Tiles<T>& tiles,
-                                                const Sequence& sequence, int key) {
+                                                const Sequence& sequence, int key,
+                                                GradientWriter& writer) {
   const RowSpan rows = TileRows(sequence.keys, key);
   tiles.FetchKeys(args, rows);
   Panel dk = {};
@@ -129,28 +138,36 @@ __device__ __forceinline__ void KeyTileBackward(const BackwardArgs& args, const 
     AddWeightedRows(dk, gradients.d_scores, tiles.q, OwnFirstCol(args.head));
     __syncwarp();
   }
-  tiles.k.Emit(dk, OwnFirstCol(args.head), args.dk, rows, OwnHead());
-  tiles.v.Emit(dv, OwnFirstCol(args.head), args.dv, rows, OwnHead());
+  writer.Write<kDk>(tiles.k, dk, rows);
+  writer.Write<kDv>(tiles.v, dv, rows);
 }
 
 template <typename T, bool kUsual = false>
-__global__ void __launch_bounds__(kWarp, kResidentBlocks)
+__global__ void __launch_bounds__(kMaxBlockHeads* kWarp, kResidentBlocks<kUsual>)
     AttentionBackwardKernel(BackwardArgs args) {
-  if constexpr (kUsual) args.head = kUsualHead;
+  if constexpr (kUsual) args.head = UsualHead(kBackwardTiles * kShortTiles);
+  PrefetchWindow<T>(args.forward.q, args.head);
+  PrefetchWindow<T>(args.d_out, args.head);
+  PrefetchWindow<T>(args.forward.k, args.head);
+  PrefetchWindow<T>(args.forward.v, args.head);
+  GradientWriter writer(args, args.head);
   const Tiles<T> tiles(args.head);
   const int sequences = args.forward.batch->sequences;
-  ForOwnTiles(args.forward.queries, sequences, [&](int index, int query) {
+  ForOwnTiles(QueriesOf(args.forward), sequences, [&](int index, int query) {
     const Sequence sequence(args.forward, index);
     if (!IsShort<T>(sequence, args.head)) {
-      QueryTileBackward(args, tiles, sequence, query);
+      QueryTileBackward(args, tiles, sequence, query, writer);
     } else if constexpr (kIsBf16<T>) {
-      if (query == 0) ShortBackward(args, args.head, sequence).Run();
+      if (query == 0) ShortBackward(args, args.head, sequence).Run(writer);
     }
   });
-  ForOwnTiles(args.forward.keys, sequences, [&](int index, int key) {
+  ForOwnTiles(KeysOf(args.forward), sequences, [&](int index, int key) {
     const Sequence sequence(args.forward, index);
-    if (!IsShort<T>(sequence, args.head)) KeyTileBackward(args, tiles, sequence, key);
+    if (!IsShort<T>(sequence, args.head)) KeyTileBackward(args, tiles, sequence, key, writer);
   });
+  writer.StoreSums<kDq>(args.dq_parts);
+  writer.StoreSums<kDk>(args.dk_parts);
+  writer.StoreSums<kDv>(args.dv_parts);
 
   const auto clear_padding = [&](const Tensor& gradient, const RowSpan* spans) {
     const RowSpan padding = OwnPadding(spans, sequences, gradient.rows);
@@ -163,17 +180,22 @@ __global__ void __launch_bounds__(kWarp, kResidentBlocks)
 
 }  // namespace
 
-void AttentionBackward(const Queue& queue, const AttentionBackwardArgs& args) {
+void AttentionBackward(const Queue& queue, const AttentionBackwardArgs& args, RowSums& sums) {
   const AttentionArgs& forward = args.forward;
-  const HeadShape head = HeadShapeOf(
-      forward.heads, {forward.q, forward.k, forward.v, args.d_out, args.dq, args.dk, args.dv});
+  HeadShape head =
+      HeadShapeOf(forward.heads, kBackwardTiles,
+                  {forward.q, forward.k, forward.v, args.d_out, args.dq, args.dk, args.dv});
   const bool bf16 = IsBf16(forward.q);
-  const int tiles = kBackwardTiles * (bf16 && head.width <= kPanelCols ? kShortTiles : 1);
+  if (bf16 && head.width <= kPanelCols) head.tiles *= kShortTiles;
   const auto in_bf16 =
       IsUsual(head) ? AttentionBackwardKernel<Bf16, true> : AttentionBackwardKernel<Bf16>;
-  Launch(queue, bf16 ? in_bf16 : AttentionBackwardKernel<float>,
-         AttentionGrid(forward, std::max(args.dq.rows, args.dk.rows), tiles),
-         BackwardArgs{args, head});
+  const int rows = std::max(args.dq.rows, args.dk.rows);
+  sums.Add(queue, {args.dq_bias, args.dk_bias, args.dv_bias}, WindowsIn(rows),
+           [&](const RowSums::Three& parts) {
+             Launch(queue, bf16 ? in_bf16 : AttentionBackwardKernel<float>,
+                    AttentionGrid(forward, head, rows),
+                    BackwardArgs{args, head, parts[0], parts[1], parts[2]});
+           });
 }
 
 }  // namespace deeppipe::cuda

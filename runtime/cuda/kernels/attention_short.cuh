@@ -4,7 +4,7 @@
 // So memory is read once and the softmax is computed once, where the general path does both twice.
 #pragma once
 
-#include "runtime/cuda/kernels/attention.cuh"
+#include "runtime/cuda/kernels/attention_gradients.cuh"
 
 namespace deeppipe::cuda {
 
@@ -22,7 +22,7 @@ class ShortBackward {
                            const Sequence& sequence)
       : args_(args), head_(head), sequence_(sequence) {}
 
-  __device__ __forceinline__ void Run() {
+  __device__ __forceinline__ void Run(GradientWriter& writer) {
     const RowSpan queries = sequence_.queries;
     const RowSpan keys = sequence_.keys;
 #pragma unroll
@@ -50,14 +50,14 @@ class ShortBackward {
       for (int k = 0; k < kShortTiles; ++k) {
         if (Sees(q, k)) AddWeightedRows(dq, d_scores_[q][k], TileOf(kK, k), 0);
       }
-      outlet.Emit(dq, 0, args_.dq, TileRows(queries, q * kTile), OwnHead());
+      writer.Write<kDq>(outlet, dq, TileRows(queries, q * kTile));
     }
 #pragma unroll
     for (int k = 0; k < kShortTiles; ++k) {
       if (!Has(keys, k)) break;
       const RowSpan rows = TileRows(keys, k * kTile);
-      outlet.Emit(SumOverQueries(d_scores_, k, kQ), 0, args_.dk, rows, OwnHead());
-      outlet.Emit(SumOverQueries(weights_, k, kDOut), 0, args_.dv, rows, OwnHead());
+      writer.Write<kDk>(outlet, SumOverQueries(d_scores_, k, kQ), rows);
+      writer.Write<kDv>(outlet, SumOverQueries(weights_, k, kDOut), rows);
     }
   }
 

@@ -1,5 +1,6 @@
 // Kernels that treat each element alone: activations, conversion and addition.
 #include "runtime/cuda/kernels/groups.cuh"
+#include "runtime/cuda/row_sums.h"
 
 namespace deeppipe::cuda {
 namespace {
@@ -22,22 +23,58 @@ __global__ void __launch_bounds__(kBlock) ActivateKernel(ActivateArgs args) {
   Store<T>(args.y, group, values);
 }
 
-template <typename T>
-__global__ void __launch_bounds__(kBlock) ActivateBackwardKernel(LinearBackwardInputArgs args) {
-  const Group group = OwnGroup(args.dx);
-  const Packed<T> packed_dx = LoadPacked<T>(args.dx, group);
-  const Floats kept = Load<T>(args.kept, group);
-  Floats dx = Widen(packed_dx);
+struct SlopeArgs : LinearBackwardInputArgs {
+  Tensor bias_parts;  // A row for each slab.
+};
+
+// A block takes a strip of columns in a slab of rows, and each of its warps one row at a time.
+constexpr int kSlopeCols = kWarp * kGroup;
+constexpr int kBlockWarps = kBlock / kWarp;
+constexpr int kSlopeRowsInFlight = 4;
+static_assert(kActivationSlabRows % (kSlopeRowsInFlight * kBlockWarps) == 0);
+
+__device__ __forceinline__ Floats ThroughActivation(Activation activation, Floats dx,
+                                                    const Floats& kept) {
 #pragma unroll
   for (int i = 0; i < kGroup; ++i) {
     const float x = kept.at[i];
-    if (args.activation == Activation::kRelu) {
+    if (activation == Activation::kRelu) {
       dx.at[i] = x > 0 ? dx.at[i] : 0.0F;
     } else {
       dx.at[i] *= NormalCdf(x) + x * NormalPdf(x);
     }
   }
-  Store<T>(args.dx, group, dx);
+  return dx;
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kBlock) ActivateBackwardKernel(SlopeArgs args) {
+  const int strip = static_cast<int>(blockIdx.x) * kSlopeCols;
+  const auto slab = static_cast<int>(FromTheEnd(blockIdx.y, gridDim.y));
+  Floats sums = {};
+#pragma unroll 1
+  for (int first = Warp(); first < kActivationSlabRows; first += kSlopeRowsInFlight * kBlockWarps) {
+    const auto group_of = [&](int turn) {
+      return GroupAt(args.dx, slab * kActivationSlabRows + first + turn * kBlockWarps,
+                     strip + Lane() * kGroup);
+    };
+    Packed<T> dx[kSlopeRowsInFlight];
+    Packed<T> kept[kSlopeRowsInFlight];
+#pragma unroll
+    for (int turn = 0; turn < kSlopeRowsInFlight; ++turn) {
+      dx[turn] = LoadPacked<T>(args.dx, group_of(turn));
+      kept[turn] = LoadPacked<T>(args.kept, group_of(turn));
+    }
+#pragma unroll
+    for (int turn = 0; turn < kSlopeRowsInFlight; ++turn) {
+      const Floats result = ThroughActivation(args.activation, Widen(dx[turn]), Widen(kept[turn]));
+      Store<T>(args.dx, group_of(turn), result);
+      sums += result;
+    }
+  }
+  if (!Given(args.bias_parts)) return;
+  const float sum = OverStrip<kWarp>(sums);
+  if (strip + Thread() < args.dx.cols) *At<float>(args.bias_parts, slab, strip + Thread()) = sum;
 }
 
 template <typename T>
@@ -54,11 +91,7 @@ __global__ void __launch_bounds__(kBlock) FlatKernel(FlatArgs<T> args) {
   if (first >= args.count) return;
   const int count = args.count - first < kGroup ? static_cast<int>(args.count - first) : kGroup;
   Floats values = Load(args.from + first, count);
-  if constexpr (kAdd) {
-    const Floats before = Load(args.to + first, count);
-#pragma unroll
-    for (int i = 0; i < kGroup; ++i) values.at[i] += before.at[i];
-  }
+  if constexpr (kAdd) values += Load(args.to + first, count);
   Store(args.to + first, count, values);
 }
 
@@ -74,9 +107,14 @@ void Activate(const Queue& queue, const ActivateArgs& args) {
          args);
 }
 
-void ActivateBackward(const Queue& queue, const LinearBackwardInputArgs& args) {
-  Launch(queue, IsBf16(args.dx) ? ActivateBackwardKernel<Bf16> : ActivateBackwardKernel<float>,
-         GridOver(args.dx), args);
+void ActivateBackward(const Queue& queue, const LinearBackwardInputArgs& args, RowSums& sums) {
+  const auto slabs = static_cast<int>(CeilDiv(args.dx.rows, kActivationSlabRows));
+  sums.Add(queue, {args.d_bias}, slabs, [&](const RowSums::Three& parts) {
+    Launch(queue, IsBf16(args.dx) ? ActivateBackwardKernel<Bf16> : ActivateBackwardKernel<float>,
+           {.blocks = Blocks(CeilDiv(args.dx.cols, kSlopeCols), slabs),
+            .shared_bytes = kStripSharedBytes},
+           SlopeArgs{args, parts[0]});
+  });
 }
 
 void Convert(const Queue& queue, const Tensor& to, const Tensor& from) {

@@ -59,6 +59,11 @@ __device__ __forceinline__ bool IsAligned(const void* pointer) {
 
 struct Floats {
   float at[kGroup];
+
+  __device__ __forceinline__ void operator+=(const Floats& other) {
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) at[i] += other.at[i];
+  }
 };
 
 // A group as memory holds it. Loading and widening are apart, so that loads can overlap.
@@ -167,6 +172,23 @@ __device__ __forceinline__ Floats Load(const Tensor& from, Group group) {
 template <typename T>
 __device__ __forceinline__ void Store(const Tensor& to, Group group, const Floats& values) {
   if (Given(to)) Store(At<T>(to, group.row, group.col), group.count, values);
+}
+
+inline constexpr size_t kStripSharedBytes = kBlock * sizeof(Floats);
+
+// A block of kBlock threads covers a strip of kGroups groups, row after row, and each thread brings
+// its own sums. Thread i gets the sum of the strip's column i, if there is one.
+template <int kGroups>
+__device__ __forceinline__ float OverStrip(const Floats& own) {
+  constexpr int kCols = kGroups * kGroup;
+  float* shared = SharedMemory<float>();
+  Store(shared + Thread() * kGroup, kGroup, own);
+  __syncthreads();
+  float sum = 0;
+  if (Thread() >= kCols) return sum;
+#pragma unroll 8
+  for (int row = 0; row < kBlock / kGroups; ++row) sum += shared[row * kCols + Thread()];
+  return sum;
 }
 
 __device__ __forceinline__ void ApplyDropout(const Dropout& dropout, Group group, Floats& values) {

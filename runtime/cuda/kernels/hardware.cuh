@@ -45,6 +45,11 @@ __device__ __forceinline__ void CopyAsync(void* shared, const void* global) {
 
 __device__ __forceinline__ void WaitForCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Asks for a line of global memory to be brought into the L2 cache, and does not wait.
+__device__ __forceinline__ void PrefetchLine(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(global)));
+}
+
 // The warp loads four 8x8 matrices of bf16. Lane 8 m + r names row r of matrix m. From each matrix,
 // lane 4 r + c gets elements 2 c and 2 c + 1 of row r, or of column r when transposed.
 template <bool kTransposed>

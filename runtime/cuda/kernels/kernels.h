@@ -4,21 +4,19 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <span>
 
 #include "runtime/cuda/bounds.h"
 #include "runtime/operations.h"
 
 namespace deeppipe::cuda {
 
-// A stream, and the memory that its operations share.
+class RowSums;
+
+// A stream, and the memory that its products share.
 struct Queue {
   cudaStream_t stream = nullptr;
   void* gemm_workspace = nullptr;
-  float* scratch = nullptr;
-  int64_t scratch_floats = 0;
-
-  // Room that lasts for one operation.
-  float* Scratch(int64_t floats) const;
 };
 
 // result = relu(left right + bias), or result += left right. All are row-major.
@@ -44,18 +42,22 @@ struct ActivateArgs {
 };
 void Activate(const Queue& queue, const ActivateArgs& args);
 // dx *= activation'(kept)
-void ActivateBackward(const Queue& queue, const LinearBackwardInputArgs& args);
+void ActivateBackward(const Queue& queue, const LinearBackwardInputArgs& args, RowSums& sums);
 
-// sums += the sum of the matrix's rows
-void AddRows(const Queue& queue, const Tensor& matrix, float* sums);
-// The same without scratch, for a few hundred rows. Columns from `split` on go to `later_sums`.
-void AddFewRows(const Queue& queue, const Tensor& matrix, float* sums, int split,
-                float* later_sums);
+// sum += the rows of `parts`, which is dense.
+struct PartialSum {
+  float* sum;
+  const float* parts;
+  int rows;
+  int cols;
+};
+// Up to kMaxSumsAtOnce different sums, in one launch.
+void AddParts(const Queue& queue, std::span<const PartialSum> sums);
 
 void Attention(const Queue& queue, const AttentionArgs& args);
-void AttentionBackward(const Queue& queue, const AttentionBackwardArgs& args);
+void AttentionBackward(const Queue& queue, const AttentionBackwardArgs& args, RowSums& sums);
 void AddNorm(const Queue& queue, const AddNormArgs& args);
-void AddNormBackward(const Queue& queue, const AddNormBackwardArgs& args);
+void AddNormBackward(const Queue& queue, const AddNormBackwardArgs& args, RowSums& sums);
 void Embed(const Queue& queue, const EmbedArgs& args);
 void EmbedBackward(const Queue& queue, const EmbedBackwardArgs& args);
 void Exponentiate(const Queue& queue, const ExponentiateArgs& args);

@@ -1,4 +1,4 @@
-// Sums of a matrix's rows, for the gradients of biases and gains.
+// Adds up the parts of sums over rows, which other kernels have left.
 #include <algorithm>
 
 #include "runtime/cuda/kernels/groups.cuh"
@@ -6,98 +6,53 @@
 namespace deeppipe::cuda {
 namespace {
 
-// A block sums a strip of columns over a slab of rows.
-constexpr int kStripGroups = 8;
+// A block takes one strip of one sum's columns.
+constexpr int kStripGroups = 4;
 constexpr int kStripCols = kStripGroups * kGroup;
 constexpr int kRowsAtOnce = kBlock / kStripGroups;
 constexpr int kLoadsInFlight = 4;
-constexpr int kMinSlabRows = 256;
 
-struct RowSumArgs {
-  Tensor matrix;
-  int slab_rows;
-  Tensor slab_sums;  // If given, receives one row for each slab. Otherwise there is one slab.
-  float* sums;
-  int split;
-  float* later_sums;
+struct PartialSums {
+  PartialSum at[kMaxSumsAtOnce];
 };
 
-template <typename T>
-__device__ __forceinline__ Floats SumOwnRows(const RowSumArgs& args, int col) {
-  const int first = static_cast<int>(blockIdx.y) * args.slab_rows;
-  Tensor slab = args.matrix;
-  slab.rows = Min(slab.rows, first + args.slab_rows);
+__device__ __forceinline__ Floats SumOwnRows(const PartialSum& own, int col) {
   Floats sums = {};
-  for (int row = first + Thread() / kStripGroups; row < slab.rows;
-       row += kLoadsInFlight * kRowsAtOnce) {
-    Packed<T> loaded[kLoadsInFlight];
+  for (int first = Thread() / kStripGroups; first < own.rows;
+       first += kLoadsInFlight * kRowsAtOnce) {
+    Floats loaded[kLoadsInFlight];
 #pragma unroll
     for (int load = 0; load < kLoadsInFlight; ++load) {
-      loaded[load] = LoadPacked<T>(slab, GroupAt(slab, row + load * kRowsAtOnce, col));
+      const int row = first + load * kRowsAtOnce;
+      loaded[load] =
+          Load(own.parts + (int64_t{row} * own.cols + col), row < own.rows ? own.cols - col : 0);
     }
 #pragma unroll
-    for (const Packed<T>& packed : loaded) {
-      const Floats values = Widen(packed);
-#pragma unroll
-      for (int i = 0; i < kGroup; ++i) sums.at[i] += values.at[i];
-    }
+    for (const Floats& values : loaded) sums += values;
   }
   return sums;
 }
 
-template <typename T>
-__global__ void __launch_bounds__(kBlock) RowSumKernel(RowSumArgs args) {
+__global__ void __launch_bounds__(kBlock) AddPartsKernel(PartialSums sums) {
+  const PartialSum own = sums.at[blockIdx.y];
   const int strip = static_cast<int>(blockIdx.x) * kStripCols;
-  float* shared = SharedMemory<float>();  // [kRowsAtOnce, kStripCols].
-  Store(shared + Thread() * kGroup, kGroup,
-        SumOwnRows<T>(args, strip + Thread() % kStripGroups * kGroup));
-  __syncthreads();
-
-  const int col = strip + Thread();
-  if (Thread() >= kStripCols || col >= args.matrix.cols) return;
-  float sum = 0;
-#pragma unroll
-  for (int row = 0; row < kRowsAtOnce; ++row) sum += shared[row * kStripCols + Thread()];
-  if (Given(args.slab_sums)) {
-    *At<float>(args.slab_sums, static_cast<int>(blockIdx.y), col) = sum;
-  } else if (col < args.split) {
-    args.sums[col] += sum;
-  } else {
-    args.later_sums[col - args.split] += sum;
-  }
-}
-
-void LaunchRowSums(const Queue& queue, const RowSumArgs& args, int slabs) {
-  Launch(queue, IsBf16(args.matrix) ? RowSumKernel<Bf16> : RowSumKernel<float>,
-         {.blocks = Blocks(CeilDiv(args.matrix.cols, kStripCols), slabs),
-          .shared_bytes = kBlock * sizeof(Floats)},
-         args);
+  if (strip >= own.cols) return;
+  const float sum =
+      OverStrip<kStripGroups>(SumOwnRows(own, strip + Thread() % kStripGroups * kGroup));
+  if (Thread() < Min(kStripCols, own.cols - strip)) own.sum[strip + Thread()] += sum;
 }
 
 }  // namespace
 
-void AddFewRows(const Queue& queue, const Tensor& matrix, float* sums, int split,
-                float* later_sums) {
-  LaunchRowSums(queue,
-                {.matrix = matrix,
-                 .slab_rows = matrix.rows,
-                 .sums = sums,
-                 .split = split,
-                 .later_sums = later_sums},
-                /*slabs=*/1);
-}
-
-void AddRows(const Queue& queue, const Tensor& matrix, float* sums) {
-  const int slab_rows =
-      std::max(kMinSlabRows, static_cast<int>(CeilDiv(matrix.rows, kMaxRowSlabs)));
-  const int slabs = static_cast<int>(CeilDiv(matrix.rows, slab_rows));
-  Tensor few_rows = matrix;
-  if (slabs > 1) {
-    few_rows =
-        Tensor::Dense(queue.Scratch(int64_t{slabs} * matrix.cols), DType::kF32, slabs, matrix.cols);
-    LaunchRowSums(queue, {.matrix = matrix, .slab_rows = slab_rows, .slab_sums = few_rows}, slabs);
-  }
-  AddFewRows(queue, few_rows, sums, matrix.cols, nullptr);
+void AddParts(const Queue& queue, std::span<const PartialSum> sums) {
+  if (sums.empty()) return;
+  PartialSums args = {};
+  std::ranges::copy(sums, args.at);
+  const int cols = std::ranges::max(sums, {}, &PartialSum::cols).cols;
+  Launch(queue, AddPartsKernel,
+         {.blocks = Blocks(CeilDiv(cols, kStripCols), std::ssize(sums)),
+          .shared_bytes = kStripSharedBytes},
+         args);
 }
 
 }  // namespace deeppipe::cuda

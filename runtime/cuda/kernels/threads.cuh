@@ -13,6 +13,7 @@ namespace deeppipe::cuda {
 inline constexpr int kWarp = 32;
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 inline constexpr int kBlock = 256;  // Threads, in most kernels.
+inline constexpr size_t kSharedBytesByDefault = 48 << 10;
 
 struct Grid {
   dim3 blocks;
@@ -27,7 +28,6 @@ inline dim3 Blocks(int64_t x, int64_t y = 1, int64_t z = 1) {
 template <typename Args>
 void Launch(const Queue& queue, void (*kernel)(Args), const Grid& grid, const Args& args) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
-  constexpr size_t kSharedBytesByDefault = 48 << 10;
   if (grid.shared_bytes > kSharedBytesByDefault) {
     Check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
                                cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -42,6 +42,8 @@ __device__ __forceinline__ int Min(int a, int b) { return a < b ? a : b; }
 __device__ __forceinline__ int Max(int a, int b) { return a > b ? a : b; }
 __device__ __forceinline__ int Thread() { return static_cast<int>(threadIdx.x); }
 __device__ __forceinline__ int Lane() { return static_cast<int>(threadIdx.x % kWarp); }
+__device__ __forceinline__ int Warp() { return static_cast<int>(threadIdx.x / kWarp); }
+__device__ __forceinline__ int Warps() { return static_cast<int>(blockDim.x / kWarp); }
 
 // Blocks start in order. Counting them from the end makes a kernel begin with the rows that the
 // product before it wrote last, which are still in the L2 cache, and end where the next one begins.

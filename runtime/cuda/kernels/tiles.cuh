@@ -35,6 +35,7 @@ struct HeadShape {
   int width;
   float scale;
   bool whole_vectors;  // In every tensor, each head's rows are made of aligned 16-byte pieces.
+  int tiles;           // Those that each warp has in shared memory.
 };
 
 // 16 rows of one head in shared memory, with zeros up to a multiple of 16 columns.
@@ -47,9 +48,9 @@ class Tile {
   static constexpr int Stride(int width) { return (width + kTile - 1) / kTile * kTile + kVector; }
   static constexpr size_t Bytes(int width) { return sizeof(T) * kTile * Stride(width); }
 
-  // The block's tile number `index`.
+  // The warp's tile number `index`.
   __device__ Tile(int index, HeadShape head)
-      : data_(SharedMemory<T>() + index * kTile * Stride(head.width)),
+      : data_(SharedMemory<T>() + (Warp() * head.tiles + index) * kTile * Stride(head.width)),
         width_(head.width),
         stride_(Stride(head.width)),
         whole_vectors_(head.whole_vectors) {}
@@ -130,7 +131,29 @@ class Tile {
     __syncwarp();
   }
 
+  // After Emit, adds the emitted rows into `sums`. Lane i has the panel's columns 2 i and 2 i + 1.
+  __device__ __forceinline__ void AddEmittedRows(int first_col, int rows, float2& sums) const {
+    if (first_col + 2 * Lane() < width_) {
+#pragma unroll 4
+      for (int row = 0; row < rows; ++row) {
+        const float2 pair = LoadPair(At(row, 2 * Lane()));
+        sums.x += pair.x;
+        sums.y += pair.y;
+      }
+    }
+    __syncwarp();
+  }
+
  private:
+  static __device__ float2 LoadPair(const T* from) {
+    if constexpr (kIsBf16<T>) {
+      const uint32_t pair = *reinterpret_cast<const uint32_t*>(from);
+      return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
+    } else {
+      return *reinterpret_cast<const float2*>(from);
+    }
+  }
+
   // Eight lanes move 128 bytes of a row, which is a line of the cache.
   static constexpr int kLanesPerLine = 8;
   static constexpr int kLinesPerWarp = kWarp / kLanesPerLine;

@@ -17,6 +17,8 @@
 namespace deeppipe::doubles {
 namespace {
 
+constexpr int kAlgorithms = 2;
+
 struct Layout {
   cudaDataType type;
   int64_t rows;
@@ -41,6 +43,7 @@ struct Promise {
   uint64_t workspace_bytes = 0;
   uint32_t reduction_schemes = CUBLASLT_REDUCTION_SCHEME_MASK;
   std::array<uint32_t, 4> alignments = {256, 256, 256, 256};  // Of A, B, C and D.
+  int32_t place = 0;                                          // In the heuristic's list.
   int64_t m = 0;
   int64_t n = 0;
   int64_t k = 0;
@@ -264,7 +267,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/,
                            {As<Layout>(a), As<Layout>(b), As<Layout>(c), As<Layout>(d)}};
   problem.Check();
   Promise promise = As<Promise>(preference);
-  Require(wanted == 1, "several algorithms invite a choice by timing");
+  Require(wanted == 1 || std::getenv("DOUBLES_SEVERAL_ALGORITHMS") != nullptr,
+          "several algorithms invite a choice by timing");
   Require(As<Layout>(d).type == CUDA_R_32F ||
               (promise.reduction_schemes & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) == 0,
           "a split sum may be rounded to bf16");
@@ -276,9 +280,11 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/,
   promise.m = problem.m();
   promise.n = problem.n();
   promise.k = problem.k();
-  results[0] = {.workspaceSize = promise.workspace_bytes, .state = CUBLAS_STATUS_SUCCESS};
-  std::memcpy(&results[0].algo, &promise, sizeof(promise));
-  *found = 1;
+  for (; *found < std::min(wanted, kAlgorithms); ++*found) {
+    promise.place = *found;
+    results[*found] = {.workspaceSize = promise.workspace_bytes, .state = CUBLAS_STATUS_SUCCESS};
+    std::memcpy(&results[*found].algo, &promise, sizeof(promise));
+  }
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -303,7 +309,10 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
           "the workspace is too small or not aligned to 256 bytes");
   Require(As<Context>(handle).workspace_users.emplace(workspace, stream).first->second == stream,
           "two streams share a workspace");
-  EnqueueWork(stream, [call] { call.Run(); });
+  EnqueueWork(stream, [call] {
+    ++Count().products;
+    call.Run();
+  });
   return CUBLAS_STATUS_SUCCESS;
 }
 // NOLINTEND(readability-*,google-build-using-namespace)

@@ -90,6 +90,9 @@ cudaError_t cudaDeviceGetPCIBusId(char* text, int length, int ordinal) {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*ordinal*/) {
   *properties = {.name = "test double", .major = 9, .multiProcessorCount = 132};
+  if (const char* name = std::getenv("DOUBLES_GPU_NAME")) {
+    std::snprintf(properties->name, sizeof(properties->name), "%s", name);
+  }
   return cudaSuccess;
 }
 

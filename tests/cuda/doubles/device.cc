@@ -25,9 +25,10 @@ struct Device {
     if (counts.allocations == 0) return;
     fmt::print(stderr,
                "doubles: allocations={} synchronisations={} captures={} graph_launches={} "
-               "kernel_loads={} loose_kernels={} ranges={}\n",
+               "kernel_loads={} loose_kernels={} ranges={} own_kernels={} products={}\n",
                counts.allocations, counts.synchronisations, counts.captures, counts.graph_launches,
-               counts.kernel_loads, counts.loose_kernels, counts.ranges);
+               counts.kernel_loads, counts.loose_kernels, counts.ranges, counts.own_kernels,
+               counts.products);
   }
 
   std::thread::id owner = std::this_thread::get_id();
@@ -136,7 +137,10 @@ cudaError_t LaunchKernel(const void* kernel, const simt::Shape& shape, cudaStrea
     DrainAll();
   }
   if (!IsCapturing()) ++Count().loose_kernels;
-  EnqueueWork(stream, [shape, thread = std::move(thread)] { simt::RunGrid(shape, thread); });
+  EnqueueWork(stream, [shape, thread = std::move(thread)] {
+    ++Count().own_kernels;
+    simt::RunGrid(shape, thread);
+  });
   return cudaSuccess;
 }
 

@@ -85,6 +85,9 @@ struct Counts {
   int64_t kernel_loads = 0;
   int64_t loose_kernels = 0;  // Launched outside a graph.
   int64_t ranges = 0;
+  // Those that have run, in a graph or not.
+  int64_t own_kernels = 0;
+  int64_t products = 0;
 };
 Counts& Count();
 

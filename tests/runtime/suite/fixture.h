@@ -39,6 +39,7 @@ struct AttentionCase {
   double dropout = 0;
   int padding = 0;  // Rows after the last span.
   int gap = 0;      // Columns between rows.
+  bool biases = true;
 };
 
 inline std::vector<RowSpan> Pack(const std::vector<int>& lengths) {
@@ -86,6 +87,11 @@ class OperationTest : public testing::TestWithParam<DType> {
     EXPECT_EQ(device().Mismatch(actual, expected), "") << name;
   }
 
+  void ExpectBiasGradient(const char* name, const Tensor& actual, const Values& before,
+                          const Tensor& rows) {
+    Expect(name, actual, WithRowsAdded(before, device().Read(rows), rows.dtype));
+  }
+
   // Runs `body` on each shape, with the shape in any failure's message.
   static void ForLinearShapes(FunctionRef<void(int, int, int)> body) {
     for (const auto [rows, in, out] : kLinearShapes) {
@@ -111,15 +117,22 @@ class OperationTest : public testing::TestWithParam<DType> {
 
   void Check(const LinearBackwardInputArgs& args) {
     const Values dx = Expected(device(), args);
+    const Values d_bias = device().Read(args.d_bias);
     device()->LinearBackwardInput(args);
     Expect("dx", args.dx, dx);
+    ExpectBiasGradient("d_bias", args.d_bias, d_bias, args.dx);
   }
 
   void Check(const LinearBackwardWeightArgs& args) {
-    const WeightGradients expected = Expected(device(), args);
+    const Values d_weight = Expected(device(), args);
     device()->LinearBackwardWeight(args);
-    Expect("d_weight", args.d_weight, expected.d_weight);
-    Expect("d_bias", args.d_bias, expected.d_bias);
+    Expect("d_weight", args.d_weight, d_weight);
+  }
+
+  const int32_t* WindowsOf(const std::vector<int>& lengths, int rows) {
+    std::vector<int32_t> windows(WindowsIn(rows));
+    IndexWindows(Pack(lengths), rows, windows.data());
+    return device().Put(windows);
   }
 
   AttentionArgs MakeAttention(const AttentionCase& shape) {
@@ -132,6 +145,8 @@ class OperationTest : public testing::TestWithParam<DType> {
     return {.batch = device().Put(std::vector{header}),
             .queries = device().Put(Pack(shape.queries)),
             .keys = device().Put(Pack(keys)),
+            .query_windows = WindowsOf(shape.queries, query_rows),
+            .key_windows = WindowsOf(keys, key_rows),
             .heads = shape.heads,
             .causal = shape.causal,
             .dropout = device().MakeDropout(shape.dropout),
@@ -148,21 +163,31 @@ class OperationTest : public testing::TestWithParam<DType> {
     Expect("out", args.forward.out, expected.out);
     Expect("log_sum", args.forward.log_sum, expected.log_sum);
     if (!args.d_out) return;
+    const Values dq_bias = device().Read(args.dq_bias);
+    const Values dk_bias = device().Read(args.dk_bias);
+    const Values dv_bias = device().Read(args.dv_bias);
     device()->AttentionBackward(args);
     Expect("dq", args.dq, expected.dq);
     Expect("dk", args.dk, expected.dk);
     Expect("dv", args.dv, expected.dv);
+    ExpectBiasGradient("dq_bias", args.dq_bias, dq_bias, args.dq);
+    ExpectBiasGradient("dk_bias", args.dk_bias, dk_bias, args.dk);
+    ExpectBiasGradient("dv_bias", args.dv_bias, dv_bias, args.dv);
   }
 
   void CheckAttention(const AttentionCase& shape) {
     SCOPED_TRACE(fmt::format("{} heads of {}, causal {}", shape.heads, shape.width, shape.causal));
     const AttentionArgs forward = MakeAttention(shape);
     const int hidden = forward.q.cols;
+    const auto bias = [&] { return shape.biases ? Floats(1, hidden) : Tensor(); };
     Check({.forward = forward,
            .d_out = Operand(forward.q.rows, hidden),
            .dq = BlankOperand(forward.q.rows, hidden, shape.gap),
            .dk = BlankOperand(forward.k.rows, hidden, 2 * shape.gap),
-           .dv = BlankOperand(forward.k.rows, hidden, 2 * shape.gap)});
+           .dv = BlankOperand(forward.k.rows, hidden, 2 * shape.gap),
+           .dq_bias = bias(),
+           .dk_bias = bias(),
+           .dv_bias = bias()});
   }
 
   AddNormArgs MakeLayerNorm(int rows, int hidden) {
@@ -193,12 +218,14 @@ class OperationTest : public testing::TestWithParam<DType> {
 
   void Check(const AddNormBackwardArgs& args) {
     const AddNormGradients expected = Expected(device(), args);
+    const Values d_branch_bias = device().Read(args.d_branch_bias);
     device()->AddNormBackward(args);
     Expect("d_residual", args.d_residual, expected.d_residual);
     Expect("d_branch", args.d_branch, expected.d_branch);
     Expect("d_gate", args.d_gate, expected.d_gate);
     Expect("d_gain", args.d_gain, expected.d_gain);
     Expect("d_bias", args.d_bias, expected.d_bias);
+    ExpectBiasGradient("d_branch_bias", args.d_branch_bias, d_branch_bias, args.d_branch);
   }
 
   // Four rows of logits, in slices of the given widths.

@@ -45,7 +45,8 @@ TEST_P(OperationTest, InputGradientPassesThroughTheActivation) {
                                     .weight = Operand(out, in),
                                     .activation = activation,
                                     .kept = kept,
-                                    .dx = BlankOperand(rows, in)});
+                                    .dx = BlankOperand(rows, in),
+                                    .d_bias = kept && rows != 5 ? Floats(1, in) : Tensor()});
     });
   }
 }
@@ -62,14 +63,10 @@ TEST_P(OperationTest, InputGradientOverwritesOrAddsToFloats) {
 }
 
 TEST_P(OperationTest, WeightGradientsAccumulate) {
-  for (const bool bias : {false, true}) {
-    ForLinearShapes([&](int rows, int in, int out) {
-      Check(LinearBackwardWeightArgs{.x = Operand(rows, in),
-                                     .dy = Operand(rows, out),
-                                     .d_weight = Floats(out, in),
-                                     .d_bias = bias ? Floats(1, out) : Tensor()});
-    });
-  }
+  ForLinearShapes([&](int rows, int in, int out) {
+    Check(LinearBackwardWeightArgs{
+        .x = Operand(rows, in), .dy = Operand(rows, out), .d_weight = Floats(out, in)});
+  });
 }
 
 TEST_P(OperationTest, SelfAttentionKeepsRaggedSequencesApart) {
@@ -95,6 +92,17 @@ TEST_P(OperationTest, CrossAttentionTakesOtherLengthsOfKeys) {
 TEST_P(OperationTest, AttentionTakesAnyHeadWidth) {
   for (const int width : {1, 3, 8, 20, 48, 129, kMaxHeadWidth}) {
     CheckAttention({.heads = 3, .width = width, .queries = {2, 7}, .causal = true, .gap = 1});
+  }
+}
+
+TEST_P(OperationTest, AttentionTakesAnyNumberOfHeadsWithOrWithoutBiases) {
+  for (const int heads : {4, 6, 8}) {
+    CheckAttention({.heads = heads,
+                    .width = heads == 4 ? 64 : 10,
+                    .queries = {9, 3, 18},
+                    .keys = {20, 1, 4},
+                    .padding = 1,
+                    .biases = heads != 6});
   }
 }
 
@@ -185,6 +193,7 @@ TEST_P(OperationTest, AddNormBackwardSplitsTheGradientInPlace) {
       args.dropout = device().MakeDropout(rate);
       args.d_residual = rate == 0 ? BlankFloats(rows, hidden) : args.d_out;
       args.d_branch = BlankOperand(rows, hidden);
+      args.d_branch_bias = Floats(1, hidden);
       Check(args);
     });
   }
@@ -207,9 +216,35 @@ TEST_P(OperationTest, AddNormBackwardWithoutGainFindsTheGatesGradient) {
                                 .gate = gated ? Floats(1, 1) : Tensor(),
                                 .branch = gated ? Operand(rows, hidden) : Tensor(),
                                 .d_branch = BlankOperand(rows, hidden),
-                                .d_gate = gated ? Floats(1, 1) : Tensor()});
+                                .d_gate = gated ? Floats(1, 1) : Tensor(),
+                                .d_branch_bias = Floats(1, hidden)});
     });
   }
+}
+
+TEST_P(OperationTest, AReplayCompletesEverySumOverRowsWithTheSameBits) {
+  constexpr int kNorms = 14;
+  const auto gradients = [&](bool replayed, AddNormBackwardArgs args) {
+    const Tensor sums = Floats(3 * kNorms, args.d_out.cols);
+    device()->Fill(sums.data, 0, sums.bytes());
+    const auto operations = [&] {
+      // More sums than a GPU completes at once, and then one of them twice more.
+      for (int turn = 0; turn < kNorms + 2; ++turn) {
+        const int first = 3 * std::min(turn, kNorms - 1);
+        args.d_gain = sums.Rows(first, 1);
+        args.d_bias = sums.Rows(first + 1, 1);
+        args.d_branch_bias = sums.Rows(first + 2, 1);
+        device()->AddNormBackward(args);
+      }
+    };
+    replayed ? device()->Replay({.owner = sums.data}, operations) : operations();
+    return device().Get(sums.Row<float>(), sums.size());
+  };
+  AddNormBackwardArgs args = MakeLayerNormBackward(70, 37);
+  args.d_branch = BlankOperand(70, 37);
+  const std::vector<float> alone = gradients(false, args);
+  EXPECT_EQ(std::ranges::count(alone, 0.0F), 0);
+  EXPECT_EQ(gradients(true, args), alone);
 }
 
 TEST_P(OperationTest, EmbeddingAndItsGradientSkipPaddingAndAddRepeatedTokens) {

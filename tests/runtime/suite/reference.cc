@@ -148,15 +148,20 @@ Values Expected(Device& device, const LinearBackwardInputArgs& args) {
   return dx;
 }
 
-WeightGradients Expected(Device& device, const LinearBackwardWeightArgs& args) {
+Values Expected(Device& device, const LinearBackwardWeightArgs& args) {
   const Values x = device.Read(args.x);
   const Values dy = device.Read(args.dy);
-  WeightGradients sums = {device.Read(args.d_weight), device.Read(args.d_bias)};
+  Values d_weight = device.Read(args.d_weight);
   ForEach(dy, [&](int row, int out) {
-    for (int in = 0; in < x.cols; ++in) sums.d_weight(out, in) += dy(row, out) * x(row, in);
-    if (sums.d_bias) sums.d_bias(0, out) += dy(row, out);
+    for (int in = 0; in < x.cols; ++in) d_weight(out, in) += dy(row, out) * x(row, in);
   });
-  return sums;
+  return d_weight;
+}
+
+Values WithRowsAdded(Values before, const Values& rows, DType stored) {
+  if (before)
+    ForEach(rows, [&](int row, int col) { before(0, col) += Rounded(rows(row, col), stored); });
+  return before;
 }
 
 AttentionResults Expected(Device& device, const AttentionBackwardArgs& args) {

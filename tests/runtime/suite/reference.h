@@ -13,11 +13,10 @@ namespace deeppipe::suite {
 Values ExpectedSums(Device& device, const LinearArgs& args);
 Values Activated(Values values, Activation activation);
 Values Expected(Device& device, const LinearBackwardInputArgs& args);
+Values Expected(Device& device, const LinearBackwardWeightArgs& args);
 
-struct WeightGradients {
-  Values d_weight, d_bias;
-};
-WeightGradients Expected(Device& device, const LinearBackwardWeightArgs& args);
+// What a bias's gradient must become, from what it was `before` and the `rows` that were written.
+Values WithRowsAdded(Values before, const Values& rows, DType stored);
 
 // The gradients are left out unless `d_out` is given.
 struct AttentionResults {

@@ -66,6 +66,8 @@ inline uint32_t PackBf16(float low, float high) {
 
 inline void CopyAsync(void* shared, const void* global) { simt::StartCopy(shared, global); }
 inline void WaitForCopies() { simt::FinishCopies(); }
+// It reads the address, so that ASan checks it.
+inline void PrefetchLine(const void* global) { *static_cast<const volatile char*>(global); }
 
 template <bool kTransposed>
 [[gnu::noinline]] uint4 LoadMatrices(const void* shared_row) {
