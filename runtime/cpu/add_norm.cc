@@ -19,6 +19,9 @@ namespace {
 // processor overlaps their long chains of sums, roots and quotients, and they share each branch.
 constexpr int kGroup = kAvx512 ? 8 : 4;
 constexpr int kLargestGroup = 8;
+// A block of rows has partial sums for d_gain, d_bias and d_branch_bias, whose vectors alternate.
+// Where there is a gate, there is no gain, and d_gate's sum is the first float.
+constexpr int kPartials = 3;
 
 // A group's rows, in the first level of cache.
 struct Group {
@@ -116,11 +119,12 @@ HWY_INLINE void InvertDeviations(const Group& group, const Vector* means, Vector
 }
 
 template <typename T, int kRows>
-HWY_INLINE void ForwardGroup(const AddNormArgs& args, int first, const Group& group) {
+HWY_INLINE void ForwardGroup(const AddNormArgs& args, int first, const Group& group,
+                             const Drawer& drawer) {
   const Rows rows = {first, group.hidden};
   Vector means[kRows];
   Vector inverses[kRows];
-  if (args.branch) DrawRows(args.dropout, first, kRows, group.hidden, group.all_draws);
+  if (args.branch) drawer.Draw<kRows>(first, group.hidden, group.all_draws);
   SumRows<T, kRows>(args, rows, group, means);
   InvertDeviations<kRows>(group, means, inverses);
   if (args.gain) {
@@ -153,8 +157,9 @@ template <typename T>
 void ForwardRowsAs(const AddNormArgs args, const Share& share) {
   Arena arena(share.scratch);
   const Group group(arena, args.residual.cols);
+  const Drawer drawer(args.dropout);
   ForEachGroup(share, [&](int first, auto rows)
-                          DEEPPIPE_INLINED { ForwardGroup<T, rows>(args, first, group); });
+                          DEEPPIPE_INLINED { ForwardGroup<T, rows>(args, first, group, drawer); });
 }
 
 void ForwardRows(const AddNormArgs& args, const Share& share) {
@@ -170,7 +175,7 @@ struct RowMeans {
   Vector projection;
 };
 
-// Also adds the rows' terms of d_gain and d_bias to `partial`, where their vectors alternate.
+// Also adds the rows' terms of d_gain and d_bias to `partial`.
 template <typename T, int kRows>
 HWY_INLINE void ReduceRows(const AddNormBackwardArgs& args, Rows rows, float* partial,
                            RowMeans* means) {
@@ -179,7 +184,7 @@ HWY_INLINE void ReduceRows(const AddNormBackwardArgs& args, Rows rows, float* pa
     const auto d_out = rows.Of<float>(args.d_out, i, count);
     const auto normalized = rows.Of<T>(args.normalized, i, count);
     const Vector gain = Read(args.gain.Row<float>() + i, count);
-    float* pair = partial + 2 * i;
+    float* pair = partial + kPartials * i;
     Vector d_gain = Read(pair);
     Vector d_bias = Read(pair + kLanes);
     Repeat<kRows>([&](int row) DEEPPIPE_INLINED {
@@ -213,11 +218,9 @@ float GateTerm(const AddNormBackwardArgs& args, int row, const uint16_t* draws) 
 
 template <typename T, int kRows>
 HWY_INLINE void BackwardGroup(const AddNormBackwardArgs& args, int first, const Group& group,
-                              float* partial) {
+                              const Drawer& drawer, float* partial) {
   const Rows rows = {first, group.hidden};
-  if (args.d_branch || args.gate) {
-    DrawRows(args.dropout, first, kRows, group.hidden, group.all_draws);
-  }
+  if (args.d_branch || args.gate) drawer.Draw<kRows>(first, group.hidden, group.all_draws);
   RowMeans means[kRows];
   Repeat<kRows>([&](int row) DEEPPIPE_INLINED { means[row] = {Zeros(), Zeros()}; });
   if (args.gain) ReduceRows<T, kRows>(args, rows, partial, means);
@@ -240,9 +243,14 @@ HWY_INLINE void BackwardGroup(const AddNormBackwardArgs& args, int first, const 
     }
     if (args.d_branch) {
       const auto d_branch = rows.Of<T>(args.d_branch, i, count);
+      float* sum = partial + kPartials * i + 2 * int64_t{kLanes};
+      Vector total = Zeros();
       Repeat<kRows>([&](int row) DEEPPIPE_INLINED {
-        d_branch.Set(row, d[row] * mask.At(group.Draws(row) + i));
+        const Vector value = d[row] * mask.At(group.Draws(row) + i);
+        d_branch.Set(row, value);
+        total += Rounded<T>(value);
       });
+      Write(Read(sum) + total, sum);
     }
     if (!args.d_residual) return;
     const auto d_residual = rows.Of<float>(args.d_residual, i, count);
@@ -254,14 +262,14 @@ HWY_INLINE void BackwardGroup(const AddNormBackwardArgs& args, int first, const 
   });
 }
 
-// `partial` receives these rows' sums for d_gain and d_bias, or in its first float for d_gate.
 template <typename T>
 void BackwardRowsAs(const AddNormBackwardArgs args, const Share& share, float* partial) {
   Arena arena(share.scratch);
   const Group group(arena, args.d_out.cols);
-  std::fill_n(partial, 2 * RoundUp(group.hidden, kLanes), 0.0F);
+  const Drawer drawer(args.dropout);
+  std::fill_n(partial, kPartials * RoundUp(group.hidden, kLanes), 0.0F);
   ForEachGroup(share, [&](int first, auto rows) DEEPPIPE_INLINED {
-    BackwardGroup<T, rows>(args, first, group, partial);
+    BackwardGroup<T, rows>(args, first, group, drawer, partial);
   });
 }
 
@@ -273,13 +281,13 @@ void BackwardRows(const AddNormBackwardArgs& args, const Share& share, float* pa
 
 void AddPartial(const AddNormBackwardArgs& args, const float* partial) {
   if (args.gate) *args.d_gate.Row<float>() += *partial;
-  if (!args.gain) return;
-  auto* d_gain = args.d_gain.Row<float>();
-  auto* d_bias = args.d_bias.Row<float>();
-  ForEachVector(args.d_out.cols, [&](int64_t i, auto count) DEEPPIPE_INLINED {
-    Write(Read(d_gain + i, count) + Read(partial + 2 * i), d_gain + i, count);
-    Write(Read(d_bias + i, count) + Read(partial + 2 * i + kLanes), d_bias + i, count);
-  });
+  for (const Tensor& sum : {args.d_gain, args.d_bias, args.d_branch_bias}) {
+    auto* to = sum.Row<float>();
+    ForEachVector(sum ? sum.cols : 0, [&](int64_t i, auto count) DEEPPIPE_INLINED {
+      Write(Read(to + i, count) + Read(partial + kPartials * i), to + i, count);
+    });
+    partial += kLanes;
+  }
 }
 
 }  // namespace
@@ -298,7 +306,7 @@ HWY_EXPORT(AddPartial);
 constexpr int kLeastBlockRows = 64;
 constexpr int kMostBlocks = 64;
 
-int64_t PartialSize(int hidden) { return 2 * RoundUp(hidden, kMaxLanes); }
+int64_t PartialSize(int hidden) { return HWY_NAMESPACE::kPartials * RoundUp(hidden, kMaxLanes); }
 
 }  // namespace
 
@@ -335,7 +343,6 @@ void AddNormBackward(const AddNormBackwardArgs& args, float* partial_sums, Threa
     const auto add = HWY_DYNAMIC_DISPATCH(AddPartial);
     for (int block = 0; block < blocks; ++block) add(args, partial_sums + block * size);
   });
-  AddRows(args.d_branch, args.d_branch_bias, pool);
 }
 
 }  // namespace deeppipe::cpu

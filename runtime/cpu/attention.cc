@@ -322,9 +322,9 @@ class Block {
 
   void DrawMask() const {
     const Dropout& dropout = args_.dropout;
+    const Drawer drawer(dropout);
     for (int query = 0; query < rows_.length; ++query) {
-      DrawRows(dropout, (rows_.first + query) * args_.heads + head_.index, 1, keys_,
-               scratch_.draws);
+      drawer.Draw<1>((rows_.first + query) * args_.heads + head_.index, keys_, scratch_.draws);
       for (int64_t key = 0; key < keys_; ++key) {
         const bool kept = scratch_.draws[key] >= dropout.threshold;
         scratch_.mask[key * kQueries + query] = static_cast<float>(kept) * dropout.scale;

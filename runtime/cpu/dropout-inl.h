@@ -14,15 +14,24 @@ namespace deeppipe::cpu::HWY_NAMESPACE {
 
 #if HWY_TARGET == HWY_SCALAR
 
-template <int kRows>
-void DrawTogether(const Dropout& dropout, uint32_t first, int cols, uint16_t* draws) {
-  for (uint32_t row = first; row < first + kRows; ++row, draws += DrawsPerRow(cols)) {
-    for (int col = 0; col < cols; col += kDrawsPerBlock) {
-      const auto block = DropoutDraws(*dropout.batch, dropout.site, row, col / kDrawsPerBlock);
-      for (int i = 0; i < kDrawsPerBlock; ++i) draws[col + i] = DrawAt(block, i);
+class Drawer {
+ public:
+  explicit Drawer(const Dropout& dropout) : dropout_(dropout) {}
+
+  template <int kRows>
+  void Draw(uint32_t first, int cols, uint16_t* draws) const {
+    if (dropout_.threshold == 0) return;
+    for (uint32_t row = first; row < first + kRows; ++row, draws += DrawsPerRow(cols)) {
+      for (int col = 0; col < cols; col += kDrawsPerBlock) {
+        const auto block = DropoutDraws(*dropout_.batch, dropout_.site, row, col / kDrawsPerBlock);
+        for (int i = 0; i < kDrawsPerBlock; ++i) draws[col + i] = DrawAt(block, i);
+      }
     }
   }
-}
+
+ private:
+  Dropout dropout_;
+};
 
 #else
 
@@ -62,43 +71,56 @@ struct Philox {
   }
 };
 
-// The rows' counters are independent, which hides the latency of the multiplications.
-template <int kRows>
-HWY_INLINE void DrawTogether(const Dropout& dropout, uint32_t first, int cols, uint16_t* draws) {
-  constexpr int kDraws = Philox::kBlocks * kDrawsPerBlock;
-  constexpr Philox::Tag kTag;
-  const BatchHeader batch = *dropout.batch;
-  Philox::Words blocks = hn::Iota(kTag, 0);
-  for (int col = 0; col < cols; col += kDraws, blocks = blocks + hn::Set(kTag, Philox::kBlocks)) {
-    Philox rows[kRows];
-    Repeat<kRows>([&](int row) DEEPPIPE_INLINED {
-      rows[row] = {blocks, Philox::Splat(first + row), Philox::Splat(dropout.site),
-                   Philox::Splat(batch.microbatch)};
-    });
-    Repeat<kPhiloxRounds>([&](uint32_t round) DEEPPIPE_INLINED {
-      const Philox::Words key0 = Philox::Splat(batch.dropout_key[0] + round * PHILOX_W32_0);
-      const Philox::Words key1 = Philox::Splat(batch.dropout_key[1] + round * PHILOX_W32_1);
-      Repeat<kRows>([&](int row) DEEPPIPE_INLINED { rows[row].Round(key0, key1); });
-    });
-    Repeat<kRows>([&](int row)
-                      DEEPPIPE_INLINED { rows[row].Store(draws + row * DrawsPerRow(cols) + col); });
+// Holds what all the rows of one site share.
+class Drawer {
+ public:
+  explicit Drawer(const Dropout& dropout) : active_(dropout.threshold != 0) {
+    if (!active_) return;
+    const BatchHeader& batch = *dropout.batch;
+    site_ = Philox::Splat(dropout.site);
+    microbatch_ = Philox::Splat(batch.microbatch);
+    for (uint32_t round = 0; round < kPhiloxRounds; ++round) {
+      keys_[round][0] = Philox::Splat(batch.dropout_key[0] + round * PHILOX_W32_0);
+      keys_[round][1] = Philox::Splat(batch.dropout_key[1] + round * PHILOX_W32_1);
+    }
   }
-}
+
+  // Draws kRows rows from `first`, DrawsPerRow(cols) apart, unless dropout is off. The rows'
+  // counters are independent, which hides the latency of the multiplications.
+  template <int kRows>
+  HWY_NOINLINE void Draw(uint32_t first, int cols, uint16_t* draws) const {
+    constexpr int kTogether = std::min(kRows, 4);
+    constexpr int kDraws = Philox::kBlocks * kDrawsPerBlock;
+    constexpr Philox::Tag kTag;
+    static_assert(kRows % kTogether == 0);
+    if (!active_) return;
+    for (int done = 0; done < kRows; done += kTogether) {
+      Philox::Words blocks = hn::Iota(kTag, 0);
+      for (int col = 0; col < cols; col += kDraws) {
+        Philox rows[kTogether];
+        Repeat<kTogether>([&](int row) DEEPPIPE_INLINED {
+          rows[row] = {blocks, Philox::Splat(first + done + row), site_, microbatch_};
+        });
+        Repeat<kPhiloxRounds>([&](int round) DEEPPIPE_INLINED {
+          Repeat<kTogether>(
+              [&](int row) DEEPPIPE_INLINED { rows[row].Round(keys_[round][0], keys_[round][1]); });
+        });
+        Repeat<kTogether>([&](int row) DEEPPIPE_INLINED {
+          rows[row].Store(draws + (done + row) * DrawsPerRow(cols) + col);
+        });
+        blocks = blocks + hn::Set(kTag, Philox::kBlocks);
+      }
+    }
+  }
+
+ private:
+  Philox::Words site_ = {};
+  Philox::Words microbatch_ = {};
+  Philox::Words keys_[kPhiloxRounds][2] = {};
+  bool active_;
+};
 
 #endif
-
-// Draws rows [first, first + rows), DrawsPerRow(cols) apart, unless dropout is off.
-inline void DrawRows(const Dropout dropout, int first, int rows, int cols, uint16_t* draws) {
-  if (dropout.threshold == 0) return;
-  constexpr int kTogether = kAvx512 ? 4 : 2;
-  const int grouped = rows - rows % kTogether;
-  for (int row = 0; row < grouped; row += kTogether) {
-    DrawTogether<kTogether>(dropout, first + row, cols, draws + row * DrawsPerRow(cols));
-  }
-  for (int row = grouped; row < rows; ++row) {
-    DrawTogether<1>(dropout, first + row, cols, draws + row * DrawsPerRow(cols));
-  }
-}
 
 // Turns draws into factors: `scale` where an element is kept, and 0 where it is dropped.
 // A threshold of 0 keeps every element, whatever the draws hold.

@@ -18,6 +18,7 @@ namespace {
 void EmbedRows(const EmbedArgs& args, const Share& share) {
   const int hidden = args.out.cols;
   auto* draws = Arena(share.scratch).Take<uint16_t>(DrawsPerRow(hidden));
+  const Drawer drawer(args.dropout);
   const Mask mask(args.dropout, 1);
   const Vector scale = Splat(args.scale);
   for (int row = share.first; row < share.last; ++row) {
@@ -28,7 +29,7 @@ void EmbedRows(const EmbedArgs& args, const Share& share) {
     }
     const auto* token = args.table.Row<float>(args.tokens[row]);
     const auto* position = args.position_table.Row<float>(args.positions[row]);
-    DrawRows(args.dropout, row, 1, hidden, draws);
+    drawer.Draw<1>(row, hidden, draws);
     ForEachVector(hidden, [&](int64_t i, auto count) DEEPPIPE_INLINED {
       const Vector sum = hn::MulAdd(scale, Read(token + i, count), Read(position + i, count));
       Write(sum * mask.At(draws + i), out + i, count);
@@ -40,13 +41,14 @@ void EmbedRows(const EmbedArgs& args, const Share& share) {
 void EmbedBackwardTokens(const EmbedBackwardArgs& args, const Share& share) {
   const int hidden = args.d_out.cols;
   auto* draws = Arena(share.scratch).Take<uint16_t>(DrawsPerRow(hidden));
+  const Drawer drawer(args.dropout);
   const Mask mask(args.dropout, args.scale);
   for (int row = 0; row < args.d_out.rows; ++row) {
     const int32_t token = args.tokens[row];
     if (token < share.first || token >= share.last) continue;
     const auto* d_out = args.d_out.Row<float>(row);
     auto* sum = args.d_table.Row<float>(token);
-    DrawRows(args.dropout, row, 1, hidden, draws);
+    drawer.Draw<1>(row, hidden, draws);
     ForEachVector(hidden, [&](int64_t i, auto count) DEEPPIPE_INLINED {
       const Vector term = Read(d_out + i, count);
       Write(hn::MulAdd(term, mask.At(draws + i), Read(sum + i, count)), sum + i, count);

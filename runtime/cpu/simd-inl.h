@@ -81,6 +81,12 @@ HWY_INLINE auto Narrow(Vector v) {
 #endif
 }
 
+// What a T keeps of each lane.
+template <typename T>
+HWY_INLINE Vector Rounded(Vector v) {
+  return std::is_same_v<T, Bf16> ? Widen(kFloats, Narrow(v)) : v;
+}
+
 HWY_INLINE void Write(Vector v, float* to, Whole /*count*/ = {}) { hn::StoreU(v, kFloats, to); }
 HWY_INLINE void Write(Vector v, Bf16* to, Whole /*count*/ = {}) {
   hn::StoreU(Narrow(v), kHalves, &to->bits);

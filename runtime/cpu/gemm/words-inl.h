@@ -66,7 +66,7 @@ HWY_INLINE Vector JoinTerms(Vector first, Vector second) {
 }
 
 HWY_INLINE Vector RoundToWords(Vector first, Vector second) {
-  return JoinTerms(Widen(kFloats, Narrow(first)), Widen(kFloats, Narrow(second)));
+  return JoinTerms(Rounded<Bf16>(first), Rounded<Bf16>(second));
 }
 
 // Highway 1.0 has neither instruction, and its target does not enable their intrinsics.
