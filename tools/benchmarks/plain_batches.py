@@ -15,6 +15,7 @@ from torch.nn.attention import flex_attention
 # It takes queries, keys and values, each [batch, length, heads, width].
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 FILLER_TOKENS = 32
+SHORT_TOKENS = 128
 
 
 class Tokens(NamedTuple):
@@ -37,13 +38,20 @@ class Batch(NamedTuple):
 class Padded:
     """Each sentence has a row of the batch."""
 
-    seen_keys: Tensor | None
+    seen_keys: Tensor | None  # Given unless it is causal.
     causal: bool = False
+    by_hand: bool = False  # On a CPU, PyTorch's fused attention is the slower on short sentences.
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
-        attend = functional.scaled_dot_product_attention
-        return attend(q, k, v, self.seen_keys, is_causal=self.causal).transpose(1, 2)
+        if not self.by_hand:
+            attend = functional.scaled_dot_product_attention
+            return attend(q, k, v, self.seen_keys, is_causal=self.causal).transpose(1, 2)
+        scores = q @ k.mT * q.size(-1) ** -0.5
+        seen = self.seen_keys
+        if seen is None:
+            seen = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
+        return (scores.where(seen, -math.inf).softmax(-1) @ v).transpose(1, 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,10 +114,11 @@ def padded_batch(pairs: Sequence[peer.Pair], shape: peer.Shape) -> Batch:
     """It wastes little if the pairs are of like length."""
     batch = peer.make_batch(pairs, shape.eos_id)
     sinusoids = peer.Sinusoids(shape.hidden)
-    source = Padded(~batch.source_padding[:, None, None])
+    by_hand = batch.source.is_cpu and batch.source.size(1) <= SHORT_TOKENS
+    source = Padded(~batch.source_padding[:, None, None], by_hand=by_hand)
     return Batch(
         Tokens(batch.source, sinusoids(batch.source), source),
-        Tokens(batch.decoder_input, sinusoids(batch.decoder_input), Padded(None, causal=True)),
+        Tokens(batch.decoder_input, sinusoids(batch.decoder_input), Padded(None, True, by_hand)),
         source,
         batch.target,
         batch.target_tokens,

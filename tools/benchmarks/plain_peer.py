@@ -117,8 +117,13 @@ class PlainPeer(nn.Module):
     def compile_layers(self, dynamic: bool) -> None:
         """Each kind of layer is compiled once, and all the layers of that kind share its code."""
         torch._dynamo.config.recompile_limit = 64
+        options = {}
+        if self.table.weight.is_cpu:
+            # There, the compiler's own random numbers are slower than PyTorch's usual ones, and its
+            # patterns would put the fused attention back.
+            options = {"fallback_random": True, "pattern_matcher": False}
         for module in (*self.encoder.layers, *self.decoder.layers, self.head):
-            cast(Any, module).compile(dynamic=dynamic, fullgraph=True)
+            cast(Any, module).compile(dynamic=dynamic, fullgraph=True, options=options)
 
     def loss(self, batch: Batch, label_smoothing: float = 0.0) -> Any:
         """Nats per target token."""
