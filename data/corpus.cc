@@ -7,6 +7,7 @@
 #include "data/corpus_file.h"
 #include "data/corpus_folder.h"
 #include "data/special_ids.h"
+#include "data/text.h"
 #include "data/vocabulary.h"
 
 namespace deeppipe {
@@ -87,6 +88,9 @@ Corpus OpenCorpus(const std::filesystem::path& folder, const proto::CorpusInfo* 
   }
   for (const proto::CorpusManifest::File& listed : manifest.valid()) {
     corpus.valid_fingerprint = MixWords(corpus.valid_fingerprint, listed.checksum());
+  }
+  for (const proto::CorpusManifest::Reference& reference : manifest.references()) {
+    corpus.valid_references[reference.pair()] = CleanText(reference.text());
   }
   corpus.train_directions = DirectionsOf(manifest.train());
   corpus.valid_directions = DirectionsOf(manifest.valid());

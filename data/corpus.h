@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -20,6 +21,8 @@ struct Corpus {
   std::vector<StoredDirection> train_directions;  // Synthetic data has none.
   std::vector<StoredDirection> valid_directions;
   uint64_t valid_fingerprint = 0;  // Differs when the validation examples do.
+  // By place in `valid`, the targets whose text their pieces do not give back.
+  std::map<int64_t, std::string> valid_references;
 };
 
 // Throws UserError if the folder is missing, damaged or of a newer version. Given what a trained

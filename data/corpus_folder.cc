@@ -25,6 +25,12 @@ uint32_t ManifestChecksum(proto::CorpusManifest manifest) {
   return TextChecksum(manifest.SerializeAsString());
 }
 
+// A run can resume on any corpus that has the same tokens.
+uint32_t TokensChecksum(proto::CorpusManifest manifest) {
+  manifest.clear_references();
+  return ManifestChecksum(manifest);
+}
+
 UserError ChangedFile(const fs::path& path) {
   return UserError(
       "{} is damaged or was edited; copy the corpus again, or rerun `deeppipe prepare`",
@@ -102,7 +108,7 @@ void CorpusDraft::Commit(proto::CorpusManifest manifest, std::string_view spm_mo
   manifest.set_checksum(ManifestChecksum(manifest));
   // A shard's name has its checksum.
   const std::optional<proto::CorpusManifest> before = SoundManifest(out_.path());
-  const bool same = before ? before->checksum() == manifest.checksum()
+  const bool same = before ? TokensChecksum(*before) == TokensChecksum(manifest)
                            : std::ranges::includes(ListedFiles(manifest), ShardsIn(out_.path()));
   if (!same && !overwrite_) {
     throw UserError(

@@ -128,6 +128,10 @@ int64_t Engine::SpareBytes() const {
          PlannedMemory(job_.chain, job_.plan)[place_.rank].total();
 }
 
+int64_t Engine::StateBytes() const {
+  return PlannedMemory(job_.chain, job_.plan)[place_.rank].state;
+}
+
 std::unique_ptr<Executor> Engine::MakeExecutor(const proto::Plan& plan,
                                                ExecutorOptions::ParameterMemory parameter_memory) {
   ExecutorOptions options = {.rank = place_.rank,

@@ -40,6 +40,8 @@ class Engine {
   const std::string& advice() const { return advice_; }
   // What this rank may still allocate beside the plan's memory.
   int64_t SpareBytes() const;
+  // What the plan counts on this rank for the weights, their gradients and the optimizer.
+  int64_t StateBytes() const;
 
   RankContext rank() { return {world_, place_, *device_.backend, *device_.transport}; }
   Stages& stages() { return *stages_; }

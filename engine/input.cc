@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "model/decoding.h"
 #include "model/spec.h"
 #include "runtime/error.h"
+#include "runtime/io/choice.h"
 #include "runtime/io/text_proto.h"
 #include "store/stored_config.h"
 
@@ -117,6 +119,25 @@ proto::Config ReadConfig(const std::string& file, std::span<const std::string> o
     ApplyOverride(assignment, config);
   }
   return config;
+}
+
+int ValidationBeam(const proto::Config& config) {
+  const proto::TrainConfig& train = config.train();
+  const bool translator =
+      config.model().encoder_layers() > 0 && config.model().decoder_layers() > 0;
+  if (!translator || train.validate_every() == 0) return 0;
+  const auto measure = ChoiceOf<proto::TrainConfig::Measure>(train.best_by());
+  return std::max(train.valid_beam(), measure == proto::TrainConfig::NLL ? 0 : 1);
+}
+
+int LongestValidated(const proto::Config& config, const Corpus& corpus) {
+  if (corpus.valid == nullptr || config.train().validate_every() == 0) return 0;
+  const int longest = corpus.valid->LengthBound();
+  const int beam = ValidationBeam(config);
+  if (beam == 0) return longest;
+  const int learnt = std::min(corpus.train->LengthBound(), config.train().microbatch_tokens());
+  return std::max(beam,
+                  UsualTranslationTokens(std::max({longest, learnt, corpus.info.longest_side()})));
 }
 
 Input ResolveInput(const proto::Config& keys, const std::string& data, bool on_gpu,

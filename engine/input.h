@@ -28,6 +28,12 @@ struct Input {
 // No side of an example is longer than this, and nor is the length that planning assumes.
 int LongestSequence(const Corpus& corpus, const proto::TrainConfig& train);
 
+// The beam with which validation translates, or 0 if it does not.
+int ValidationBeam(const proto::Config& config);
+// The tokens on a side that validation must hold, so that no pair is left out and no translation is
+// cut short. It is 0 if the run does not validate.
+int LongestValidated(const proto::Config& config, const Corpus& corpus);
+
 // The checkpoint whose weights a job starts with, if there is one.
 struct StartingPoint {
   StoredRun* stored = nullptr;

@@ -25,9 +25,11 @@ double BeamSearch::Score(double log_prob, size_t tokens) const {
 
 void BeamSearch::Finish(const Hypothesis& hypothesis, double log_prob, bool cut) {
   const double score = Score(log_prob, hypothesis.tokens.size() + 1);
-  if (finished_++ > 0 && score <= best_score_) return;
-  best_score_ = score;
-  best_ = {.tokens = hypothesis.tokens, .cut = cut, .finite = std::isfinite(log_prob)};
+  std::vector<Completion>& best = result_.best;
+  best.insert(std::ranges::upper_bound(best, score, std::greater(), &Completion::score),
+              {hypothesis.tokens, score, cut});
+  if (std::ssize(best) > options_.keep) best.pop_back();
+  ++finished_;
 }
 
 // A parent's first child takes over its slot, and the others take those of childless hypotheses.
@@ -46,7 +48,8 @@ void BeamSearch::AssignSlots() {
 
 // A sentence may start with a lone space, but must then get some text if any is on offer.
 bool BeamSearch::Allows(const Hypothesis& parent, const Choices& choices, int choice) const {
-  if (!options_.gives_text || parent.has_text) return true;
+  if (choices.drawn) return choice == choices.drawn;
+  if (MayEnd(parent)) return true;
   if (choice == 0) return false;
   return parent.tokens.empty() || options_.gives_text(choices.tokens[choice]) ||
          std::ranges::none_of(choices.tokens.subspan(1), options_.gives_text);
@@ -70,8 +73,9 @@ void BeamSearch::Advance(std::span<const Choices> choices) {
     const Candidate& candidate = candidates[rank];
     const Hypothesis& parent = live_[candidate.parent];
     if (candidate.choice == 0) {
-      const std::span<const float> log_probs = choices[candidate.parent].log_probs;
-      const bool cut = must_end && log_probs[0] < log_probs[1];
+      const Choices& own = choices[candidate.parent];
+      const bool cut =
+          must_end && (own.drawn ? own.drawn != 0 : own.log_probs[0] < own.log_probs[1]);
       if (rank < options_.beam) Finish(parent, candidate.log_prob, cut);
       continue;
     }
@@ -83,9 +87,9 @@ void BeamSearch::Advance(std::span<const Choices> choices) {
          .parent_slot = parent.slot});
     next.back().tokens.push_back(token);
   }
-  best_.reached_limit = must_end;
+  result_.reached_limit = must_end;
   if (finished_ >= options_.beam && !next.empty() &&
-      Score(next[0].log_prob, next[0].tokens.size()) <= best_score_) {
+      Score(next[0].log_prob, next[0].tokens.size()) <= result_.best.front().score) {
     next.clear();
   }
   live_ = std::move(next);

@@ -4,23 +4,36 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 #include <vector>
 
 namespace deeppipe {
+
+// Each token is drawn from the fewest likeliest ones that together have the probability `top_p`.
+struct Sampling {
+  double temperature = 1;
+  double top_p = 1;
+};
 
 struct SearchOptions {
   int beam = 1;               // 1 is greedy.
   double length_penalty = 1;  // A finished sentence scores log-probability / tokens^penalty.
   // If set, a sentence may end only after a token for which this holds.
   std::function<bool(int32_t)> gives_text;
+  int keep = 1;                      // How many of the best sentences. It is at most `beam`.
+  std::optional<Sampling> sampling;  // It needs a beam of 1.
 };
 
 struct Completion {
   std::vector<int32_t> tokens;  // Without the end of sentence.
-  bool cut = false;             // The limit ended it, where the model would have gone on.
-  bool reached_limit = false;   // The limit ended the search, so a higher one may find a better.
-  bool finite = true;           // Whether its probability is a number.
+  double score = 0;
+  bool cut = false;  // The limit ended it, where the model would have gone on.
+};
+
+struct SearchResult {
+  std::vector<Completion> best;  // In falling order of score.
+  bool reached_limit = false;    // The limit ended the search, so a higher one may find a better.
 };
 
 // A sentence is finished when its end is among the beam's best continuations. The search stops once
@@ -40,6 +53,7 @@ class BeamSearch {
   struct Choices {
     std::span<const int32_t> tokens;
     std::span<const float> log_probs;
+    std::optional<int> drawn;  // The choice that must be taken, in sampling.
   };
 
   // `max_tokens` counts the end of sentence.
@@ -47,9 +61,12 @@ class BeamSearch {
 
   // Empty once the search is over.
   const std::vector<Hypothesis>& live() const { return live_; }
+  bool MayEnd(const Hypothesis& hypothesis) const {
+    return !options_.gives_text || hypothesis.has_text;
+  }
   // Takes the choices of each live hypothesis.
   void Advance(std::span<const Choices> choices);
-  const Completion& best() const { return best_; }
+  const SearchResult& result() const { return result_; }
 
  private:
   bool Allows(const Hypothesis& parent, const Choices& choices, int choice) const;
@@ -61,8 +78,7 @@ class BeamSearch {
   int max_tokens_;
   std::vector<Hypothesis> live_ = {{}};
   int finished_ = 0;
-  Completion best_;
-  double best_score_ = 0;
+  SearchResult result_;
 };
 
 }  // namespace deeppipe

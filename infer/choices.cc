@@ -18,22 +18,21 @@ T WordAt(std::string_view bytes, int64_t index) {
 
 }  // namespace
 
-HeadChoices::HeadChoices(const ModelSpec& spec, std::vector<int> own, int beam, int32_t eos,
-                         Backend& backend)
-    : spec_(spec),
-      own_(std::move(own)),
-      width_(std::min(beam + 1, spec.vocabulary)),
-      eos_(eos),
+HeadChoices::HeadChoices(OwnHead head, int beam, Backend& backend)
+    : spec_(head.spec),
+      own_(std::move(head.slices)),
+      width_(std::min(beam + 1, spec_.vocabulary)),
+      eos_(head.eos),
       backend_(backend),
       device_memory_(backend.Allocate(std::ssize(own_) * SliceBytes(), "a search's choices")),
       host_memory_(backend.AllocateHost(device_memory_.size(), "a search's choices")),
-      on_device_(spec.slices()) {
+      on_device_(spec_.slices()) {
   std::byte* next = device_memory_.data();
   for (const int slice : own_) {
     const auto rows = [&](DType dtype) {
-      return Tensor::Dense(next, dtype, spec.capacity, RowWords());
+      return Tensor::Dense(next, dtype, spec_.capacity, RowWords());
     };
-    const int count = std::min(width_, spec.Slice(slice).count);
+    const int count = std::min(width_, spec_.Slice(slice).count);
     on_device_[slice] = {rows(DType::kI32).Cols(0, count), rows(DType::kF32).Cols(width_, count),
                          rows(DType::kF32).Cols(2 * width_, 1)};
     next += SliceBytes();
@@ -47,13 +46,13 @@ void HeadChoices::Download(int rows) {
   }
 }
 
-std::string HeadChoices::Message(std::span<const int> rows) const {
+std::string HeadChoices::Message(std::span<const Asker> askers) const {
   const int64_t row_bytes = RowWords() * kFloatBytes;
   std::string message;
   const char* next = host_memory_.As<char>();
   for (const int32_t slice : own_) {
     message.append(reinterpret_cast<const char*>(&slice), sizeof(slice));
-    for (const int row : rows) message.append(next + row * row_bytes, row_bytes);
+    for (const Asker& asker : askers) message.append(next + asker.row * row_bytes, row_bytes);
     next += SliceBytes();
   }
   return message;
@@ -82,8 +81,9 @@ std::vector<HeadChoices::Scored> HeadChoices::ScoreRow(std::span<const std::stri
   return scored;
 }
 
-std::vector<BeamSearch::Choices> HeadChoices::Merge(std::span<const std::string> messages,
-                                                    int rows) {
+std::vector<BeamSearch::Choices> HeadChoices::Choose(World& world, std::span<const Asker> askers) {
+  const std::vector<std::string> messages = world.AllGather(Message(askers), "the next tokens");
+  const auto rows = static_cast<int>(askers.size());
   const size_t slice_bytes = sizeof(int32_t) * (1 + static_cast<size_t>(rows) * RowWords());
   std::vector<std::string_view> by_slice(spec_.slices());
   for (std::string_view rest : messages) {

@@ -7,25 +7,18 @@
 #include <string_view>
 #include <vector>
 
-#include "infer/beam_search.h"
-#include "model/decoding.h"
-#include "model/spec.h"
+#include "infer/next_tokens.h"
 #include "runtime/backend.h"
 
 namespace deeppipe {
 
-class HeadChoices {
+class HeadChoices final : public NextTokens {
  public:
-  // `own` are the slices that this rank holds, in order.
-  HeadChoices(const ModelSpec& spec, std::vector<int> own, int beam, int32_t eos, Backend& backend);
+  HeadChoices(OwnHead head, int beam, Backend& backend);
 
-  // By slice. Only this rank's are set.
-  std::span<const SliceChoices> on_device() const { return on_device_; }
-  void Download(int rows);
-  // Once the download is done: this rank's choices for these rows, as a message.
-  std::string Message(std::span<const int> rows) const;
-  // Takes the messages of all ranks, for as many rows. What it returns lasts until the next call.
-  std::vector<BeamSearch::Choices> Merge(std::span<const std::string> messages, int rows);
+  std::span<const SliceChoices> destinations() const override { return on_device_; }
+  void Download(int rows) override;
+  std::vector<BeamSearch::Choices> Choose(World& world, std::span<const Asker> askers) override;
 
  private:
   struct Scored {
@@ -36,6 +29,8 @@ class HeadChoices {
   // A row has its tokens, their log-probabilities within the slice, and the slice's log-sum.
   int RowWords() const { return 2 * width_ + 1; }
   int64_t SliceBytes() const { return int64_t{spec_.capacity} * RowWords() * kFloatBytes; }
+  // This rank's choices.
+  std::string Message(std::span<const Asker> askers) const;
   std::vector<Scored> ScoreRow(std::span<const std::string_view> by_slice, int row) const;
 
   const ModelSpec& spec_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -11,27 +12,35 @@
 
 namespace deeppipe {
 
+// What a decoder may use of the job that it runs in.
+struct DecoderRoom {
+  Engine& engine;
+  Executor& executor;  // Of the engine's plan for evaluation.
+  int batches = 1;     // The most to have in the pipeline. It has fewer if their caches do not fit.
+  int64_t spare_bytes = 0;               // For those caches.
+  bool one_is_planned = false;           // Whether the plan has already counted one batch's cache.
+  std::function<bool()> stop_requested;  // If set, it is polled after each pass.
+};
+
 // The constructor and Complete are collectives. Each micro-batch of the plan is a batch of
 // searches.
 class Decoder : private StageRunner {
  public:
-  Decoder(Engine& engine, int32_t eos, const DecodingOptions& options);
+  Decoder(DecoderRoom room, int32_t eos, const BatchOptions& options);
 
-  // What follows each prompt. The key-value cache grows to what these prompts need.
-  std::vector<Completion> Complete(std::span<const Prompt> prompts);
+  // What follows each prompt. The key-value cache grows to what these prompts need. It throws
+  // EvaluationStopped if a stop is requested.
+  std::vector<SearchResult> Complete(std::span<const Prompt> prompts);
 
  private:
   void ReserveCaches(std::span<const Prompt> prompts);
   void Pass();
   void Run(const Work& work) override;
 
+  DecoderRoom room_;
   RankContext rank_;
   Stages& stages_;
-  const proto::Plan& plan_;
-  int64_t allowed_bytes_;
-  int64_t spare_bytes_;  // Of those, what the model leaves.
   std::vector<std::unique_ptr<SearchBatch>> batches_;
-  std::unique_ptr<Executor> executor_;
   std::vector<SearchBatch*> busy_;  // By micro-batch of this pass.
 };
 

@@ -15,7 +15,8 @@ namespace deeppipe {
 struct DecodingRequest {
   CheckpointChoice model;
   std::span<const std::string> overrides;
-  SearchOptions search;
+  SearchOptions search;  // When it samples, `keep` is the number of samples.
+  uint64_t seed = 1;
   std::optional<int> max_tokens;  // With the end of sentence.
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "data/batching/shuffle.h"
 #include "data/text.h"
 #include "data/vocabulary.h"
 #include "engine/messages.h"
@@ -48,11 +49,13 @@ void Generate(World& world, const DecodingRequest& request, const std::string& t
     }
     prompt.max_tokens = std::min(wanted, capacity - pieces);
   };
-  const StoredModel model(world, request.model, request.overrides, read_prompt);
+  prompt.key = MixWords(request.seed, 0);
+  StoredModel model(world, request.model, request.overrides, read_prompt);
   const Completion completion =
-      Decoder(model.engine(), prompt.prefix.front(), {request.search, prompt.HistoryRows()})
+      Decoder(model.RoomToDecode(), prompt.prefix.front(), {request.search, prompt.HistoryRows()})
           .Complete({&prompt, 1})
-          .front();
+          .front()
+          .best.front();
   std::string added = Continuation(*vocabulary, prompt.prefix, completion.tokens);
   if (text.ends_with(' ') && added.starts_with(' ')) added.erase(0, 1);
   PrintResult(world, text + added + "\n");

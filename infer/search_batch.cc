@@ -3,34 +3,24 @@
 #include <algorithm>
 #include <numeric>
 
-#include "model/description.h"
+#include "data/batching/shuffle.h"
+#include "infer/choices.h"
+#include "infer/sampler.h"
 
 namespace deeppipe {
 namespace {
 
-// Enough for the longest search, and for a batch full of usual ones if the whole model's cache
-// stays small. It does not depend on the layout, so neither do the batches.
-int HistoryCapacity(const ModelSpec& spec, const DecodingOptions& options) {
-  constexpr int64_t kSmallBytes = int64_t{1} << 30;
-  const int64_t row_bytes = ModelDescription(spec).DecoderCacheWidths().history *
-                            SizeOf(spec.precision) * spec.depth.decoder;
-  const int64_t beam = options.search.beam;
-  return static_cast<int>(std::max(beam * options.most_history_rows,
-                                   std::min(kSmallBytes / row_bytes, 3 * beam * spec.capacity)));
+std::vector<LayerCache> BindCaches(Arena& arena, const SearchBatch::Model& model, CacheRows rows) {
+  return LayerCache::Bind(arena, model.spec, rows, [&](int layer) {
+    return model.stages.Holds({Stack::kDecoder, layer});
+  });
 }
 
-// Only this rank's layers get memory.
-std::vector<LayerCache> BindCaches(Arena& arena, const SearchBatch::Model& model,
-                                   SearchBatch::CacheRows rows) {
-  const ModelSpec& spec = model.spec;
-  std::vector<LayerCache> caches(spec.depth.decoder);
-  const CacheWidths widths = ModelDescription(spec).DecoderCacheWidths();
-  for (int layer = 0; layer < spec.depth.decoder; ++layer) {
-    if (!model.stages.Holds({Stack::kDecoder, layer})) continue;
-    caches[layer] = {arena.Take(spec.precision, rows.history, widths.history),
-                     arena.Take(spec.precision, rows.source, widths.source)};
-  }
-  return caches;
+std::unique_ptr<NextTokens> NextTokensFor(const SearchBatch::Model& model,
+                                          const SearchOptions& options, Backend& backend) {
+  const NextTokens::OwnHead head = {model.spec, model.stages.slices(), model.eos};
+  if (options.sampling) return std::make_unique<Sampler>(head, *options.sampling, backend);
+  return std::make_unique<HeadChoices>(head, options.beam, backend);
 }
 
 // Writes tokens at `row`, and returns the row after them.
@@ -47,7 +37,7 @@ SearchBatch::Input SearchBatch::Input::Bind(Arena& arena, int capacity) {
           arena.Take<RowMove>(capacity), arena.Take<RowMove>(capacity)};
 }
 
-SearchBatch::CacheRows SearchBatch::RowsFor(std::span<const Prompt> prompts) const {
+CacheRows SearchBatch::RowsFor(std::span<const Prompt> prompts) const {
   int64_t history = 0;
   int64_t source = 0;
   for (const Prompt& prompt : prompts) {
@@ -76,13 +66,14 @@ void SearchBatch::Reserve(CacheRows rows) {
   cache_rows_ = rows;
 }
 
-SearchBatch::SearchBatch(const Model& model, const DecodingOptions& options, Backend& backend)
+SearchBatch::SearchBatch(const Model& model, const BatchOptions& options, Backend& backend)
     : model_(model),
       backend_(backend),
       options_(options.search),
       capacity_(model.spec.capacity),
-      history_capacity_(HistoryCapacity(model.spec, options)),
-      choices_(model.spec, model.stages.slices(), options.search.beam, model.eos, backend) {
+      history_capacity_(
+          MostCacheRows(model.spec, options_.beam, options.most_history_rows).history),
+      next_tokens_(NextTokensFor(model, options_, backend)) {
   Arena counter;
   Input::Bind(counter, capacity_);
   host_memory_ = backend_.AllocateHost(counter.used(), "a search's tokens");
@@ -95,10 +86,10 @@ SearchBatch::SearchBatch(const Model& model, const DecodingOptions& options, Bac
                .inherited = {device_.inherited},
                .appended = {device_.appended},
                .eos = model.eos,
-               .choices = choices_.on_device()};
+               .choices = next_tokens_->destinations()};
 }
 
-bool SearchBatch::TryAdd(const Prompt& prompt, Completion& result) {
+bool SearchBatch::TryAdd(const Prompt& prompt, SearchResult& result) {
   if (idle()) {
     used_ = {};
     started_ = false;
@@ -169,24 +160,23 @@ void SearchBatch::Upload() {
 }
 
 // A hypothesis goes on from its last row.
-std::string SearchBatch::OwnChoices() const {
-  std::vector<int> rows;
-  for (const RowSpan own :
-       std::span(host_.batch.decoder.sentences, host_.batch.header->sequences)) {
-    rows.push_back(own.first + own.length - 1);
+void SearchBatch::Advance(World& world) {
+  std::vector<NextTokens::Asker> askers;
+  for (const Search& search : searches_) {
+    for (const BeamSearch::Hypothesis& hypothesis : search.beam.live()) {
+      const RowSpan own = host_.batch.decoder.sentences[askers.size()];
+      askers.push_back({.row = own.first + own.length - 1,
+                        .key = MixWords(search.prompt->key, hypothesis.tokens.size()),
+                        .may_end = search.beam.MayEnd(hypothesis)});
+    }
   }
-  return choices_.Message(rows);
-}
-
-void SearchBatch::Advance(std::span<const std::string> ranks_choices) {
-  const std::vector<BeamSearch::Choices> choices =
-      choices_.Merge(ranks_choices, host_.batch.header->sequences);
+  const std::vector<BeamSearch::Choices> choices = next_tokens_->Choose(world, askers);
   std::span<const BeamSearch::Choices> rest = choices;
   for (Search& search : searches_) {
     const size_t hypotheses = search.beam.live().size();
     search.beam.Advance(rest.first(hypotheses));
     rest = rest.subspan(hypotheses);
-    if (search.beam.live().empty()) *search.result = search.beam.best();
+    if (search.beam.live().empty()) *search.result = search.beam.result();
   }
   std::erase_if(searches_, [](const Search& search) { return search.beam.live().empty(); });
 }

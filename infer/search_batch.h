@@ -2,13 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "engine/stages.h"
 #include "infer/beam_search.h"
-#include "infer/choices.h"
+#include "infer/next_tokens.h"
 #include "model/decoding.h"
 
 namespace deeppipe {
@@ -17,13 +17,14 @@ struct Prompt {
   std::vector<int32_t> source;  // Empty for a language model.
   std::vector<int32_t> prefix;  // The decoder's first inputs: the end of sentence, and any more.
   int max_tokens = 0;           // To add, with the end of sentence.
+  uint64_t key = 0;             // Of the random numbers, in sampling.
 
   // The most tokens that the decoder will have read. Neither it nor the source exceeds the
   // capacity.
   int HistoryRows() const { return static_cast<int>(prefix.size()) + max_tokens - 1; }
 };
 
-struct DecodingOptions {
+struct BatchOptions {
   SearchOptions search;
   int most_history_rows = 0;  // Of any prompt.
 };
@@ -37,13 +38,8 @@ class SearchBatch {
     const Stages& stages;
     int32_t eos = 0;
   };
-  SearchBatch(const Model& model, const DecodingOptions& options, Backend& backend);
+  SearchBatch(const Model& model, const BatchOptions& options, Backend& backend);
 
-  // The rows that a layer's cache has.
-  struct CacheRows {
-    int history = 0;
-    int source = 0;
-  };
   // Enough for any batch of these prompts, and no less than it has.
   CacheRows RowsFor(std::span<const Prompt> prompts) const;
   // What this rank's caches would take.
@@ -53,21 +49,20 @@ class SearchBatch {
 
   // Starts a search that will write `result`, unless the batch is too full. It must be idle or not
   // yet have run, and the arguments must outlive the search.
-  bool TryAdd(const Prompt& prompt, Completion& result);
+  bool TryAdd(const Prompt& prompt, SearchResult& result);
   bool idle() const { return searches_.empty(); }
 
   // One pass: upload it, run the stages on it, download, and advance by all ranks' choices.
   void Upload();
   const Batch& batch() const { return device_.batch; }
   const Decoding& decoding() const { return decoding_; }
-  void Download() { choices_.Download(device_.batch.decoder.rows); }
-  std::string OwnChoices() const;
-  void Advance(std::span<const std::string> ranks_choices);
+  void Download() { next_tokens_->Download(device_.batch.decoder.rows); }
+  void Advance(World& world);
 
  private:
   struct Search {
     const Prompt* prompt;
-    Completion* result;
+    SearchResult* result;
     BeamSearch beam;
     int source_row;
     int history_row;
@@ -94,7 +89,7 @@ class SearchBatch {
   SearchOptions options_;
   int capacity_;
   int history_capacity_;
-  HeadChoices choices_;
+  std::unique_ptr<NextTokens> next_tokens_;
   CacheRows cache_rows_;
   Buffer cache_memory_;
   std::vector<LayerCache> caches_;

@@ -25,6 +25,7 @@ StoredModel::StoredModel(World& world, const CheckpointChoice& choice,
   UseStoredRun(world, choice, [&](StoredRun& stored) {
     engine_.reset();
     manifest_ = stored.manifest();
+    steps_ = stored.Steps();
     world.Together(
         [&] {
           config_ =
@@ -41,6 +42,12 @@ StoredModel::StoredModel(World& world, const CheckpointChoice& choice,
       });
     });
   });
+}
+
+DecoderRoom StoredModel::RoomToDecode() {
+  const proto::Plan& plan = engine_->evaluation().plan;
+  executor_ = engine_->MakeExecutor(plan);
+  return {*engine_, *executor_, plan.microbatches(), engine_->SpareBytes()};
 }
 
 }  // namespace deeppipe

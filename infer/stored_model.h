@@ -4,8 +4,9 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
-#include "engine/engine.h"
+#include "infer/decoder.h"
 #include "proto/checkpoint.pb.h"
 #include "store/checkpoint_list.h"
 
@@ -26,11 +27,17 @@ class StoredModel {
 
   const proto::Manifest& manifest() const { return manifest_; }
   Engine& engine() const { return *engine_; }
+  // Of the checkpoints whose mean it is, newest first.
+  const std::vector<int64_t>& steps() const { return steps_; }
+  // A collective, to be called once. It lets a decoder use all that the engine has.
+  DecoderRoom RoomToDecode();
 
  private:
   proto::Manifest manifest_;
   proto::Config config_;
   std::unique_ptr<Engine> engine_;
+  std::unique_ptr<Executor> executor_;
+  std::vector<int64_t> steps_;
 };
 
 }  // namespace deeppipe

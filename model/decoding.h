@@ -3,15 +3,36 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
+#include "model/spec.h"
+#include "runtime/arena.h"
+#include "runtime/function_ref.h"
 #include "runtime/operations.h"
 
 namespace deeppipe {
+
+// Hardly any translation is longer than this.
+constexpr int UsualTranslationTokens(int source_tokens) { return 2 * source_tokens + 10; }
+
+// The rows that a layer's cache has.
+struct CacheRows {
+  int history = 0;
+  int source = 0;
+};
+
+// The most that one batch of searches takes, if no hypothesis reads more than `longest` tokens.
+// It does not depend on the layout, so neither do the batches.
+CacheRows MostCacheRows(const ModelSpec& spec, int beam, int longest);
 
 // A decoder layer's keys and values, side by side, as operands.
 struct LayerCache {
   Tensor history;  // Self-attention's, for every hypothesis' tokens so far.
   Tensor source;   // Cross-attention's, for the encoder's rows.
+
+  // One for each decoder layer. Only those for which `wanted` holds get memory.
+  static std::vector<LayerCache> Bind(Arena& arena, const ModelSpec& spec, CacheRows rows,
+                                      FunctionRef<bool(int layer)> wanted);
 };
 
 struct RowMoves {
@@ -24,6 +45,7 @@ struct SliceChoices {
   Tensor tokens;
   Tensor log_probs;
   Tensor log_sum;
+  Tensor host_logits;  // If this is given, it receives all the logits instead.
 };
 
 // Each of the batch's sentences is one hypothesis, and its decoder rows are the tokens that the

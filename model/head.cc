@@ -127,8 +127,13 @@ void Head::ChooseTokens(const Block& block, int slice) const {
   const Decoding& decoding = *block.pass.decoding;
   const SliceChoices& choices = decoding.choices[slice];
   const Range tokens = spec_.Slice(slice);
+  const Tensor logits = Logits(block, slice, block.pass.scratch.logits);
+  if (choices.host_logits) {
+    block.pass.backend.Download(block.Of(choices.host_logits).data, logits.data, logits.bytes());
+    return;
+  }
   block.pass.backend.TopTokens(
-      {.logits = Logits(block, slice, block.pass.scratch.logits),
+      {.logits = logits,
        .first_token = tokens.Contains(decoding.eos) ? decoding.eos - tokens.first : 0,
        .tokens = block.Of(choices.tokens),
        .log_probs = block.Of(choices.log_probs),

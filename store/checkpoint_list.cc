@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "runtime/error.h"
+#include "runtime/io/choice.h"
 #include "store/checkpoint.h"
 
 namespace deeppipe {
@@ -44,7 +45,7 @@ const ListedCheckpoint& Named(const CheckpointChoice& choice,
     const auto validated =
         std::ranges::find_if(list, [](auto& each) { return each.progress.has_valid_nll(); });
     if (validated != list.end()) {
-      if (const auto* best = BestOf(list, validated->progress.valid_fingerprint())) return *best;
+      if (const auto* best = BestOf(list, Yardstick::Of(validated->progress))) return *best;
     }
     throw UserError(
         "no checkpoint of {} has been validated, so none is the best; use --checkpoint=last",
@@ -93,28 +94,37 @@ std::vector<ListedCheckpoint> ReadCheckpointList(const fs::path& run) {
   return list;
 }
 
-const ListedCheckpoint* BestOf(std::span<const ListedCheckpoint> list, uint64_t valid_fingerprint) {
+std::optional<Yardstick::Cost> Yardstick::CostOf(const proto::Progress& progress) const {
+  const double nll = progress.valid_nll();
+  if (!progress.has_valid_nll() || !std::isfinite(nll)) return std::nullopt;
+  if (progress.has_valid_fingerprint() && progress.valid_fingerprint() != valid_fingerprint) {
+    return std::nullopt;
+  }
+  const auto measure = ChoiceOf<proto::TrainConfig::Measure>(best_by);
+  if (measure == proto::TrainConfig::NLL) return Cost(nll, nll);
+  const bool by_chrf = measure == proto::TrainConfig::CHRF;
+  if (!(by_chrf ? progress.has_valid_chrf() : progress.has_valid_bleu())) return std::nullopt;
+  return Cost(-(by_chrf ? progress.valid_chrf() : progress.valid_bleu()), nll);
+}
+
+const ListedCheckpoint* BestOf(std::span<const ListedCheckpoint> list, const Yardstick& yardstick) {
   const ListedCheckpoint* best = nullptr;
   for (const ListedCheckpoint& listed : list) {
-    const proto::Progress& progress = listed.progress;
-    if (!progress.has_valid_nll() || !std::isfinite(progress.valid_nll())) continue;
-    if (progress.has_valid_fingerprint() && progress.valid_fingerprint() != valid_fingerprint)
-      continue;
-    if (best == nullptr || progress.valid_nll() <= best->progress.valid_nll()) best = &listed;
+    const std::optional<Yardstick::Cost> cost = yardstick.CostOf(listed.progress);
+    if (cost && (best == nullptr || cost <= yardstick.CostOf(best->progress))) best = &listed;
   }
   return best;
 }
 
 std::vector<fs::path> Surplus(std::span<const ListedCheckpoint> list, int keep,
                               int64_t sound_step) {
-  std::set<uint64_t> fingerprints;
+  std::set<Yardstick> yardsticks;
   for (const ListedCheckpoint& listed : list) {
-    if (listed.progress.has_valid_fingerprint())
-      fingerprints.insert(listed.progress.valid_fingerprint());
+    if (listed.progress.has_valid_fingerprint()) yardsticks.insert(Yardstick::Of(listed.progress));
   }
-  if (fingerprints.empty()) fingerprints.insert(0);
+  if (yardsticks.empty()) yardsticks.emplace();
   std::set<const ListedCheckpoint*> special;
-  for (const uint64_t fingerprint : fingerprints) special.insert(BestOf(list, fingerprint));
+  for (const Yardstick& yardstick : yardsticks) special.insert(BestOf(list, yardstick));
   const auto sound =
       std::ranges::find_if(list, [&](auto& each) { return each.progress.step() <= sound_step; });
   if (sound != list.end()) special.insert(&*sound);

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "proto/checkpoint.pb.h"
@@ -18,10 +20,25 @@ struct ListedCheckpoint {
 // Those whose manifests are sound, newest first.
 std::vector<ListedCheckpoint> ReadCheckpointList(const std::filesystem::path& run);
 
-// The one with the lowest loss on the validation text of that fingerprint, or null.
-const ListedCheckpoint* BestOf(std::span<const ListedCheckpoint> list, uint64_t valid_fingerprint);
+// What validations are compared by.
+struct Yardstick {
+  uint64_t valid_fingerprint = 0;
+  std::string best_by = "nll";  // As the config has it.
 
-// Those that a run need not keep. It keeps `keep` periodic ones, the best on each validation text,
+  static Yardstick Of(const proto::Progress& validated) {
+    return {validated.valid_fingerprint(), validated.best_by()};
+  }
+  // Lower is better, and the loss breaks a tie. It is empty if the step was not measured so.
+  using Cost = std::pair<double, double>;
+  std::optional<Cost> CostOf(const proto::Progress& progress) const;
+
+  auto operator<=>(const Yardstick&) const = default;
+};
+
+// Null if the yardstick measures none of them.
+const ListedCheckpoint* BestOf(std::span<const ListedCheckpoint> list, const Yardstick& yardstick);
+
+// Those that a run need not keep. It keeps `keep` periodic ones, the best by each yardstick used,
 // the newest, and the newest up to `sound_step`. If `keep` is over 1, the one before the newest
 // stays too, to fall back on.
 std::vector<std::filesystem::path> Surplus(std::span<const ListedCheckpoint> list, int keep,

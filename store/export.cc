@@ -5,9 +5,10 @@
 
 namespace deeppipe {
 
-void ExportModel(StoredRun& stored, const OutputFolder& out) {
+namespace {
+
+void WriteForTorchscale(StoredRun& stored, const OutputFolder& out, const FileNames& earlier) {
   const proto::Manifest& manifest = stored.manifest();
-  const FileNames earlier = FilesOfExport(out.path());
   // Even a model without a vocabulary must not come to stand beside another's.
   out.RequireFree({kExportedWeights, kExportedConfig, kExportedVocabulary}, earlier);
 
@@ -23,6 +24,19 @@ void ExportModel(StoredRun& stored, const OutputFolder& out) {
   WriteFile(out.Draft() / kExportedConfig, ConfigJson(manifest));
   if (!manifest.spm_model().empty())
     WriteFile(out.Draft() / kExportedVocabulary, manifest.spm_model());
+}
+
+}  // namespace
+
+void ExportModel(StoredRun& stored, const OutputFolder& out,
+                 const std::optional<transformers::FolderOptions>& for_transformers) {
+  FileNames earlier = FilesOfExport(out.path());
+  earlier.merge(transformers::FilesOfFolder(out.path()));
+  if (for_transformers) {
+    transformers::WriteFolder(stored, *for_transformers, out, earlier);
+  } else {
+    WriteForTorchscale(stored, out, earlier);
+  }
   out.Commit(earlier);
 }
 

@@ -1,13 +1,17 @@
-// Writes a stored model as a folder that other programs can read.
+// Writes a checkpoint's weights as a folder that other programs can read.
 #pragma once
+
+#include <optional>
 
 #include "runtime/io/output_folder.h"
 #include "store/stored_run.h"
+#include "store/transformers/folder.h"
 
 namespace deeppipe {
 
-// Writes model.safetensors, config.json and spm.model, holding one tensor at a time. They replace
-// an earlier export's. Throws UserError if other files have those names.
-void ExportModel(StoredRun& stored, const OutputFolder& out);
+// It writes for transformers if those options are given, and otherwise under torchscale's names.
+// Throws UserError, and DamagedCheckpoint.
+void ExportModel(StoredRun& stored, const OutputFolder& out,
+                 const std::optional<transformers::FolderOptions>& for_transformers = {});
 
 }  // namespace deeppipe

@@ -11,6 +11,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "runtime/bf16.h"
 #include "runtime/error.h"
 #include "runtime/tensor.h"
 
@@ -43,11 +44,23 @@ float FromHalf(uint16_t bits) {
   return bits >> 15 == 0 ? size : -size;
 }
 
+// Rounds to nearest, ties to even.
+uint16_t ToHalf(float value) {
+  const float size = std::abs(value);
+  if (!(size < 65520)) {
+    throw UserError("the weight {} is too large for fp16; leave --dtype out", value);
+  }
+  const int exponent = std::max(std::ilogb(size), -14);
+  const auto steps = static_cast<int>(std::nearbyint(std::ldexp(size, 10 - exponent)));
+  return (std::signbit(value) ? 1 << 15 : 0) + ((exponent + 14) << 10) + steps;
+}
+
 struct NumberFormat {
   std::string_view name;
   int64_t bytes;
   float (*widen)(const char*);
 };
+// In the order of FloatFormat.
 constexpr NumberFormat kFormats[] = {
     {"F32", 4, Load<float>},
     {"BF16", 2,
@@ -83,15 +96,17 @@ bool IsCount(const nlohmann::json& value) {
 }  // namespace
 
 SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
-                                     std::span<const NamedShape> tensors, std::string_view content)
-    : file_(path) {
+                                     std::span<const NamedShape> tensors, std::string_view content,
+                                     FloatFormat format)
+    : file_(path), format_(format) {
   nlohmann::json header = {{"__metadata__", {{"format", "pt"}}}};
   if (!content.empty()) header["__metadata__"]["content"] = content;
   int64_t offset = 0;
   for (const NamedShape& tensor : tensors) {
-    const int64_t end = offset + tensor.size() * SizeOf(DType::kF32);
-    header[tensor.name] = {
-        {"dtype", "F32"}, {"shape", tensor.shape}, {"data_offsets", {offset, end}}};
+    const int64_t end = offset + tensor.size() * SizeOf(format);
+    header[tensor.name] = {{"dtype", kFormats[static_cast<int>(format)].name},
+                           {"shape", tensor.shape},
+                           {"data_offsets", {offset, end}}};
     offset = end;
   }
   // Trailing spaces are allowed, and align the values.
@@ -100,6 +115,16 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
   const uint64_t length = text.size();
   file_.Write(std::as_bytes(std::span(&length, 1)));
   file_.Write(text);
+}
+
+void SafetensorsWriter::Append(std::span<const std::byte> values) {
+  if (format_ == FloatFormat::kF32) return file_.Write(values);
+  std::vector<uint16_t> halves(values.size() / sizeof(float));
+  for (size_t i = 0; i < halves.size(); ++i) {
+    const auto value = Load<float>(reinterpret_cast<const char*>(&values[i * sizeof(float)]));
+    halves[i] = format_ == FloatFormat::kBf16 ? ToBf16(value).bits : ToHalf(value);
+  }
+  file_.Write(std::as_bytes(std::span(halves)));
 }
 
 SafetensorsReader::SafetensorsReader(fs::path path) : path_(std::move(path)) {

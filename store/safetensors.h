@@ -23,17 +23,23 @@ struct NamedShape {
   }
 };
 
+enum class FloatFormat : uint8_t { kF32, kBf16, kF16 };
+
+constexpr int64_t SizeOf(FloatFormat format) { return format == FloatFormat::kF32 ? 4 : 2; }
+
 class SafetensorsWriter {
  public:
   // Their values must then be appended in this order. `content` goes into the metadata, if given.
   SafetensorsWriter(const std::filesystem::path& path, std::span<const NamedShape> tensors,
-                    std::string_view content = {});
+                    std::string_view content = {}, FloatFormat format = FloatFormat::kF32);
 
-  void Append(std::span<const std::byte> values) { file_.Write(values); }
+  // The bytes of fp32 numbers. Throws UserError if one is too large for the file's format.
+  void Append(std::span<const std::byte> values);
   void Commit() { file_.Commit(); }
 
  private:
   AtomicFile file_;
+  FloatFormat format_;
 };
 
 // The constructor and the methods throw UserError.

@@ -5,6 +5,7 @@
 #include "engine/device.h"
 #include "runtime/error.h"
 #include "train/optimizer/learning_rate.h"
+#include "train/valid_translations.h"
 
 namespace deeppipe {
 namespace {
@@ -28,6 +29,7 @@ void PlaceSkip(const StartingPoint& start, proto::TrainConfig& train) {
 
 TrainingInput Read(const TrainingRequest& request, bool on_gpu, const StartingPoint& start) {
   TrainingInput input = {ResolveInput(request.config, request.data, on_gpu, start)};
+  CheckValidationKeys(input.config, input.corpus);
   if (start.resumes) {
     if (start.stored->checkpoint() == request.out) {
       throw UserError("--out={} is one checkpoint; name the run's folder, two levels up",

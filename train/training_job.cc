@@ -56,7 +56,7 @@ TrainingJob::TrainingJob(World& world, const TrainingRequest& request, const Sta
       input_(ReadTrainingInput(world, request, start)),
       engine_(world, input_.config, input_.corpus.info,
               {Purpose::kTraining, request.time_operations, request.cluster,
-               Validator::LongestSide(train_, input_.corpus), &input_.corpus}),
+               LongestValidated(input_.config, input_.corpus), &input_.corpus}),
       stored_config_(ConfigToStore(input_.config, engine_.spec())),
       optimizer_(engine_.rank(), weights_, input_.config.optimizer(), engine_.job().plan) {
   const proto::Progress progress = LoadWeights(start);
@@ -70,9 +70,10 @@ TrainingJob::TrainingJob(World& world, const TrainingRequest& request, const Sta
                    "the pieces to be counted");
   }
   if (counts_) stall_watch_.emplace(input_.config, counts_->training_nll(), progress.stall());
-  validator_ =
-      std::make_unique<Validator>(engine_, train_, input_.corpus, counts_ ? &*counts_ : nullptr,
-                                  [this] { return StopRequested(); });
+  validator_ = std::make_unique<Validator>(engine_, input_.config, input_.corpus,
+                                           counts_ ? &*counts_ : nullptr,
+                                           [this] { return StopRequested(); });
+  patience_.emplace(validator_->enabled() ? train_.patience() : 0, yardstick_, progress.patience());
   owes_validation_ = progress.owes_validation() && validator_->enabled();
   // An imported model has no keys of training that could change.
   if (input_.resumed && input_.resumed->train().has_seed()) {
@@ -119,8 +120,7 @@ void TrainingJob::Open(const RunFolder* folder, std::span<const std::filesystem:
       "the run's folder");
   OpenRankLog(world_, request_.out);
 
-  Checkpointer::Options saving = {.run = request_.out,
-                                  .valid_fingerprint = input_.corpus.valid_fingerprint};
+  Checkpointer::Options saving = {.run = request_.out, .yardstick = yardstick_};
   *saving.manifest.mutable_config() = stored_config_;
   *saving.manifest.mutable_corpus() = input_.corpus.info;
   saving.manifest.set_spm_model(input_.corpus.spm_model);
@@ -146,13 +146,17 @@ void TrainingJob::Introduce() {
     Warn(world_, "train.microbatch_tokens={} leaves most of a GPU idle; try 4096 or more",
          train_.microbatch_tokens());
   }
+  if (train_.patience() > 0 && !validator_->enabled()) {
+    Warn(world_, "train.patience cannot end this run, which does not validate");
+  }
   if (!input_.resumed) return;
   Say(world_, "resuming after step {}", first_step_);
   if (Finished()) {
+    const char* length = train_.has_epochs() ? "epochs" : "steps";
     Warn(world_,
          "the run has already reached its end, so nothing is trained and no key changes; raise "
          "train.{} to go on",
-         train_.has_epochs() ? "epochs" : "steps");
+         patience_->exhausted() ? "patience" : length);
     return;
   }
   for (const KeyChange& change : changed_keys_) {
@@ -182,12 +186,24 @@ void TrainingJob::Evaluate(FunctionRef<void()> evaluation) {
   }
 }
 
+proto::Progress TrainingJob::Record(const Validation& validation) const {
+  proto::Progress record;
+  record.set_valid_nll(validation.nll);
+  if (const auto chrf = validation.chrf()) record.set_valid_chrf(*chrf);
+  if (const auto bleu = validation.bleu()) record.set_valid_bleu(*bleu);
+  record.set_valid_fingerprint(yardstick_.valid_fingerprint);
+  record.set_best_by(yardstick_.best_by);
+  *record.mutable_patience() = patience_->state();
+  return record;
+}
+
 void TrainingJob::PayOwedValidation() {
   std::optional<Validation> validation;
   Evaluate([&] { validation = validator_->Validate(); });
   if (!validation) return;
   report_->AddValidation(first_step_, *validation);
-  checkpointer_->AddValidation(validation->nll);
+  patience_->Observe(Record(*validation));
+  checkpointer_->AddValidation(Record(*validation));
   owes_validation_ = false;
 }
 
@@ -214,6 +230,7 @@ void TrainingJob::Step() {
   const bool validates = validator_->enabled() && (last || IsDue(step, train_.validate_every()));
   if (validates) Evaluate([&] { metrics.validation = validator_->Validate(); });
   owes_validation_ = validates && !metrics.validation;
+  if (metrics.validation) patience_->Observe(Record(*metrics.validation));
   report_->AddStep(metrics, trainer_->total_steps());
   if (stall_watch_) WatchForStall();
   CountSkips();
@@ -263,7 +280,11 @@ void TrainingJob::Save(bool in_background) {
   progress.set_periodic(Finished() || by_clock ||
                         IsDue(progress.step(), train_.checkpoint_every()));
   progress.clear_valid_nll();
-  if (metrics_ && metrics_->validation) progress.set_valid_nll(metrics_->validation->nll);
+  progress.clear_valid_chrf();
+  progress.clear_valid_bleu();
+  progress.clear_valid_fingerprint();
+  if (metrics_ && metrics_->validation) progress.MergeFrom(Record(*metrics_->validation));
+  *progress.mutable_patience() = patience_->state();
   progress.set_owes_validation(owes_validation_);
   if (stall_watch_) *progress.mutable_stall() = stall_watch_->state();
   *progress.mutable_sound_loss() = spike_watch_.state();
@@ -306,20 +327,30 @@ void TrainingJob::SaveLastStep() {
   if (skips_in_a_row_ == 0) checkpointer_->Trust(metrics_->step, spike_watch_.state().step());
 }
 
-void TrainingJob::Conclude() {
+void TrainingJob::ExplainEnd() const {
   const int64_t step = trainer_->progress().step();
+  if (patience_->exhausted()) {
+    Say(world_, "train.patience has run out: the last {} validation(s) gave no new best {}",
+        patience_->state().validations_since(), train_.best_by());
+  }
+  Say(world_, "{} at step {}{}", Finished() && !owes_validation_ ? "finished" : "stopped", step,
+      train_.save() ? ", saved in " + CheckpointPath(request_.out, step).string() : "");
+  const std::optional<proto::Progress>& best = checkpointer_->best();
+  if (!best || best->step() == step) return;
+  std::string figures = fmt::format("a validation loss of {:.4f}", best->valid_nll());
+  if (best->has_valid_chrf()) figures += fmt::format(", chrF {:.2f}", best->valid_chrf());
+  if (best->has_valid_bleu()) figures += fmt::format(", BLEU {:.2f}", best->valid_bleu());
+  Say(world_, "the best checkpoint is {}, with {}; --checkpoint=best takes it",
+      CheckpointPath(request_.out, best->step()).string(), figures);
+}
+
+void TrainingJob::Conclude() {
   if (metrics_ && !request_.trace.empty()) {
     WriteStepTrace(engine_.rank(), engine_.job(), spans_, *metrics_, !request_.cluster.empty(),
                    request_.trace);
   }
   if (metrics_) WriteProbes();
-  Say(world_, "{} at step {}{}", Finished() && !owes_validation_ ? "finished" : "stopped", step,
-      train_.save() ? ", saved in " + CheckpointPath(request_.out, step).string() : "");
-  if (const auto& best = checkpointer_->best(); best && best->step() != step) {
-    Say(world_,
-        "the best checkpoint is {}, with a validation loss of {:.4f}; --checkpoint=best takes it",
-        CheckpointPath(request_.out, best->step()).string(), best->valid_nll());
-  }
+  ExplainEnd();
   if (fault_.empty() && !Finished()) fault_ = trainer_->data_fault();
   world_.Together(
       [&] {
@@ -344,7 +375,7 @@ TrainingOutcome TrainingJob::Run(const RunFolder* folder,
       const ControlFlags& flags = trainer_->flags();
       if (flags.file_written == world_.size()) checkpointer_->Finish();
       const bool best =
-          metrics_->validation && checkpointer_->WouldBeBest(metrics_->validation->nll);
+          metrics_->validation && checkpointer_->WouldBeBest(Record(*metrics_->validation));
       if (flags.save > 0 || best || IsDue(metrics_->step, train_.checkpoint_every())) Save(true);
     }
     WriteProbes();

@@ -8,6 +8,7 @@
 
 #include "data/piece_counts.h"
 #include "store/run_folder.h"
+#include "train/patience.h"
 #include "train/report/probes.h"
 #include "train/report/run_report.h"
 #include "train/saving/checkpointer.h"
@@ -35,7 +36,12 @@ class TrainingJob {
   void Open(const RunFolder* folder, std::span<const std::filesystem::path> damaged);
   void Introduce();
   bool StopRequested() const;
-  bool Finished() const { return trainer_->progress().step() >= trainer_->total_steps(); }
+  bool Finished() const {
+    return trainer_->progress().step() >= trainer_->total_steps() || patience_->exhausted();
+  }
+  void ExplainEnd() const;
+  // What a checkpoint keeps of a validation.
+  proto::Progress Record(const Validation& validation) const;
 
   // Runs an evaluation. If a stop or a damaged corpus ends it early, the job saves and stops.
   void Evaluate(FunctionRef<void()> evaluation);
@@ -65,6 +71,8 @@ class TrainingJob {
   std::optional<PieceCounts> counts_;
   std::optional<StallWatch> stall_watch_;
   SpikeWatch spike_watch_;
+  const Yardstick yardstick_ = {input_.corpus.valid_fingerprint, train_.best_by()};
+  std::optional<Patience> patience_;
   proto::ProbeOrigin probe_origin_;
   std::optional<Probes> probes_;
   std::optional<Checkpointer> checkpointer_;

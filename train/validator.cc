@@ -8,6 +8,8 @@
 #include "data/batching/shuffle.h"
 #include "data/stored_examples.h"
 #include "data/wrong_sources.h"
+#include "engine/input.h"
+#include "train/valid_translations.h"
 
 namespace deeppipe {
 namespace {
@@ -40,20 +42,18 @@ std::optional<double> Validator::Sums::source_gain() const {
   return gain_tokens > 0 ? std::optional(gain / gain_tokens) : std::nullopt;
 }
 
-int Validator::LongestSide(const proto::TrainConfig& train, const Corpus& corpus) {
-  return corpus.valid != nullptr && train.validate_every() > 0 ? corpus.valid->LengthBound() : 0;
-}
-
-Validator::Validator(Engine& engine, const proto::TrainConfig& train, const Corpus& corpus,
+Validator::Validator(Engine& engine, const proto::Config& config, const Corpus& corpus,
                      const PieceCounts* counts, std::function<bool()> stop_requested)
-    : world_(engine.rank().world),
+    : engine_(engine),
+      world_(engine.rank().world),
       spec_(engine.evaluation().spec),
       corpus_(corpus),
-      enabled_(LongestSide(train, corpus) > 0) {
+      enabled_(LongestValidated(config, corpus) > 0),
+      beam_(ValidationBeam(config)),
+      stop_requested_(std::move(stop_requested)) {
   if (enabled_) world_.Together([&] { baseline_ = counts->Nll(*corpus.valid); }, kReading);
-  if (enabled_ || train.save() || (counts != nullptr && spec_.depth.has_both())) {
-    evaluator_.emplace(
-        engine, [this, requested = std::move(stop_requested)] { return may_stop_ && requested(); });
+  if (enabled_ || config.train().save() || (counts != nullptr && spec_.depth.has_both())) {
+    evaluator_.emplace(engine, [this] { return may_stop_ && stop_requested_(); });
   }
 }
 
@@ -106,6 +106,16 @@ Validation Validator::Validate() {
   }
   validation.nll = total.nll / total.tokens;
   validation.source_gain = total.source_gain();
+  if (beam_ == 0 || !std::isfinite(validation.nll)) return validation;
+  // A checkpoint's snapshot also lives in the spare memory, and is no larger than the model's
+  // state.
+  const DecoderRoom room = {.engine = engine_,
+                            .executor = evaluator_->executor(),
+                            .batches = engine_.rank().place.ranks,
+                            .spare_bytes = engine_.SpareBytes() - engine_.StateBytes(),
+                            .one_is_planned = true,
+                            .stop_requested = stop_requested_};
+  validation.translations = TranslateValidationText(room, corpus_, beam_);
   return validation;
 }
 

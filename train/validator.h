@@ -1,4 +1,5 @@
-// Measures the loss on held-out text, and how much worse that loss is with the wrong sources.
+// Measures the loss on held-out text, how much worse that loss is with the wrong sources, and how
+// well the text is translated.
 #pragma once
 
 #include <functional>
@@ -16,11 +17,8 @@ namespace deeppipe {
 class Validator {
  public:
   // `counts` is null for synthetic data.
-  Validator(Engine& engine, const proto::TrainConfig& train, const Corpus& corpus,
+  Validator(Engine& engine, const proto::Config& config, const Corpus& corpus,
             const PieceCounts* counts, std::function<bool()> stop_requested);
-
-  // The tokens on a side that the engine's evaluation must hold, so that no pair is left out.
-  static int LongestSide(const proto::TrainConfig& train, const Corpus& corpus);
 
   // False if the run does not validate, or has nothing to validate on.
   bool enabled() const { return enabled_; }
@@ -50,10 +48,13 @@ class Validator {
   // The pairs are of one direction, so that a wrong source keeps its language and its tag.
   Sums Measure(const Examples& pairs);
 
+  Engine& engine_;
   World& world_;
   const ModelSpec& spec_;
   const Corpus& corpus_;
   bool enabled_;
+  int beam_;
+  std::function<bool()> stop_requested_;
   bool may_stop_ = true;
   std::optional<double> baseline_;
   std::optional<Evaluator> evaluator_;

@@ -65,6 +65,10 @@ std::string FormatReport(const PairReport& report) {
   std::string text = fmt::format(
       "{} {}: kept {} {}; dropped {} empty and {} too long\n", direction.Name(), report.subset,
       report.kept, direction.parallel() ? "pairs" : "lines", report.empty, report.overlong);
+  text += fmt::format("  {}{} repeat an earlier one", report.repeats_are_exact ? "" : "about ",
+                      report.repeats);
+  if (report.in_training) text += fmt::format(", and {} are in training too", *report.in_training);
+  text += '\n';
   if (direction.parallel()) text += FormatSide(direction.source, report.source, report.kept);
   text += FormatSide(direction.target, report.target, report.kept);
   if (!direction.parallel()) return text;
@@ -80,6 +84,11 @@ std::string FormatWarnings(const PairReport& report) {
         "warning: the sides may be misaligned: their lengths are unrelated from about line {} "
         "of {}\n",
         *line, report.files);
+  }
+  if (report.in_training.value_or(0) * 100 > report.kept) {
+    text += fmt::format(
+        "warning: training has {} of the {} pairs of {}, so validation will flatter the model\n",
+        report.in_training.value_or(0), report.kept, report.files);
   }
   if (report.no_break > 0) {
     text += fmt::format(

@@ -49,6 +49,9 @@ struct PairReport {
   int64_t empty = 0;
   int64_t overlong = 0;
   int64_t no_break = 0;  // Kept pairs that have a no-break space.
+  int64_t repeats = 0;   // Kept pairs that equal an earlier one.
+  bool repeats_are_exact = true;
+  std::optional<int64_t> in_training;  // Of a validation set's kept pairs.
   SideCounts source;
   SideCounts target;
   AlignmentCheck alignment;

@@ -1,7 +1,9 @@
 #include "data/prepare/prepare.h"
 
 #include <algorithm>
+#include <array>
 #include <chrono>
+#include <map>
 #include <optional>
 #include <utility>
 
@@ -9,6 +11,7 @@
 #include "data/corpus_file.h"
 #include "data/corpus_folder.h"
 #include "data/prepare/ordered_map.h"
+#include "data/prepare/repeats.h"
 #include "data/prepare/vocabulary_trainer.h"
 #include "data/vocabulary.h"
 #include "runtime/error.h"
@@ -129,6 +132,19 @@ void CheckRange(std::string_view flag, int value, int least, int most) {
   throw UserError("--{} cannot be {}; give a number from {} to {}", flag, value, least, most);
 }
 
+using References = std::map<int64_t, std::string>;
+
+int64_t PairsIn(const FileList& files) {
+  int64_t pairs = 0;
+  for (const auto& file : files) pairs += file.pairs();
+  return pairs;
+}
+
+void NoteRepeats(const RepeatCounter& counter, PairReport& report) {
+  report.repeats = counter.Repeats();
+  report.repeats_are_exact = counter.is_exact();
+}
+
 class Preparer {
  public:
   Preparer(const PrepareOptions& options, Tell tell)
@@ -150,16 +166,7 @@ class Preparer {
     info = vocabulary.Describe(targets_, parallel());
     NoteVocabularySize();
     std::vector<PairReport> reports;
-    for (const PairSource& source : sources_) {
-      reports.push_back({.direction = source.direction, .subset = "train"});
-      Encode(source.train, vocabulary, reports.back(), *manifest_.mutable_train());
-      if (source.valid) {
-        reports.push_back({.direction = source.direction, .subset = "valid"});
-        Encode(*source.valid, vocabulary, reports.back(), *manifest_.mutable_valid());
-      } else if (!options_.sources.valid.empty()) {
-        tell_(fmt::format("note: {} has no validation set", source.direction.Name()));
-      }
-    }
+    for (const PairSource& source : sources_) EncodeBoth(source, vocabulary, reports);
     for (const auto& listed : manifest_.train()) {
       info.set_train_fingerprint(MixWords(info.train_fingerprint(), listed.checksum()));
     }
@@ -209,8 +216,54 @@ class Preparer {
     }
   }
 
+  // The validation text goes first, so that its pairs are known when the training text is read.
+  void EncodeBoth(const PairSource& source, const Vocabulary& vocabulary,
+                  std::vector<PairReport>& reports) {
+    PairReport train = {.direction = source.direction, .subset = "train"};
+    PairReport valid = {.direction = source.direction, .subset = "valid"};
+    RepeatCounter in_train;
+    if (source.valid) {
+      RepeatCounter in_valid;
+      const int64_t first = PairsIn(manifest_.valid());
+      std::array<References, 2> references;
+      Encode(*source.valid, vocabulary, valid, *manifest_.mutable_valid(), [&](const Row& row) {
+        in_valid.Add(row.text);
+        in_train.HoldOut(row.text);
+        if (!parallel()) return;
+        const int64_t pair = first + valid.kept - 1;
+        if (vocabulary.Decode(row.pieces.target) != row.text.target)
+          references[0][pair] = row.text.target;
+        if (!options_.sources.both_directions) return;
+        if (vocabulary.Decode(row.pieces.source) != row.text.source)
+          references[1][pair] = row.text.source;
+      });
+      Store(references[0], 0);
+      Store(references[1], valid.kept);
+      NoteRepeats(in_valid, valid);
+    } else if (!options_.sources.valid.empty()) {
+      tell_(fmt::format("note: {} has no validation set", source.direction.Name()));
+    }
+    Encode(source.train, vocabulary, train, *manifest_.mutable_train(),
+           [&](const Row& row) { in_train.Add(row.text); });
+    NoteRepeats(in_train, train);
+    valid.in_training = in_train.held_out_and_added();
+    reports.push_back(train);
+    if (source.valid) reports.push_back(valid);
+  }
+
+  // A manifest has a limit on its size. Past this share of it, the pieces must do as references.
+  void Store(const References& references, int64_t offset) {
+    constexpr size_t kMostBytes = 32 << 20;
+    for (const auto& [pair, text] : references) {
+      if ((reference_bytes_ += sizeof(text) + text.size()) > kMostBytes) return;
+      proto::CorpusManifest::Reference& reference = *manifest_.add_references();
+      reference.set_pair(pair + offset);
+      reference.set_text(text);
+    }
+  }
+
   void Encode(const PairFiles& files, const Vocabulary& vocabulary, PairReport& report,
-              FileList& written) const {
+              FileList& written, FunctionRef<void(const Row&)> see) const {
     const proto::CorpusInfo& info = manifest_.info();
     std::vector<CorpusFileWriter> writers;
     std::vector<std::optional<int32_t>> tags;
@@ -234,6 +287,7 @@ class Preparer {
                     .vocabulary = &vocabulary};
     RunPass(pass, tell_, report, [&](const Row& row) {
       const auto& [source, target] = row.pieces;
+      see(row);
       write(0, source, target);
       if (writers.size() > 1) write(1, target, source);
       CountPieces(vocabulary, source, report.source);
@@ -255,6 +309,7 @@ class Preparer {
   CorpusDraft draft_;
   std::vector<std::string> targets_;
   proto::CorpusManifest manifest_;
+  size_t reference_bytes_ = 0;
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "engine/input.h"
 #include "engine/planning/costs.h"
 #include "parallel/planner.h"
 #include "parallel/schedule/constraints.h"
@@ -63,6 +64,7 @@ JobPlan DescribeJob(const Job& job, const proto::Cluster& cluster) {
       .microbatches = job.config.train().microbatches(),
       .threads = resources.threads,
       .evaluated_tokens = evaluates ? std::max(job.spec.capacity, job.longest_validated) : 0,
+      .validation_beam = evaluates ? ValidationBeam(job.config) : 0,
       .graph_bytes_per_kernel = graphs ? std::llround(1024 * cluster.graph_kib_per_kernel()) : 0};
   JobPlan described = {
       ModelChain(job.spec, CostsOn(cluster, {job.spec, job.sequences, resources.threads}), options),

@@ -5,6 +5,7 @@
 
 #include "engine/planning/estimate.h"
 #include "engine/stages.h"
+#include "model/decoding.h"
 #include "model/description.h"
 #include "model/section.h"
 
@@ -72,6 +73,16 @@ Unit SizesOf(const ModelSpec& spec, const proto::Costs& costs, const ChainOption
   return unit;
 }
 
+// A decoder layer's, for one batch of validation's searches.
+int64_t CacheBytes(ModelSpec spec, const ChainOptions& options) {
+  if (options.validation_beam == 0) return 0;
+  spec.capacity = options.evaluated_tokens;
+  Arena counter;
+  LayerCache::Bind(counter, spec, MostCacheRows(spec, options.validation_beam, spec.capacity),
+                   [](int layer) { return layer == 0; });
+  return counter.used();
+}
+
 Unit DescribeLayerOrEmbedding(const ModelSpec& spec, const proto::Costs& costs,
                               const ChainOptions& options, int index) {
   constexpr int kKernelsPerSublayer = 4;  // In each of F, B and W, as a mean.
@@ -83,6 +94,7 @@ Unit DescribeLayerOrEmbedding(const ModelSpec& spec, const proto::Costs& costs,
   if (index == 0) return unit;
   const bool encodes = layer < spec.depth.encoder;
   AddTimes(encodes ? costs.encoder_layer() : costs.decoder_layer(), unit);
+  if (!encodes) unit.overhead_bytes += CacheBytes(spec, options);
   const auto sublayers =
       std::ssize(ModelDescription(spec).layer(encodes ? Stack::kEncoder : Stack::kDecoder));
   unit.graph_bytes = kKernelsPerSublayer * sublayers * options.graph_bytes_per_kernel;

@@ -14,6 +14,7 @@ struct ChainOptions {
   int microbatches = 1;  // Over all replicas.
   int threads = 1;
   int evaluated_tokens = 0;  // The capacity at which a training run also evaluates, if it does.
+  int validation_beam = 0;   // If that evaluation also translates.
   int64_t graph_bytes_per_kernel = 0;
 };
 

@@ -1,8 +1,9 @@
 // `deeppipe translate` and `deeppipe generate`
+#include <algorithm>
 #include <optional>
 
 #include "infer/generator.h"
-#include "infer/translator.h"
+#include "infer/translate_lines.h"
 #include "launch/command.h"
 #include "launch/flags.h"
 
@@ -10,6 +11,10 @@ DEFINE_string(input, "", "");
 DEFINE_string(prompt, "", "");
 DEFINE_int32(beam, 0, "");
 DEFINE_int32(max_tokens, 0, "");
+DEFINE_int32(nbest, 1, "");
+DEFINE_double(temperature, deeppipe::Sampling().temperature, "");
+DEFINE_double(top_p, deeppipe::Sampling().top_p, "");
+DEFINE_uint64(seed, deeppipe::DecodingRequest().seed, "");
 DEFINE_double(length_penalty, deeppipe::SearchOptions().length_penalty, "");
 
 namespace deeppipe {
@@ -17,16 +22,28 @@ namespace {
 
 bool IsGiven(const char* flag) { return !gflags::GetCommandLineFlagInfoOrDie(flag).is_default; }
 
+// A temperature of 0 asks for the likeliest token, and not for sampling.
 DecodingRequest RequestOf(const Invocation& invocation, int default_beam) {
+  SearchOptions search = {.beam = std::max(default_beam, FLAGS_nbest),
+                          .length_penalty = FLAGS_length_penalty,
+                          .keep = FLAGS_nbest};
+  if (IsGiven("temperature") || IsGiven("top_p")) {
+    search.beam = 1;
+    if (FLAGS_temperature != 0) search.sampling = {FLAGS_temperature, FLAGS_top_p};
+  }
+  if (IsGiven("beam")) search.beam = FLAGS_beam;
   return {.model = ChosenModel(),
           .overrides = invocation.overrides,
-          .search = {IsGiven("beam") ? FLAGS_beam : default_beam, FLAGS_length_penalty},
+          .search = search,
+          .seed = FLAGS_seed,
           .max_tokens = IsGiven("max_tokens") ? std::optional(FLAGS_max_tokens) : std::nullopt};
 }
 
 int RunTranslate(const Invocation& invocation) {
-  Translate(invocation.world, RequestOf(invocation, 5), FLAGS_input == "-" ? "" : FLAGS_input,
-            FLAGS_to);
+  TranslateLines(invocation.world, RequestOf(invocation, 5),
+                 {.input = FLAGS_input == "-" ? "" : FLAGS_input,
+                  .language = FLAGS_to,
+                  .as_list = IsGiven("nbest")});
   return 0;
 }
 
@@ -37,16 +54,24 @@ int RunGenerate(const Invocation& invocation) {
 
 constexpr Flag kPenaltyFlag = {"length_penalty", "X",
                                "Rank by log-probability / length^X (default 1)."};
+constexpr Flag kTemperatureFlag = {"temperature", "T",
+                                   "Sample each token, with the logits divided by T."};
+constexpr Flag kTopFlag = {"top_p", "P", "Sample from the likeliest tokens that together have P."};
+constexpr Flag kSeedFlag = {"seed", "S", "Of the sampling (default 1)."};
 
 const CommandRegistration kTranslate({
     .name = "translate",
-    .summary = "Translate each line by beam search, to standard output.",
+    .summary = "Translate each line by beam search or by sampling, to standard output.",
     .example = "deeppipe translate --model=run --input=test.de > test.out",
     .flags = {{"model", "RUN", "A run's folder, or one of its checkpoints.", true},
               {"input", "FILE", "Sentences, one a line (default: standard input)."},
               {"beam", "N", "Hypotheses to keep (default 5). 1 is greedy."},
               {"to", "LANG", "The target language, if the model has several."},
+              {"nbest", "K", "Print K translations of each line, as LINE<tab>SCORE<tab>TEXT."},
               kPenaltyFlag,
+              kTemperatureFlag,
+              kTopFlag,
+              kSeedFlag,
               {"max_tokens", "N",
                "The longest output (default: longer than any that the model has learnt)."},
               kCheckpointFlag,
@@ -67,6 +92,9 @@ const CommandRegistration kGenerate({
                .may_be_empty = true},
               {"beam", "N", "Hypotheses to keep (default 1, which is greedy)."},
               kPenaltyFlag,
+              kTemperatureFlag,
+              kTopFlag,
+              kSeedFlag,
               {"max_tokens", "N", "The most to add, with the end of sentence (default 200)."},
               kCheckpointFlag,
               kAverageFlag},

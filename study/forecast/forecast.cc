@@ -16,10 +16,6 @@ namespace {
 
 constexpr int kFields = 3;  // A checkpoint has the weights and both of Adam's moments.
 
-bool Validates(const Input& input) {
-  return input.corpus.valid && input.config.train().validate_every() > 0;
-}
-
 // A pipeline's ranks are consecutive, so its replicas are the first to be on other hosts.
 Job JobOf(const ForecastRequest& request, const ModelSpec& spec) {
   const Workload& workload = request.workload;
@@ -36,7 +32,7 @@ Job JobOf(const ForecastRequest& request, const ModelSpec& spec) {
           std::move(resources),
           Purpose::kTraining,
           workload.packing.sequences,
-          Validates(workload) ? workload.corpus.valid->LengthBound() : 0};
+          LongestValidated(workload.config, workload.corpus)};
 }
 
 // A rank that has no room for the copy saves in the foreground.

@@ -178,14 +178,16 @@ class Commands(unittest.TestCase):
         return f"--model={here}/run"
 
     def test_scores_and_translations_are_the_cpus(self) -> None:
-        model = self.trained("de-en", "")
+        model = self.trained("de-en", "train.valid_beam=2")
         score = f"score {model} --src={self.folder}/text.de --tgt={self.folder}/text.en"
         ours, theirs = self.call(2, score), self.call(1, f"{score} runtime.device=cpu")
         self.assertEqual(len(ours.split()), 6)
         for a, b in zip(ours.split(), theirs.split(), strict=True):
             self.assertAlmostEqual(float(a), float(b), delta=1e-4)
         translate = f"translate {model} --input={self.folder}/text.de --beam=3 --max_tokens=5"
-        self.assertEqual(self.call(2, translate), self.call(1, f"{translate} runtime.device=cpu"))
+        for line in (translate, translate.replace("--beam=3", "--top_p=0.8")):
+            self.assertEqual(self.call(2, line), self.call(1, f"{line} runtime.device=cpu"))
+        self.assertIn("valid_chrf", (self.folder / "run/metrics.jsonl").read_text())
 
     def test_a_continuation_is_the_cpus(self) -> None:
         model = self.trained("en", "model.encoder_layers=0 model.decoder_layers=2")

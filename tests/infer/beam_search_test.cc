@@ -51,7 +51,7 @@ Tokens Search(int seed, const SearchOptions& options) {
     for (size_t i = 0; i < tokens.size(); ++i) choices[i] = {tokens[i], log_probs[i]};
     search.Advance(choices);
   }
-  return search.best().tokens;
+  return search.result().best[0].tokens;
 }
 
 Tokens Exhaustive(int seed, double penalty) {
@@ -102,8 +102,8 @@ TEST(BeamSearch, UnlikelyEndsDoNotStopASureSentence) {
                                       search.live()[0].tokens.size() < kLength ? going : ending};
     search.Advance(std::vector(search.live().size(), next));
   }
-  EXPECT_EQ(search.best().tokens, Tokens(kLength, 1));
-  EXPECT_FALSE(search.best().cut);
+  EXPECT_EQ(search.result().best[0].tokens, Tokens(kLength, 1));
+  EXPECT_FALSE(search.result().best[0].cut);
 }
 
 TEST(BeamSearch, OfOneTakesTheLikeliestTokenEachTime) {

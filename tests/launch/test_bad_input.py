@@ -34,7 +34,11 @@ class BadInputTest(Case):
         self.assert_refused(self.training("never"), "memory", "rank 1", ranks=ranks)
 
     def test_a_hint_is_given_only_when_it_is_near(self):
-        for key, hinted in (("train.patiense=3", False), ("train.lr=1", True), ("--dta=x", True)):
+        for key, hinted in (
+            ("train.gradient_noise=3", False),
+            ("train.lr=1", True),
+            ("--dta=x", True),
+        ):
             result = self.assert_refused(self.training("never", key), "--help")
             self.assertEqual("did you mean" in result.stderr, hinted, result.stderr)
 

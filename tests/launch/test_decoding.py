@@ -61,7 +61,7 @@ class DecodingTest(Case):
         self.train("fresh", *LEARNS, "train.steps=20")
         lines = self.translate(self.german, "--model=fresh", "--length_penalty=0").stdout
         self.assertTrue(all(lines.splitlines()), lines)
-        self.assertEqual(self.translate(self.german).stderr, "")
+        self.assertEqual(self.translate(self.german).stderr.count("warning"), 0)
         self.assertIn("12 line(s) was cut", self.translate(self.german, "--max_tokens=3").stderr)
 
     def test_a_short_line_may_have_a_long_translation(self):

@@ -62,7 +62,7 @@ class SplitHeadTest(Case):
             self.assertTrue(len({(self.folder / name).read_bytes() for name in names}) == 1)
         score = ["score", "--model=alone", "--src=valid.de", "--tgt=valid.en"]
         translate = ["translate", "--model=alone", "--input=valid.de", "--max_tokens=6"]
-        for line in (score, translate):
+        for line in (score, translate, [*translate, "--top_p=0.3"]):
             alone = self.deeppipe(*line).stdout
             self.assertEqual(len(alone.splitlines()), 12)
             self.assertEqual(self.deeppipe(*line, *SPREAD, ranks=2).stdout, alone)

@@ -31,4 +31,6 @@ class TutorialTest(FolderCase):
         self.assertEqual(result.returncode, 0, result.stderr)
         self.assertIn("nrefs:1|case:mixed", result.stdout)
         self.assertGreater(float(re.search(r'"score": ([\d.]+)', result.stdout)[1]), 80)
+        first = (self.folder / "test.out").read_text().splitlines()[0]
+        self.assertIn(f"transformers: {first}\n", result.stdout)
         self.assertNotIn("stalled", result.stderr)

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 import peer
 import torch
+from deepnet.deepnet_layers import Attend, sinusoids
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import flex_attention
 
-# It takes queries, keys and values, each [batch, length, heads, width].
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 FILLER_TOKENS = 32
 SHORT_TOKENS = 128
 
@@ -42,7 +41,7 @@ class Padded:
     causal: bool = False
     by_hand: bool = False  # On a CPU, PyTorch's fused attention is the slower on short sentences.
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Any:
         q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
         if not self.by_hand:
             attend = functional.scaled_dot_product_attention
@@ -113,12 +112,15 @@ PACKED_ATTENTION: dict[str, Callable[[Sequence[int], Sequence[int], bool], Atten
 def padded_batch(pairs: Sequence[peer.Pair], shape: peer.Shape) -> Batch:
     """It wastes little if the pairs are of like length."""
     batch = peer.make_batch(pairs, shape.eos_id)
-    sinusoids = peer.Sinusoids(shape.hidden)
+
+    def positions(ids: Tensor) -> Tensor:
+        return sinusoids(torch.arange(ids.size(1)), shape.hidden)
+
     by_hand = batch.source.is_cpu and batch.source.size(1) <= SHORT_TOKENS
     source = Padded(~batch.source_padding[:, None, None], by_hand=by_hand)
     return Batch(
-        Tokens(batch.source, sinusoids(batch.source), source),
-        Tokens(batch.decoder_input, sinusoids(batch.decoder_input), Padded(None, True, by_hand)),
+        Tokens(batch.source, positions(batch.source), source),
+        Tokens(batch.decoder_input, positions(batch.decoder_input), Padded(None, True, by_hand)),
         source,
         batch.target,
         batch.target_tokens,
@@ -143,7 +145,7 @@ def _packed_batch(pairs: Sequence[peer.Pair], shape: peer.Shape, attention: str)
         lengths = list(map(len, sentences))
         ids = torch.tensor([list(itertools.chain(*sentences))]).clamp(min=0)
         places = torch.tensor([place for length in lengths for place in range(length)])
-        positions = peer.Sinusoids(shape.hidden)(ids[:, : max(lengths)])[:, places]
+        positions = sinusoids(places, shape.hidden)
         return Tokens(ids, positions, attend(lengths, lengths, causal))
 
     return Batch(

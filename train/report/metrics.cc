@@ -1,5 +1,7 @@
 #include "train/report/metrics.h"
 
+#include <fmt/format.h>
+
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <string>
@@ -22,6 +24,25 @@ void AddFigures(const Validation& valid, Json& line) {
   if (valid.nll_baseline) line["valid_nll_baseline"] = *valid.nll_baseline;
   if (valid.source_gain) line["source_gain"] = *valid.source_gain;
   for (const auto& [pair, nll] : valid.nll_by_pair) line["valid_nll_by_pair"][pair] = nll;
+  if (const auto chrf = valid.chrf()) line["valid_chrf"] = *chrf;
+  if (const auto bleu = valid.bleu()) line["valid_bleu"] = *bleu;
+  if (valid.translations.size() < 2) return;
+  for (const TranslationQuality& one : valid.translations) {
+    line["valid_chrf_by_pair"][one.pair] = one.chrf;
+    if (one.bleu) line["valid_bleu_by_pair"][one.pair] = *one.bleu;
+  }
+}
+
+template <typename Figure>
+std::optional<double> MeanOf(const std::vector<TranslationQuality>& translations, Figure figure) {
+  double sum = 0;
+  int count = 0;
+  for (const TranslationQuality& one : translations) {
+    const std::optional<double> own = one.*figure;
+    sum += own.value_or(0);
+    count += own ? 1 : 0;
+  }
+  return count == 0 ? std::nullopt : std::optional(sum / count);
 }
 
 // A tag is a number's path in the line: "loss", or "busy_seconds/3".
@@ -38,6 +59,13 @@ std::vector<std::pair<std::string, double>> ScalarsOf(const Json& line) {
 }
 
 }  // namespace
+
+std::optional<double> Validation::chrf() const {
+  return MeanOf(translations, &TranslationQuality::chrf);
+}
+std::optional<double> Validation::bleu() const {
+  return MeanOf(translations, &TranslationQuality::bleu);
+}
 
 // The cut comes after the line of the latest step that stays, so that a stray line before it cannot
 // take true ones with it. A crash may also have left the last line unfinished.
@@ -68,10 +96,23 @@ MetricsFiles::MetricsFiles(const fs::path& run, int64_t last_step)
   lines_.emplace(path_);
 }
 
+// TensorBoard reads text as Markdown, where an indented line stays as it is.
+void MetricsFiles::ShowSamples(int64_t step, const Validation& validation) {
+  for (const TranslationQuality& one : validation.translations) {
+    std::string text;
+    for (const auto& [source, translation, reference] : one.samples) {
+      text += fmt::format("    Source     {}\n    Model      {}\n    Reference  {}\n\n", source,
+                          translation, reference);
+    }
+    events_.AppendText(step, "translations/" + one.pair, text);
+  }
+}
+
 void MetricsFiles::AddValidation(int64_t step, const Validation& validation) {
   Json figures;
   AddFigures(validation, figures);
   events_.Append(step, ScalarsOf(figures));
+  ShowSamples(step, validation);
   std::ifstream before(path_);
   AtomicFile after(path_);
   for (std::string line; std::getline(before, line);) {
@@ -110,6 +151,7 @@ void MetricsFiles::Append(const StepMetrics& metrics) {
   }
   lines_->Append(line.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n");
   events_.Append(metrics.step, ScalarsOf(line));
+  if (metrics.validation) ShowSamples(metrics.step, *metrics.validation);
 }
 
 }  // namespace deeppipe

@@ -14,12 +14,30 @@
 
 namespace deeppipe {
 
-// In nats per target token.
+// How well one direction's validation text was translated.
+struct TranslationQuality {
+  struct Sample {
+    std::string source;
+    std::string translation;
+    std::string reference;
+  };
+  std::string pair;  // As "de-en".
+  double chrf = 0;
+  std::optional<double> bleu;  // If its tokeniser suits the language.
+  std::vector<Sample> samples;
+};
+
+// The losses are in nats per target token.
 struct Validation {
   double nll = 0;
   std::optional<double> nll_baseline;  // The piece counts'.
   std::optional<double> source_gain;   // How much worse a translator does with the wrong sources.
   std::vector<std::pair<std::string, double>> nll_by_pair;  // If there are several.
+  std::vector<TranslationQuality> translations;             // Empty unless validation translates.
+
+  // Means over the directions that have them.
+  std::optional<double> chrf() const;
+  std::optional<double> bleu() const;
 };
 
 struct StepMetrics {
@@ -56,6 +74,8 @@ class MetricsFiles {
   void Sync() { lines_->Sync(); }
 
  private:
+  void ShowSamples(int64_t step, const Validation& validation);
+
   std::filesystem::path path_;
   std::optional<AppendedFile> lines_;
   EventFile events_;

@@ -24,6 +24,8 @@ std::string DescribeValidation(const Validation& valid) {
   std::string text = fmt::format("  valid nll {:.4f}", valid.nll);
   if (valid.nll_baseline) text += fmt::format(" (piece counts {:.4f})", *valid.nll_baseline);
   if (valid.source_gain) text += fmt::format("  source gain {:.4f}", *valid.source_gain);
+  if (const auto chrf = valid.chrf()) text += fmt::format("  chrF {:.2f}", *chrf);
+  if (const auto bleu = valid.bleu()) text += fmt::format("  BLEU {:.2f}", *bleu);
   return text;
 }
 

@@ -67,4 +67,15 @@ void EventFile::Append(int64_t step, std::span<const std::pair<std::string, doub
   file_.Append(Record(event));
 }
 
+void EventFile::AppendText(int64_t step, const std::string& tag, const std::string& markdown) {
+  proto::TensorBoardEvent event;
+  event.set_step(step);
+  auto& value = *event.mutable_summary()->add_value();
+  value.set_tag(tag);
+  value.mutable_metadata()->mutable_plugin_data()->set_plugin_name("text");
+  value.mutable_tensor()->set_dtype(proto::TensorBoardEvent::Summary::Tensor::STRING);
+  value.mutable_tensor()->add_string_val(markdown);
+  file_.Append(Record(event));
+}
+
 }  // namespace deeppipe

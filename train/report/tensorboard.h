@@ -1,4 +1,4 @@
-// Writes scalars in the event files that TensorBoard reads.
+// Writes numbers and text in the event files that TensorBoard reads.
 #pragma once
 
 #include <cstdint>
@@ -18,6 +18,7 @@ class EventFile {
   EventFile(const std::filesystem::path& folder, int64_t first_step);
 
   void Append(int64_t step, std::span<const std::pair<std::string, double>> scalars);
+  void AppendText(int64_t step, const std::string& tag, const std::string& markdown);
 
  private:
   AppendedFile file_;

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cmath>
 #include <utility>
 
 #include "engine/messages.h"
@@ -42,7 +41,7 @@ Checkpointer::Checkpointer(RankContext rank, const Weights& weights, const Optim
 
 // A damaged best would keep sound ones from being saved in its place.
 const ListedCheckpoint* Checkpointer::BestThatOpens() {
-  while (const ListedCheckpoint* best = BestOf(list_, options_.valid_fingerprint)) {
+  while (const ListedCheckpoint* best = BestOf(list_, options_.yardstick)) {
     try {
       const CheckpointReader reader(best->folder);
       return best;
@@ -70,7 +69,7 @@ bool Checkpointer::HasRoomFor(int64_t snapshot_bytes) const {
 void Checkpointer::Begin(const proto::Progress& progress, bool in_background) {
   Finish();
   progress_ = progress;
-  NoteValidation(progress_);
+  if (WouldBeBest(progress_)) best_ = progress_;
   writer_ = std::make_unique<RankFileWriter>(rank_.backend, weights_, optimizer_.owned());
   const bool snapshot = in_background &&
                         (snapshot_.data() != nullptr || HasRoomFor(writer_->SnapshotBytes())) &&
@@ -122,14 +121,12 @@ void Checkpointer::Commit(const std::vector<std::string>& files) {
   may_have_surplus_ = true;
 }
 
-void Checkpointer::NoteValidation(proto::Progress& progress) {
-  progress.clear_valid_fingerprint();
-  if (!progress.has_valid_nll() || !std::isfinite(progress.valid_nll())) return;
-  progress.set_valid_fingerprint(options_.valid_fingerprint);
-  if (WouldBeBest(progress.valid_nll())) best_ = progress;
+bool Checkpointer::WouldBeBest(const proto::Progress& validated) const {
+  const std::optional<Yardstick::Cost> cost = options_.yardstick.CostOf(validated);
+  return cost && (!best_ || cost < options_.yardstick.CostOf(*best_));
 }
 
-void Checkpointer::AddValidation(double nll) {
+void Checkpointer::AddValidation(const proto::Progress& validated) {
   std::string amended;
   rank_.world.Together(
       [&] {
@@ -137,8 +134,7 @@ void Checkpointer::AddValidation(double nll) {
         proto::Manifest manifest = ReadManifest(list_.front().folder);
         proto::Progress& progress = *manifest.mutable_progress();
         progress.clear_owes_validation();
-        progress.set_valid_nll(nll);
-        progress.set_valid_fingerprint(options_.valid_fingerprint);
+        progress.MergeFrom(validated);
         WriteManifest(list_.front().folder, manifest);
         list_.front().progress = progress;
         amended = progress.SerializeAsString();
@@ -146,7 +142,7 @@ void Checkpointer::AddValidation(double nll) {
       },
       kWhat);
   CHECK(progress_.ParseFromString(rank_.world.Broadcast(amended, kWhat)));
-  NoteValidation(progress_);
+  if (WouldBeBest(progress_)) best_ = progress_;
 }
 
 void Checkpointer::Trust(int64_t step, int64_t sound_step) {

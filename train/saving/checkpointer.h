@@ -22,7 +22,7 @@ class Checkpointer {
   struct Options {
     std::filesystem::path run;
     proto::Manifest manifest;  // All of it but the progress and the ranks' files.
-    uint64_t valid_fingerprint = 0;
+    Yardstick yardstick;
     // The memory that a CPU rank can spare for a copy of its state. A GPU rank copies to its host.
     std::optional<int64_t> spare_bytes;
   };
@@ -34,7 +34,7 @@ class Checkpointer {
   void Begin(const proto::Progress& progress, bool in_background);
   void Finish();
   // Adds a validation that came late to the newest checkpoint.
-  void AddValidation(double nll);
+  void AddValidation(const proto::Progress& validated);
   // Takes back what this job has saved of weights that were never trusted.
   void Withdraw();
 
@@ -44,7 +44,7 @@ class Checkpointer {
 
   // The checkpoint that validated best, if any did.
   const std::optional<proto::Progress>& best() const { return best_; }
-  bool WouldBeBest(double nll) const { return !best_ || nll < best_->valid_nll(); }
+  bool WouldBeBest(const proto::Progress& validated) const;
   // Whether this rank's part of the save is done, so that Finish would not wait for it.
   bool file_written() const;
 
@@ -53,7 +53,6 @@ class Checkpointer {
   std::filesystem::path PartialFolder() const;
   bool HasRoomFor(int64_t snapshot_bytes) const;
   void Commit(const std::vector<std::string>& files);
-  void NoteValidation(proto::Progress& progress);
   void RemoveSurplus();
   void Remove(const std::filesystem::path& checkpoint);
 

@@ -1,0 +1,27 @@
+// Writes a model as a folder that Hugging Face's transformers opens.
+#pragma once
+
+#include <filesystem>
+
+#include "runtime/io/output_folder.h"
+#include "store/safetensors.h"
+#include "store/stored_run.h"
+
+namespace deeppipe::transformers {
+
+struct FolderOptions {
+  FloatFormat precision = FloatFormat::kF32;
+  int64_t shard_bytes = int64_t{2} << 30;  // A larger tensor has a shard to itself.
+
+  bool operator==(const FolderOptions&) const = default;
+};
+
+// Writes the draft of `out`, with one tensor in memory at a time. `earlier` are the files that it
+// may replace. Throws UserError.
+void WriteFolder(StoredRun& stored, const FolderOptions& options, const OutputFolder& out,
+                 const FileNames& earlier);
+
+// The files in a folder that WriteFolder has written, and that nobody has changed since.
+FileNames FilesOfFolder(const std::filesystem::path& folder);
+
+}  // namespace deeppipe::transformers

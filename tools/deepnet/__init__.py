@@ -1,0 +1,1 @@
+"""The model in PyTorch. `deeppipe export` copies these files into a folder that needs them."""
