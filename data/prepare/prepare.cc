@@ -254,8 +254,9 @@ class Preparer {
   // A manifest has a limit on its size. Past this share of it, the pieces must do as references.
   void Store(const References& references, int64_t offset) {
     constexpr size_t kMostBytes = 32 << 20;
+    constexpr size_t kFramingBytes = 48;
     for (const auto& [pair, text] : references) {
-      if ((reference_bytes_ += sizeof(text) + text.size()) > kMostBytes) return;
+      if ((reference_bytes_ += kFramingBytes + text.size()) > kMostBytes) return;
       proto::CorpusManifest::Reference& reference = *manifest_.add_references();
       reference.set_pair(pair + offset);
       reference.set_text(text);
