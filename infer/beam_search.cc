@@ -69,6 +69,7 @@ void BeamSearch::Advance(std::span<const Choices> choices) {
   std::ranges::stable_sort(candidates, std::greater(), &Candidate::log_prob);
 
   std::vector<Hypothesis> next;
+  double best_cut = -std::numeric_limits<double>::infinity();  // Its score, had it gone on.
   for (int rank = 0; rank < std::ssize(candidates) && std::ssize(next) < options_.beam; ++rank) {
     const Candidate& candidate = candidates[rank];
     const Hypothesis& parent = live_[candidate.parent];
@@ -76,6 +77,10 @@ void BeamSearch::Advance(std::span<const Choices> choices) {
       const Choices& own = choices[candidate.parent];
       const bool cut =
           must_end && (own.drawn ? own.drawn != 0 : own.log_probs[0] < own.log_probs[1]);
+      if (cut) {
+        const double log_prob = parent.log_prob + own.log_probs[own.drawn.value_or(1)];
+        best_cut = std::max(best_cut, Score(log_prob, parent.tokens.size() + 1));
+      }
       if (rank < options_.beam) Finish(parent, candidate.log_prob, cut);
       continue;
     }
@@ -88,6 +93,7 @@ void BeamSearch::Advance(std::span<const Choices> choices) {
     next.back().tokens.push_back(token);
   }
   result_.reached_limit = must_end;
+  if (must_end && best_cut > result_.best.front().score) result_.best.front().cut = true;
   if (finished_ >= options_.beam && !next.empty() &&
       Score(next[0].log_prob, next[0].tokens.size()) <= result_.best.front().score) {
     next.clear();

@@ -28,7 +28,8 @@ struct SearchOptions {
 struct Completion {
   std::vector<int32_t> tokens;  // Without the end of sentence.
   double score = 0;
-  bool cut = false;  // The limit ended it, where the model would have gone on.
+  // The limit ended it where the model would have gone on, or so ended one that was beating it.
+  bool cut = false;
 };
 
 struct SearchResult {

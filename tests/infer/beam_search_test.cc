@@ -106,6 +106,19 @@ TEST(BeamSearch, UnlikelyEndsDoNotStopASureSentence) {
   EXPECT_FALSE(search.result().best[0].cut);
 }
 
+TEST(BeamSearch, AShortSentenceThatWinsOnlyThroughTheLimitCountsAsCut) {
+  const Tokens tokens = {0, 1, 2};
+  const std::vector<float> early = {-3, -0.1F, -9};
+  const std::vector<float> late = {-30, -0.1F, -9};
+  BeamSearch search({.beam = 2}, 4);
+  while (!search.live().empty()) {
+    const BeamSearch::Choices next = {tokens, search.live()[0].tokens.size() < 2 ? early : late};
+    search.Advance(std::vector(search.live().size(), next));
+  }
+  EXPECT_EQ(search.result().best[0].tokens, Tokens{1});
+  EXPECT_TRUE(search.result().best[0].cut);
+}
+
 TEST(BeamSearch, OfOneTakesTheLikeliestTokenEachTime) {
   for (int seed = 0; seed < 20; ++seed) {
     Tokens greedy;

@@ -48,16 +48,17 @@ class LoopTest(Case):
             self.assertGreater(sum(close), 6, flags)
 
     def test_empty_and_split_lines_are_listed(self):
-        long = "der Hund sieht das Buch. " * 12
-        for flags in ([], ["--top_p=0.9"]):
-            printed = self.deeppipe(
-                "translate", "--model=run", "--nbest=4", *flags, stdin=f"\n{long}"
-            )
+        sentence = "der Hund sieht das Buch. "
+        for flags in ([], ["--temperature=1e-6"], ["--top_p=0.9"]):
+            command = ["translate", "--model=run", *flags]
+            printed = self.deeppipe(*command, "--nbest=5", stdin=f"\n{sentence * 12}")
             rows = [line.split("\t") for line in printed.stdout.splitlines()]
             self.assertEqual(rows[0], ["1", "0.000000", ""])
-            self.assertEqual(
-                [(row[0], row[2].count(".") > 9) for row in rows[1:]], [("2", True)] * 4
-            )
+            self.assertEqual([row[0] for row in rows[1:]], ["2"] * 5)
+            self.assertGreaterEqual(min(len(row[2].split()) for row in rows[1:]), 12)
+            if "--top_p=0.9" not in flags:
+                alone = self.deeppipe(*command, stdin=sentence).stdout.strip()
+                self.assertEqual(rows[1][2], " ".join([alone] * 12))
 
     def test_samples_follow_the_seed_and_not_the_layout(self):
         flags = ["--temperature=1.2", "--top_p=0.9", "--nbest=3"]
