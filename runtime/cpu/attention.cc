@@ -42,7 +42,7 @@ struct Scratch {
     for (float** array : {&staged_queries, &staged_result}) {
       *array = arena.Take<float>(kMostQueries * (padded + kMaxLanes));
     }
-    for (float** array : {&weights, &d_weights, &rounded, &mask}) {
+    for (float** array : {&weights, &d_weights, &key_words, &mask}) {
       *array = arena.Take<float>(kMostQueries * keys);
     }
     for (float** array : {&staged_columns, &staged_k, &staged_v, &staged_dk, &staged_dv}) {
@@ -52,7 +52,7 @@ struct Scratch {
   }
 
   float *staged_queries, *staged_result;
-  float *weights, *d_weights, *rounded, *mask;  // [keys, kQueries].
+  float *weights, *d_weights, *key_words, *mask;  // [keys, kQueries].
   float *staged_columns, *staged_k, *staged_v, *staged_dk, *staged_dv;
   uint16_t* draws;
 };
@@ -187,29 +187,23 @@ class Block {
   // `k` is RowWords, and `v` ColumnWords.
   void Forward(const Tensor& k, const Tensor& v) const {
     Score(k);
-    for (int lane = 0; lane < rows_.length; lane += kLanes) Softmax(lane);
-    if (args_.dropout.threshold != 0) {
-      DrawMask();
-      ApplyMask(scratch_.weights);
-    }
-    MixKeys(scratch_.weights, v, args_.out);
+    WithMask([&](const auto& dropped) DEEPPIPE_INLINED {
+      for (int lane = 0; lane < rows_.length; lane += kLanes) Softmax(lane, dropped);
+    });
+    MixKeys(v, args_.out);
   }
 
   // Adds into `dk` and `dv` if `accumulate` is set, and otherwise writes them.
   void Backward(const AttentionBackwardArgs& args, const BackwardKeys& keys,
                 bool accumulate) const {
-    const bool dropout = args_.dropout.threshold != 0;
     Score(keys.k_rows);
     DotWithKeys(args.d_out, keys.v_rows, scratch_.d_weights);
-    if (dropout) {
-      DrawMask();
-      ApplyMask(scratch_.d_weights);
-    }
-    for (int lane = 0; lane < rows_.length; lane += kLanes) SoftmaxBackward(lane);
-    if (dropout) ApplyMask(scratch_.weights);
+    WithMask([&](const auto& dropped) DEEPPIPE_INLINED {
+      for (int lane = 0; lane < rows_.length; lane += kLanes) SoftmaxBackward(lane, dropped);
+    });
     MixQueries(scratch_.weights, args.d_out, keys.dv, accumulate);
     MixQueries(scratch_.d_weights, args_.q, keys.dk, accumulate);
-    MixKeys(scratch_.d_weights, keys.k_columns, args.dq);
+    MixKeys(keys.k_columns, args.dq);
   }
 
  private:
@@ -221,40 +215,22 @@ class Block {
                    Tensor::Dense(to, DType::kF32, keys_, kQueries).Cols(0, rows_.length));
   }
 
-  // to[query] = the sum over keys of weights[key][query] * by_key[key]
-  void MixKeys(const float* weights, const Tensor& by_key, const Tensor& to) const {
-    if constexpr (kTermsPerWord<Term> == 2) {
-      for (int lane = 0; lane < rows_.length; lane += kLanes) {
-        for (int64_t key = 0; key < keys_; key += 2) {
-          const float* from = weights + key * kQueries + lane;
-          const Vector second = key + 1 < keys_ ? Read(from + kQueries) : Zeros();
-          Write(RoundToWords(Read(from), second), scratch_.rounded + key / 2 * kQueries + lane);
-        }
-      }
-      weights = scratch_.rounded;
-    }
+  // to[query] = the sum over keys of key_words[key][query] * by_key[key]
+  void MixKeys(const Tensor& by_key, const Tensor& to) const {
     const Tensor part = head_.Of(to, rows_);
     const Tensor written = Writable(part, scratch_.staged_result);
-    Multiply<Term>({weights, kWord, kQueries * kWord, by_key.Row<float>(), by_key.stride,
+    Multiply<Term>({scratch_.key_words, kWord, kQueries * kWord, by_key.Row<float>(), by_key.stride,
                     WordsFor<Term>(keys_)},
                    written);
     WriteBack(written, part);
   }
 
   // to[key] = the sum over queries of weights[key][query] * by_query[query]
+  // The weights are as KeepTerms leaves them.
   void MixQueries(const float* weights, const Tensor& by_query, const Tensor& to,
                   bool accumulate) const {
-    if constexpr (kTermsPerWord<Term> == 2) {
-      auto* terms = reinterpret_cast<Term*>(scratch_.rounded);
-      ForEachVector(rows_.length, [&](int64_t lane, auto count) DEEPPIPE_INLINED {
-        for (int64_t i = lane; i < int64_t{keys_} * kQueries; i += kQueries) {
-          Write(FirstOf(Read(weights + i), count, Zeros()), terms + i);
-        }
-      });
-      weights = scratch_.rounded;
-    }
     const Tensor words = ColumnWords<T>(head_.Of(by_query, rows_), scratch_.staged_queries);
-    Multiply<Term>({weights, kQueries * sizeof(Term), kWord, words.Row<float>(), words.stride,
+    Multiply<Term>({weights, kQueries * kWord, kWord, words.Row<float>(), words.stride,
                     WordsFor<Term>(rows_.length)},
                    to.Rows(0, keys_), accumulate);
   }
@@ -262,8 +238,8 @@ class Block {
   // Leaves unscaled scores in `weights`, with minus infinity for a key that a query may not see.
   void Score(const Tensor& k) const {
     DotWithKeys(args_.q, k, scratch_.weights);
-    for (int lane = 0; lane < rows_.length; lane += kLanes) {
-      const auto last_seen = hn::Iota(kInts, seen_by_all_ - 1 + lane);
+    for (int lane = 0; lane < rows_.length && args_.causal; lane += kLanes) {
+      const auto last_seen = hn::Iota(kInts, 0) + hn::Set(kInts, seen_by_all_ - 1 + lane);
       for (int key = seen_by_all_ + lane; key < keys_; ++key) {
         float* scores = scratch_.weights + int64_t{key} * kQueries + lane;
         const auto hidden = hn::RebindMask(kFloats, last_seen < hn::Set(kInts, key));
@@ -276,65 +252,106 @@ class Block {
     return args_.log_sum.Row<float>(rows_.first + query) + head_.index;
   }
 
-  void Softmax(int lane) const {
-    float* scores = scratch_.weights + lane;
+  // Calls body(dropped), where dropped(values, i) applies dropout to the vector at index i.
+  template <typename Body>
+  HWY_INLINE void WithMask(const Body& body) const {
+    if (args_.dropout.threshold == 0) {
+      return body([](Vector values, int64_t /*i*/) DEEPPIPE_INLINED { return values; });
+    }
+    DrawMask();
+    body([mask = scratch_.mask](Vector values, int64_t i)
+             DEEPPIPE_INLINED { return values * Read(mask + i); });
+  }
+
+  // Fills a vector of queries in `key_words` with weight(i), for each key's index i in turn.
+  template <typename Weight>
+  HWY_INLINE void WriteKeyWords(int lane, const Weight& weight) const {
     const int64_t end = int64_t{keys_} * kQueries;
-    Vector largest = Read(scores);
-    for (int64_t i = kQueries; i < end; i += kQueries) {
+    float* to = scratch_.key_words + lane;
+    int64_t i = lane;
+    if constexpr (kTermsPerWord<Term> == 1) {
+      for (; i < end; i += kQueries, to += kQueries) Write(weight(i), to);
+    } else {
+      for (; i + kQueries < end; i += 2 * int64_t{kQueries}, to += kQueries) {
+        const Vector first = weight(i);
+        Write(RoundToWords(first, weight(i + kQueries)), to);
+      }
+      if (i < end) Write(RoundToWords(weight(i), Zeros()), to);
+    }
+  }
+
+  // Replaces the vector at index i by terms, which fill its row from the start. So a row's vectors
+  // must go in order.
+  static HWY_INLINE void KeepTerms(Vector values, float* array, int64_t i, int lane) {
+    Write(values, reinterpret_cast<Term*>(array + i - lane) + lane);
+  }
+
+  template <typename Dropped>
+  HWY_INLINE void Softmax(int lane, const Dropped& dropped) const {
+    float* scores = scratch_.weights;
+    const int64_t end = int64_t{keys_} * kQueries;
+    Vector largest = Read(scores + lane);
+    for (int64_t i = lane + kQueries; i < end; i += kQueries) {
       largest = hn::Max(largest, Read(scores + i));
     }
     const Vector scale = Splat(head_.scale * kLog2E);
     Vector sum = Zeros();
-    for (int64_t i = 0; i < end; i += kQueries) {
+    for (int64_t i = lane; i < end; i += kQueries) {
       const Vector weight = Exp2((Read(scores + i) - largest) * scale);
       Write(weight, scores + i);
       sum += weight;
     }
     const Vector inverse = Splat(1) / sum;
-    for (int64_t i = 0; i < end; i += kQueries) Write(Read(scores + i) * inverse, scores + i);
+    WriteKeyWords(
+        lane, [&](int64_t i) DEEPPIPE_INLINED { return dropped(Read(scores + i) * inverse, i); });
     float log_sums[kLanes];
     Write(hn::MulAdd(largest, Splat(head_.scale), hn::Log(kFloats, sum)), log_sums);
     const int queries = std::min(kLanes, rows_.length - lane);
     for (int i = 0; i < queries; ++i) *LogSum(lane + i) = log_sums[i];
   }
 
-  // Turns scores into weights, and the weights' gradient into that of the unscaled scores.
-  void SoftmaxBackward(int lane) const {
-    float* scores = scratch_.weights + lane;
-    float* gradients = scratch_.d_weights + lane;
+  // Turns scores into weights, and the weights' gradient into that of the unscaled scores, which
+  // also goes into `key_words`.
+  template <typename Dropped>
+  HWY_INLINE void SoftmaxBackward(int lane, const Dropped& dropped) const {
+    float* scores = scratch_.weights;
+    float* gradients = scratch_.d_weights;
     const int64_t end = int64_t{keys_} * kQueries;
-    float log_sums[kLanes];
-    for (int i = 0; i < kLanes; ++i) log_sums[i] = *LogSum(std::min(lane + i, rows_.length - 1));
-    const Vector log_sum = Read(log_sums);
+    const Vector log_sum = LogSums(lane);
     const Vector scale = Splat(head_.scale);
     Vector mean = Zeros();
-    for (int64_t i = 0; i < end; i += kQueries) {
+    for (int64_t i = lane; i < end; i += kQueries) {
       // A weight is at most 1, whatever the rounding of a huge score.
       const Vector log_weight = hn::Min(Zeros(), hn::MulSub(Read(scores + i), scale, log_sum));
       const Vector weight = Exp2(log_weight * Splat(kLog2E));
       Write(weight, scores + i);
-      mean = hn::MulAdd(weight, Read(gradients + i), mean);
+      mean = hn::MulAdd(weight, dropped(Read(gradients + i), i), mean);
     }
-    for (int64_t i = 0; i < end; i += kQueries) {
-      Write(Read(scores + i) * scale * (Read(gradients + i) - mean), gradients + i);
-    }
+    WriteKeyWords(lane, [&](int64_t i) DEEPPIPE_INLINED {
+      const Vector weight = Read(scores + i);
+      const Vector gradient = weight * scale * (dropped(Read(gradients + i), i) - mean);
+      KeepTerms(dropped(weight, i), scores, i, lane);
+      KeepTerms(gradient, gradients, i, lane);
+      return gradient;
+    });
+  }
+
+  // The lanes past the last query repeat it, as they do in the scores.
+  HWY_INLINE Vector LogSums(int lane) const {
+    const auto queries = hn::Min(hn::Iota(kInts, 0), hn::Set(kInts, rows_.length - 1 - lane));
+    return hn::GatherIndex(kFloats, LogSum(lane), queries * hn::Set(kInts, args_.log_sum.stride));
   }
 
   void DrawMask() const {
     const Dropout& dropout = args_.dropout;
     const Drawer drawer(dropout);
+    std::fill_n(scratch_.mask, int64_t{keys_} * kQueries, 0.0F);
     for (int query = 0; query < rows_.length; ++query) {
       drawer.Draw<1>((rows_.first + query) * args_.heads + head_.index, keys_, scratch_.draws);
       for (int64_t key = 0; key < keys_; ++key) {
         const bool kept = scratch_.draws[key] >= dropout.threshold;
         scratch_.mask[key * kQueries + query] = static_cast<float>(kept) * dropout.scale;
       }
-    }
-  }
-
-  void ApplyMask(float* values) const {
-    for (int64_t i = 0; i < int64_t{keys_} * kQueries; i += kLanes) {
-      Write(Read(values + i) * Read(scratch_.mask + i), values + i);
     }
   }
 

@@ -144,19 +144,25 @@ HWY_INLINE void Repeat(const Body& body) {
 
 // 2^x for x < 128, within 3e-7 of itself. It is 0 below the normal range, and a NaN stays a NaN.
 HWY_INLINE Vector Exp2(Vector x) {
+  // Within 1e-7 of 2^fraction, from -1/2 to 1/2.
+  const auto series = [](Vector fraction) DEEPPIPE_INLINED {
+    Vector sum = hn::MulAdd(Splat(1.32647273e-3F), fraction, Splat(9.67151299e-3F));
+    sum = hn::MulAdd(sum, fraction, Splat(5.55073358e-2F));
+    sum = hn::MulAdd(sum, fraction, Splat(0.240222424F));
+    sum = hn::MulAdd(sum, fraction, Splat(0.693147004F));
+    return hn::MulAdd(sum, fraction, Splat(1));
+  };
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX3_DL
+  // The fraction of an infinity is 0. Without a mask, GCC 12 warns of its own header.
+  const Vector fraction{_mm512_reduce_ps(x.raw, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)};
+  return Vector{_mm512_maskz_scalef_ps(0xFFFF, series(fraction).raw, (x - fraction).raw)};
+#else
   // Adding this rounds to an integer, and leaves the biased exponent in the lowest bits.
   const Vector rounder = Splat(0x1.8p23F + 127);
   const Vector shifted = x + rounder;
-  const Vector fraction = x - (shifted - rounder);
-  Vector series = Splat(1.5403530e-4F);  // The terms are ln(2)^n / n!.
-  series = hn::MulAdd(series, fraction, Splat(1.3333558e-3F));
-  series = hn::MulAdd(series, fraction, Splat(9.6181291e-3F));
-  series = hn::MulAdd(series, fraction, Splat(5.5504109e-2F));
-  series = hn::MulAdd(series, fraction, Splat(0.24022651F));
-  series = hn::MulAdd(series, fraction, Splat(0.69314718F));
-  series = hn::MulAdd(series, fraction, Splat(1));
   const Vector power = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kInts, shifted)));
-  return hn::IfThenZeroElse(x < Splat(-126), series * power);
+  return hn::IfThenZeroElse(x < Splat(-126), series(x - (shifted - rounder)) * power);
+#endif
 }
 
 }  // namespace deeppipe::cpu::HWY_NAMESPACE

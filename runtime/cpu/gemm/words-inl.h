@@ -66,7 +66,15 @@ HWY_INLINE Vector JoinTerms(Vector first, Vector second) {
 }
 
 HWY_INLINE Vector RoundToWords(Vector first, Vector second) {
+#if HWY_TARGET == HWY_AVX3_DL
+  __m512i halves;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(halves) : "v"(first.raw), "v"(second.raw));
+  // Word i takes the halves i and i + 16.
+  const auto order = hn::Iota(kInts, 0) * hn::Set(kInts, 0x10001) + hn::Set(kInts, 16 << 16);
+  return Vector{_mm512_castsi512_ps(_mm512_permutexvar_epi16(order.raw, halves))};
+#else
   return JoinTerms(Rounded<Bf16>(first), Rounded<Bf16>(second));
+#endif
 }
 
 // Highway 1.0 has neither instruction, and its target does not enable their intrinsics.
