@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 import unittest
 
 from harness import DEEPPIPE, PATIENCE_SECONDS, Case, contents, wait_until
@@ -98,6 +99,19 @@ class SavingTest(Case):
         self.assertEqual(job.wait(PATIENCE_SECONDS), STOPPED)
         self.assertEqual([line.get("valid_nll") for line in self.lines("validating")], [None] * 3)
         self.assert_saved("validating")
+
+    def test_a_signal_ends_a_validation_that_is_translating(self):
+        for side in ("de", "en"):
+            text = (self.folder / f"train.{side}").read_text()
+            (self.folder / f"many.{side}").write_text(text * 50)
+        self.prepare("many", "--langs=de-en", "--valid=many")
+        keys = ("--data=many", "train.validate_every=3", "train.valid_beam=64")
+        job, pids = self.start("translating", *keys, ranks=2)
+        time.sleep(2)  # The text is scored by then, and translating it would take minutes.
+        os.kill(pids[1], signal.SIGTERM)
+        self.assertEqual(job.wait(PATIENCE_SECONDS), STOPPED)
+        self.assertEqual([line.get("valid_chrf") for line in self.lines("translating")], [None] * 3)
+        self.assert_saved("translating")
 
     def test_a_corpus_that_is_damaged_meanwhile_is_named_after_the_save(self):
         for subset, ranks in (("train", 1), ("train", 2), ("valid", 2)):
