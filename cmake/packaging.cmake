@@ -11,7 +11,7 @@ install(PROGRAMS tools/to_ctranslate2.py DESTINATION ${shared}/tools)
 install(FILES launch/hostfile.example launch/train_job.sh DESTINATION ${shared}/slurm)
 install(FILES launch/completion.bash RENAME deeppipe
         DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
-install(FILES LICENSE CREDITS.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
+install(FILES LICENSE CHANGELOG.md CREDITS.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
 install(FILES README.md DESTINATION ${CMAKE_INSTALL_DOCDIR} OPTIONAL)
 install(DIRECTORY docs DESTINATION ${CMAKE_INSTALL_DOCDIR})
 # The installed program finds the tarball's libraries, and those from a cluster's modules or from
