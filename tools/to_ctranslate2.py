@@ -117,7 +117,26 @@ class StackFiller:
             spec.projection.weight = self.read("output_projection.weight")
 
 
-def convert(folder: Path) -> Any:
+def optimize(spec: Any, stacks: list[Any], quantization: str | None) -> None:
+    """Quantises, and stores equal tables once.
+
+    The library looks for equal tensors among all pairs, which takes minutes at 1,000 layers. So it
+    gets the model without its layers, and then their projections one at a time.
+    """
+    layers = [stack.layer for stack in stacks]
+    for stack in stacks:
+        stack.layer = []
+    spec.optimize(quantization=quantization)
+    for stack, own in zip(stacks, layers, strict=True):
+        stack.layer = own
+        for layer in own:
+            across = layer.attention.linear if hasattr(layer, "attention") else []
+            feed_forward = [layer.ffn.linear_0, layer.ffn.linear_1]
+            for projection in [*layer.self_attention.linear, *across, *feed_forward]:
+                projection.optimize(quantization=quantization)
+
+
+def convert(folder: Path, quantization: str | None) -> Any:
     config = read_config(folder)
     pieces = vocabulary(folder, config)
     eos = pieces[config["eos_id"]]
@@ -139,13 +158,15 @@ def convert(folder: Path) -> Any:
     spec.config.bos_token = spec.config.eos_token = eos
     spec.config.unk_token = pieces[config["unk_id"]]
     spec.config.layer_norm_epsilon = LAYER_NORM_EPSILON
+    stacks = ["encoder"] * translates + ["decoder"]
     try:
         with safetensors.safe_open(folder / "model.safetensors", "numpy") as weights:
-            for stack in ["encoder"] * translates + ["decoder"]:
+            for stack in stacks:
                 StackFiller(weights, config, stack).fill(getattr(spec, stack))
     except (OSError, safetensors.SafetensorError) as error:
         refuse(f"{folder / 'model.safetensors'}: {error}; export or copy it again")
     spec.validate()
+    optimize(spec, [getattr(spec, stack) for stack in stacks], quantization)
     return spec
 
 
@@ -160,8 +181,7 @@ def main() -> None:
     out = options.out.resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         refuse(f"{options.out} is not empty; remove it, or choose another --out")
-    spec = convert(options.model)
-    spec.optimize(quantization=options.quantization)
+    spec = convert(options.model, options.quantization)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         # The folder appears whole or not at all.

@@ -246,6 +246,15 @@ class CTranslate2Test(ExportCase):
             )
         self.assertIn("not empty", self.convert(run, status=2))
 
+    def test_a_thousand_layers_convert_and_every_matrix_is_quantised(self):
+        self.train("deep", "model.encoder_layers=500", "model.decoder_layers=500", "train.steps=0")
+        folders = self.convert("deep"), self.convert("deep", "--quantization=int8")
+        files = [(folder / "model.bin").read_bytes() for folder in folders]
+        tables = 1  # The shared embeddings are stored once.
+        self.assertEqual(
+            [file.count(b"/weight_scale\0") for file in files], [0, 500 * (4 + 7) + tables]
+        )
+
     def test_a_language_model_scores_as_ours_does(self):
         self.train("lm", *LANGUAGE_MODEL)
         folder = self.convert("lm")
