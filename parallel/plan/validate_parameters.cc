@@ -26,9 +26,9 @@ std::vector<int> StagesOfUses(const proto::Plan& plan) {
 // By rank.
 std::vector<std::set<Send>> NeededSends(const proto::Plan& plan, const std::vector<int>& uses) {
   std::vector<std::set<Send>> sends(plan.ranks_size());
-  for (int stage = 0; stage < plan.stages_size(); ++stage) {
-    const int owner = plan.stages(stage).rank();
-    const bool tied = plan.stages(stage).tied_bytes() > 0;
+  for (int stage = 0; const proto::Stage& held : plan.stages()) {
+    const int owner = held.rank();
+    const bool tied = held.tied_bytes() > 0;
     for (int offset = 1; offset < plan.replicas(); ++offset) {
       sends[owner].emplace(tied ? Phase::kAfterTiedSum : Phase::kPipeline, Action::REPLICA_GRADIENT,
                            stage, offset, 0);
@@ -40,6 +40,7 @@ std::vector<std::set<Send>> NeededSends(const proto::Plan& plan, const std::vect
       sends[user].emplace(Phase::kPipeline, Action::TIED_GRADIENT, stage, owner, use);
       sends[owner].emplace(Phase::kAfterUpdate, Action::TIED_WEIGHTS, stage, user, 0);
     }
+    ++stage;
   }
   return sends;
 }

@@ -42,6 +42,9 @@ def output(*command: str) -> str:
 
 def write_settings(folder: Path) -> None:
     (folder / "slurm.conf").write_text(SLURM_CONF.format(folder=folder))
+    # A newer slurmd insists on the machine's cgroups unless it is told to leave them alone.
+    if int(output("slurmd", "-V").split()[1].split(".")[0]) >= 24:
+        (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
     # SLURM hands out these stand-ins for GPUs, so that it accepts the scripts as they are shipped.
     (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-3]\n")
     for gpu in range(4):
