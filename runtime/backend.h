@@ -129,6 +129,8 @@ class Backend {
   virtual void LinearBackwardWeight(const LinearBackwardWeightArgs& args) = 0;
   virtual void Attention(const AttentionArgs& args) = 0;
   virtual void AttentionBackward(const AttentionBackwardArgs& args) = 0;
+  virtual void Rotate(const RotateArgs& args) = 0;
+  virtual void SwiGlu(const SwiGluArgs& args) = 0;
   virtual void AddNorm(const AddNormArgs& args) = 0;
   virtual void AddNormBackward(const AddNormBackwardArgs& args) = 0;
   virtual void Embed(const EmbedArgs& args) = 0;

@@ -89,6 +89,9 @@ struct LinearBackwardWeightArgs {
 // Query spans are in order and leave no gap from row 0; the rows after them are padding, where
 // `out` and `log_sum` become 0. No span is empty. Dropout's row is query row * heads + head, and
 // its column is the key's place in its sequence.
+//
+// `k` and `v` may have fewer heads than `q`. Each of theirs then serves a group of neighbouring
+// query heads.
 struct AttentionArgs {
   const BatchHeader* batch = nullptr;  // Gives the number of spans.
   const RowSpan* queries = nullptr;
@@ -98,12 +101,18 @@ struct AttentionArgs {
   int heads = 1;
   // Query i sees keys up to i + (keys - queries) of its sequence, as a key-value cache needs.
   bool causal = false;
+  // A hint that sequences have hundreds of rows. With it, `keys` must be `queries`.
+  bool long_sequences = false;
   Dropout dropout;
   Tensor q;        // Operand [query rows, hidden], any stride.
-  Tensor k;        // Operand [key rows, hidden], any stride.
-  Tensor v;        // Operand [key rows, hidden], any stride.
+  Tensor k;        // Operand [key rows, the keys' heads * head width], any stride.
+  Tensor v;        // Operand, of the same shape, any stride.
   Tensor out;      // Operand [query rows, hidden].
   Tensor log_sum;  // [query rows, heads]: the logarithm of each softmax's denominator.
+
+  int head_width() const { return q.cols / heads; }
+  // The query heads that share a head of keys.
+  int group() const { return q.cols / k.cols; }
 };
 
 // Writes the three gradients whole, with 0 in padding rows.
@@ -113,14 +122,37 @@ struct AttentionBackwardArgs {
   Tensor dq;              // Operand, any stride.
   Tensor dk;              // Operand, any stride.
   Tensor dv;              // Operand, any stride.
-  // Each is [1, hidden] and optional. The rows of the three gradients are added into them.
+  Tensor spare;           // Shaped as `log_sum`, and given with `long_sequences`, to work in.
+  // Each is [1, hidden], optional, and never given with groups of heads. The rows of the three
+  // gradients are added into them.
   Tensor dq_bias;
   Tensor dk_bias;
   Tensor dv_bias;
 };
 
+// Turns each head of each row by the angles of the row's position. With x and y the elements i of
+// a head's two halves, they become x cos_i - y sin_i and y cos_i + x sin_i.
+struct RotateArgs {
+  const int32_t* positions = nullptr;
+  // [positions, head width]: the cosines, and then the sines. Without it, the rows are only copied.
+  Tensor table;
+  bool inverse = false;  // Turn the other way, which is the backward pass.
+  Tensor from;           // [rows, heads * head width], an operand or fp32, any stride.
+  Tensor to;             // Likewise. It may be `from`.
+};
+
+// out = silu(gate) * up, where `projected` has `gate` in its left half and `up` in its right.
+struct SwiGluArgs {
+  Tensor projected;  // Operand [rows, 2 * width].
+  Tensor out;        // Operand [rows, width].
+  // With these two it is also the backward pass. Both are operands, and `d_out` may be `out`.
+  Tensor d_out;
+  Tensor d_projected;
+};
+
 // result = LayerNorm(alpha * residual + gate * dropout(branch))
-// Without `branch` the sum has one term, and without `gain` there is no LayerNorm.
+// Without `branch` the sum has one term, and without `gain` there is no LayerNorm. With `gain` but
+// no `bias` the norm is RMSNorm, which subtracts no mean.
 struct AddNormArgs {
   Tensor residual;  // [rows, hidden].
   float alpha = 1;
@@ -128,11 +160,12 @@ struct AddNormArgs {
   Dropout dropout;
   Tensor gate;        // [1, 1], optional.
   Tensor gain;        // [1, hidden], optional.
-  Tensor bias;        // [1, hidden], given with `gain`.
+  Tensor bias;        // [1, hidden], optional with `gain`.
   Tensor out;         // The result, optional. It may be `residual`.
   Tensor operand;     // The result as an operand, optional: the bits that Convert(out) gives.
   Tensor normalized;  // Operand, given with `gain`: the result before gain and bias.
   Tensor inverse_deviation;  // [rows, 1], given with `gain`.
+  float epsilon = kLayerNormEpsilon;
 };
 
 // With d the gradient of the sum: d_residual = alpha * d; d_branch = gate * dropout(d).
@@ -150,7 +183,7 @@ struct AddNormBackwardArgs {
   Tensor d_branch;          // Operand, optional.
   Tensor d_gate;            // Added into; given with `gate`.
   Tensor d_gain;            // Added into; given with `gain`.
-  Tensor d_bias;            // Added into; given with `gain`.
+  Tensor d_bias;            // Added into; given with `gain`, unless the norm is RMSNorm.
   Tensor d_branch_bias;     // [1, hidden], optional. The rows of `d_branch` are added into it.
 };
 
@@ -159,7 +192,7 @@ struct EmbedArgs {
   const int32_t* tokens = nullptr;  // One per row of `out`.
   const int32_t* positions = nullptr;
   Tensor table;           // [vocabulary, hidden].
-  Tensor position_table;  // [positions, hidden].
+  Tensor position_table;  // [positions, hidden], optional.
   float scale = 1;
   Dropout dropout;
   Tensor out;  // [rows, hidden].
@@ -239,8 +272,9 @@ struct CopyRowsArgs {
 // A run of elements of one parameter tensor, within flat buffers.
 struct Segment {
   int64_t first;
-  int32_t size;    // At most kMaxSegmentSize.
-  float lr_scale;  // Multiplies the learning rate.
+  int32_t size;        // At most kMaxSegmentSize.
+  float lr_scale;      // Multiplies the learning rate.
+  bool decays = true;  // If not, its weight decay is 0.
 };
 inline constexpr int kMaxSegmentSize = 1 << 16;
 

@@ -136,6 +136,15 @@ void TimedBackend::AttentionBackward(const AttentionBackwardArgs& args) {
        [&] { inner_->AttentionBackward(args); });
 }
 
+void TimedBackend::Rotate(const RotateArgs& args) {
+  Time("Rotate", {.bytes = Bytes({args.from, args.to})}, [&] { inner_->Rotate(args); });
+}
+
+void TimedBackend::SwiGlu(const SwiGluArgs& args) {
+  Time("SwiGlu", {.bytes = Bytes({args.projected, args.out, args.d_out, args.d_projected})},
+       [&] { inner_->SwiGlu(args); });
+}
+
 void TimedBackend::AddNorm(const AddNormArgs& args) {
   const int64_t bytes =
       Bytes({args.residual, args.branch, args.out, args.operand, args.normalized});

@@ -62,6 +62,8 @@ class TimedBackend final : public Backend {
   void LinearBackwardWeight(const LinearBackwardWeightArgs& args) override;
   void Attention(const AttentionArgs& args) override;
   void AttentionBackward(const AttentionBackwardArgs& args) override;
+  void Rotate(const RotateArgs& args) override;
+  void SwiGlu(const SwiGluArgs& args) override;
   void AddNorm(const AddNormArgs& args) override;
   void AddNormBackward(const AddNormBackwardArgs& args) override;
   void Embed(const EmbedArgs& args) override;

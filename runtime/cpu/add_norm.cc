@@ -1,4 +1,4 @@
-// Dropout, the residual sum and LayerNorm in one pass over memory, and their gradients.
+// Dropout, the residual sum and a norm in one pass over memory, and their gradients.
 
 #include "runtime/arena.h"
 #include "runtime/cpu/kernels.h"
@@ -79,7 +79,7 @@ HWY_INLINE Vector Mean(Vector sums, int count) {
   return hn::SumOfLanes(kFloats, sums) * Splat(1 / static_cast<float>(count));
 }
 
-// Leaves the sums in the group's values, and their means in `means`.
+// Leaves the sums in the group's values, and the means that the norm subtracts in `means`.
 template <typename T, int kRows>
 HWY_INLINE void SumRows(const AddNormArgs& args, Rows rows, const Group& group, Vector* means) {
   const Mask mask(args.dropout, GateOf(args.gate));
@@ -100,11 +100,14 @@ HWY_INLINE void SumRows(const AddNormArgs& args, Rows rows, const Group& group, 
       means[row] += sums[row];
     });
   });
-  Repeat<kRows>([&](int row) DEEPPIPE_INLINED { means[row] = Mean(means[row], group.hidden); });
+  Repeat<kRows>([&](int row) DEEPPIPE_INLINED {
+    means[row] = args.bias ? Mean(means[row], group.hidden) : Zeros();
+  });
 }
 
 template <int kRows>
-HWY_INLINE void InvertDeviations(const Group& group, const Vector* means, Vector* inverses) {
+HWY_INLINE void InvertDeviations(const Group& group, float epsilon, const Vector* means,
+                                 Vector* inverses) {
   Repeat<kRows>([&](int row) DEEPPIPE_INLINED { inverses[row] = Zeros(); });
   ForEachVector(group.hidden, [&](int64_t i, auto count) DEEPPIPE_INLINED {
     Repeat<kRows>([&](int row) DEEPPIPE_INLINED {
@@ -113,8 +116,7 @@ HWY_INLINE void InvertDeviations(const Group& group, const Vector* means, Vector
     });
   });
   Repeat<kRows>([&](int row) DEEPPIPE_INLINED {
-    inverses[row] =
-        Splat(1) / hn::Sqrt(Mean(inverses[row], group.hidden) + Splat(kLayerNormEpsilon));
+    inverses[row] = Splat(1) / hn::Sqrt(Mean(inverses[row], group.hidden) + Splat(epsilon));
   });
 }
 
@@ -126,7 +128,7 @@ HWY_INLINE void ForwardGroup(const AddNormArgs& args, int first, const Group& gr
   Vector inverses[kRows];
   if (args.branch) drawer.Draw<kRows>(first, group.hidden, group.all_draws);
   SumRows<T, kRows>(args, rows, group, means);
-  InvertDeviations<kRows>(group, means, inverses);
+  InvertDeviations<kRows>(group, args.epsilon, means, inverses);
   if (args.gain) {
     float* kept = args.inverse_deviation.Row<float>(first);
     Repeat<kRows>([&](int row) DEEPPIPE_INLINED { kept[row] = hn::GetLane(inverses[row]); });
@@ -136,7 +138,7 @@ HWY_INLINE void ForwardGroup(const AddNormArgs& args, int first, const Group& gr
     Repeat<kRows>([&](int row) DEEPPIPE_INLINED { results[row] = Read(group.Values(row, i)); });
     if (args.gain) {
       const Vector gain = Read(args.gain.Row<float>() + i, count);
-      const Vector bias = Read(args.bias.Row<float>() + i, count);
+      const Vector bias = args.bias ? Read(args.bias.Row<float>() + i, count) : Zeros();
       const auto normalized = rows.Of<T>(args.normalized, i, count);
       Repeat<kRows>([&](int row) DEEPPIPE_INLINED {
         const Vector value = (results[row] - means[row]) * inverses[row];
@@ -199,7 +201,8 @@ HWY_INLINE void ReduceRows(const AddNormBackwardArgs& args, Rows rows, float* pa
     Write(d_bias, pair + kLanes);
   });
   Repeat<kRows>([&](int row) DEEPPIPE_INLINED {
-    means[row] = {Mean(means[row].mean, hidden), Mean(means[row].projection, hidden)};
+    means[row] = {args.d_bias ? Mean(means[row].mean, hidden) : Zeros(),
+                  Mean(means[row].projection, hidden)};
   });
 }
 

@@ -118,6 +118,8 @@ class CpuBackend final : public Backend {
   void AttentionBackward(const AttentionBackwardArgs& args) override {
     cpu::AttentionBackward(args, pool_);
   }
+  void Rotate(const RotateArgs& args) override { cpu::Rotate(args, pool_); }
+  void SwiGlu(const SwiGluArgs& args) override { cpu::SwiGlu(args, pool_); }
   void AddNorm(const AddNormArgs& args) override { cpu::AddNorm(args, pool_); }
   void AddNormBackward(const AddNormBackwardArgs& args) override {
     cpu::AddNormBackward(args, workspace_.partial_sums, pool_);

@@ -28,10 +28,11 @@ void EmbedRows(const EmbedArgs& args, const Share& share) {
       continue;
     }
     const auto* token = args.table.Row<float>(args.tokens[row]);
-    const auto* position = args.position_table.Row<float>(args.positions[row]);
+    const auto* position = args.position_table.Rows(args.positions[row], 1).Row<float>();
     drawer.Draw<1>(row, hidden, draws);
     ForEachVector(hidden, [&](int64_t i, auto count) DEEPPIPE_INLINED {
-      const Vector sum = hn::MulAdd(scale, Read(token + i, count), Read(position + i, count));
+      const Vector added = position != nullptr ? Read(position + i, count) : Zeros();
+      const Vector sum = hn::MulAdd(scale, Read(token + i, count), added);
       Write(sum * mask.At(draws + i), out + i, count);
     });
   }

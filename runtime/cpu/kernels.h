@@ -11,6 +11,8 @@ namespace deeppipe::cpu {
 
 void Attention(const AttentionArgs& args, ThreadPool& pool);
 void AttentionBackward(const AttentionBackwardArgs& args, ThreadPool& pool);
+void Rotate(const RotateArgs& args, ThreadPool& pool);
+void SwiGlu(const SwiGluArgs& args, ThreadPool& pool);
 void AddNorm(const AddNormArgs& args, ThreadPool& pool);
 // `partial_sums` holds AddNormPartialSums(extents) floats.
 void AddNormBackward(const AddNormBackwardArgs& args, float* partial_sums, ThreadPool& pool);

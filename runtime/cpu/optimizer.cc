@@ -48,7 +48,7 @@ void UpdateSegment(const AdamWArgs& args, const Segment& segment) {
   const Vector beta1 = Splat(args.beta1);
   const Vector beta2 = Splat(args.beta2);
   const Vector epsilon = Splat(args.epsilon);
-  const Vector decay = Splat(1 - rate * args.weight_decay);
+  const Vector decay = Splat(segment.decays ? 1 - rate * args.weight_decay : 1);
   const Vector step = Splat(rate * scalars.correction1);
   ForEachVector(segment.size, [&](int64_t i, auto count) DEEPPIPE_INLINED {
     const Vector g = Read(gradients + i, count) * Splat(scalars.gradient_scale);

@@ -230,10 +230,14 @@ class CudaBackend final : public StreamBackend {
                              .accumulate = true});
   }
 
-  void Attention(const AttentionArgs& args) override { cuda::Attention(queue_, args); }
-  void AttentionBackward(const AttentionBackwardArgs& args) override {
-    cuda::AttentionBackward(queue_, args, sums_);
+  void Attention(const AttentionArgs& args) override {
+    (SuitsLongKernels(args) ? LongAttention : cuda::Attention)(queue_, args);
   }
+  void AttentionBackward(const AttentionBackwardArgs& args) override {
+    (SuitsLongKernels(args) ? LongAttentionBackward : cuda::AttentionBackward)(queue_, args, sums_);
+  }
+  void Rotate(const RotateArgs& args) override { cuda::Rotate(queue_, args); }
+  void SwiGlu(const SwiGluArgs& args) override { cuda::SwiGlu(queue_, args); }
   void AddNorm(const AddNormArgs& args) override { cuda::AddNorm(queue_, args); }
   void AddNormBackward(const AddNormBackwardArgs& args) override {
     cuda::AddNormBackward(queue_, args, sums_);

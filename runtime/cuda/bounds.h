@@ -5,6 +5,9 @@ namespace deeppipe::cuda {
 
 inline constexpr int kMaxHidden = 8192;  // LayerNorm keeps a row in one block's registers.
 
+// The heads for which attention has kernels that suit long sequences.
+constexpr bool HasLongKernels(int head_width) { return head_width == 64 || head_width == 128; }
+
 // A sum over rows is made in parts, whose number follows from the shape and never from the GPU.
 inline constexpr int kMaxNormBlocks = 256;
 inline constexpr int kActivationSlabRows = 64;

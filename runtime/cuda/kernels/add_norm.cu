@@ -1,4 +1,4 @@
-// Dropout, the residual sum and LayerNorm in one pass over memory, in both directions.
+// Dropout, the residual sum and a norm in one pass over memory, in both directions.
 //
 // A team of threads keeps a row in registers. Its size follows the width, so at 64 a warp has eight
 // rows, at 512 one, and wider rows take several warps.
@@ -32,14 +32,15 @@ struct ForwardArgs : AddNormArgs {
   Teams teams;
 };
 
-// Centres and scales the row, and returns the scale.
-__device__ __forceinline__ float Normalize(Floats (&row)[kOwnGroups],
-                                           const Group (&groups)[kOwnGroups], int team,
-                                           float hidden) {
+// Scales the row, after centring it unless the norm is RMSNorm, and returns the scale.
+__device__ __forceinline__ float Normalize(const ForwardArgs& args, Floats (&row)[kOwnGroups],
+                                           const Group (&groups)[kOwnGroups]) {
+  const int team = args.teams.size;
+  const auto hidden = static_cast<float>(args.residual.cols);
   float sum = 0;
 #pragma unroll
   for (int i = 0; i < kOwnCols; ++i) sum += row[i / kGroup].at[i % kGroup];
-  const float mean = OverTeam(team, sum, Plus()) / hidden;
+  const float mean = Given(args.bias) ? OverTeam(team, sum, Plus()) / hidden : 0.0F;
   float squares = 0;
 #pragma unroll
   for (int i = 0; i < kOwnCols; ++i) {
@@ -47,7 +48,7 @@ __device__ __forceinline__ float Normalize(Floats (&row)[kOwnGroups],
     value = i % kGroup < groups[i / kGroup].count ? value - mean : 0.0F;
     squares += value * value;
   }
-  const float scale = 1 / sqrtf(OverTeam(team, squares, Plus()) / hidden + kLayerNormEpsilon);
+  const float scale = 1 / sqrtf(OverTeam(team, squares, Plus()) / hidden + args.epsilon);
 #pragma unroll
   for (int i = 0; i < kOwnCols; ++i) row[i / kGroup].at[i % kGroup] *= scale;
   return scale;
@@ -78,8 +79,7 @@ __global__ void __launch_bounds__(kMaxTeam) AddNormKernel(ForwardArgs args) {
   }
 
   if (Given(args.gain)) {
-    const float scale =
-        Normalize(sums, groups, args.teams.size, static_cast<float>(args.residual.cols));
+    const float scale = Normalize(args, sums, groups);
     if (groups[0].col == 0 && groups[0].count > 0) *At<float>(args.inverse_deviation, row) = scale;
 #pragma unroll
     for (int g = 0; g < kOwnGroups; ++g) {
@@ -144,7 +144,7 @@ __device__ __forceinline__ void NormalizeBackward(const BackwardArgs& args,
     }
   }
   const auto hidden = static_cast<float>(args.d_out.cols);
-  const float mean = OverTeam(args.teams.size, sum, Plus()) / hidden;
+  const float mean = Given(args.d_bias) ? OverTeam(args.teams.size, sum, Plus()) / hidden : 0.0F;
   const float mean_dot = OverTeam(args.teams.size, dot, Plus()) / hidden;
 #pragma unroll
   for (int g = 0; g < kOwnGroups; ++g) {

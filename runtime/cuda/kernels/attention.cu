@@ -68,9 +68,9 @@ __device__ __forceinline__ void AttendTile(const ForwardArgs& args, const Sequen
   RunningSoftmax softmax;
   Panel out = {};
   for (int key = 0; key < sequence.KeysSeenBy(query + rows.length - 1); key += kTile) {
-    k.Fetch(args.k, TileRows(sequence.keys, key), OwnHead());
-    v.Fetch(args.v, TileRows(sequence.keys, key), OwnHead());
-    const Fragment factors = DropoutFactors<false>(args, sequence, query, key);
+    k.Fetch(args.k, TileRows(sequence.keys, key), OwnKeyHead(args.head));
+    v.Fetch(args.v, TileRows(sequence.keys, key), OwnKeyHead(args.head));
+    const Fragment factors = DropoutFactors<false>(args, sequence, query, key, OwnHead());
     AwaitTiles();
     Fragment weights = DotRows(q, k);
 #pragma unroll
@@ -100,9 +100,9 @@ template <typename T, bool kUsual = false>
 __global__ void __launch_bounds__(kMaxBlockHeads* kWarp, ResidentBlocks(kUsual))
     AttentionKernel(ForwardArgs args) {
   if constexpr (kUsual) args.head = UsualHead(kForwardTiles);
-  PrefetchWindow<T>(args.q, args.head);
-  PrefetchWindow<T>(args.k, args.head);
-  PrefetchWindow<T>(args.v, args.head);
+  PrefetchWindow<T>(args.q, args.head, OwnHead());
+  PrefetchWindow<T>(args.k, args.head, OwnKeyHead(args.head));
+  PrefetchWindow<T>(args.v, args.head, OwnKeyHead(args.head));
   const int sequences = args.batch->sequences;
   ForOwnTiles(QueriesOf(args), sequences,
               [&](int index, int query) { AttendTile<T>(args, Sequence(args, index), query); });
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kMaxBlockHeads* kWarp, ResidentBlocks(kUsual))
 }  // namespace
 
 void Attention(const Queue& queue, const AttentionArgs& args) {
-  const HeadShape head = HeadShapeOf(args.heads, kForwardTiles, {args.q, args.k, args.v, args.out});
+  const HeadShape head = HeadShapeOf(args, kForwardTiles, {args.q, args.k, args.v, args.out});
   const auto in_bf16 = IsUsual(head) ? AttentionKernel<Bf16, true> : AttentionKernel<Bf16>;
   Launch(queue, IsBf16(args.q) ? in_bf16 : AttentionKernel<float>,
          AttentionGrid(args, head, args.q.rows), ForwardArgs{args, head});

@@ -7,7 +7,6 @@
 // neighbouring heads, and never wait for each other.
 #pragma once
 
-#include <algorithm>
 #include <initializer_list>
 
 #include "runtime/cuda/kernels/tiles.cuh"
@@ -17,22 +16,19 @@ namespace deeppipe::cuda {
 static_assert(kTile == kWindowRows);
 inline constexpr int kMaxBlockHeads = 4;
 
-inline HeadShape HeadShapeOf(int heads, int tiles, std::initializer_list<Tensor> tensors) {
-  const int width = tensors.begin()->cols / heads;
-  const auto has_whole_vectors = [width](const Tensor& tensor) {
-    const auto row_bytes = static_cast<uintptr_t>((tensor.stride | width) * SizeOf(tensor.dtype));
-    return (reinterpret_cast<uintptr_t>(tensor.data) | row_bytes) % sizeof(uint4) == 0;
-  };
-  return {width, 1 / sqrtf(static_cast<float>(width)),
-          std::ranges::all_of(tensors, has_whole_vectors), tiles};
+inline HeadShape HeadShapeOf(const AttentionArgs& args, int tiles,
+                             std::initializer_list<Tensor> tensors) {
+  const int width = args.head_width();
+  return {width, 1 / sqrtf(static_cast<float>(width)), HaveWholeVectors(width, tensors), tiles,
+          args.group()};
 }
 
 // A warp's time goes on index arithmetic. So each kernel is also compiled for the head that nearly
 // all models have, where most of that is constant.
-constexpr HeadShape UsualHead(int tiles) { return {64, 0.125F, true, tiles}; }
+constexpr HeadShape UsualHead(int tiles) { return {64, 0.125F, true, tiles, 1}; }
 
 inline bool IsUsual(HeadShape head) {
-  return head.width == UsualHead(0).width && head.whole_vectors;
+  return head.width == UsualHead(0).width && head.whole_vectors && head.group == 1;
 }
 
 inline Grid AttentionGrid(const AttentionArgs& args, HeadShape head, int rows) {
@@ -52,6 +48,7 @@ __device__ __forceinline__ int OwnWindow() {
   return static_cast<int>(FromTheEnd(blockIdx.y, gridDim.y)) * kTile;
 }
 __device__ __forceinline__ int OwnHead() { return static_cast<int>(blockIdx.x) * Warps() + Warp(); }
+__device__ __forceinline__ int OwnKeyHead(HeadShape head) { return OwnHead() / head.group; }
 __device__ __forceinline__ int OwnFirstCol(HeadShape head) {
   return head.width <= kPanelCols ? 0 : static_cast<int>(blockIdx.z) * kPanelCols;
 }
@@ -66,9 +63,9 @@ __device__ __forceinline__ RowSpan TileRows(RowSpan sequence, int offset) {
 // Starts to fetch the window's rows, which are known before its tiles are. Whichever warp has
 // their tiles runs at about the same time.
 template <typename T>
-__device__ __forceinline__ void PrefetchWindow(const Tensor& tensor, HeadShape head) {
+__device__ __forceinline__ void PrefetchWindow(const Tensor& tensor, HeadShape head, int index) {
   const int row = OwnWindow() + Lane() % kTile;
-  const int col = OwnHead() * head.width + Lane() / kTile * (head.width / 2);
+  const int col = index * head.width + Lane() / kTile * (head.width / 2);
   if (row < tensor.rows) PrefetchLine(At<T>(tensor, row, col));
 }
 
@@ -122,12 +119,13 @@ struct Sequence {
 // one query, and the lanes then exchange bits.
 template <bool kKeysAreRows>
 __device__ __forceinline__ Fragment DropoutFactors(const AttentionArgs& args,
-                                                   const Sequence& sequence, int query, int key) {
+                                                   const Sequence& sequence, int query, int key,
+                                                   int head) {
   const Dropout& dropout = args.dropout;
   Fragment factors = {{1, 1, 1, 1, 1, 1, 1, 1}};
   if (dropout.threshold == 0) return factors;
   const uint32_t row = sequence.queries.first + query + Lane() % kTile;
-  const auto draws = DropoutDraws(*dropout.batch, dropout.site, row * args.heads + OwnHead(),
+  const auto draws = DropoutDraws(*dropout.batch, dropout.site, row * args.heads + head,
                                   key / kGroup + Lane() / kTile);
   uint32_t kept = 0;
 #pragma unroll

@@ -1,6 +1,6 @@
 // Attention's backward pass. A warp takes its tiles of queries and then its tiles of keys. Both
 // recompute the weights, so every gradient has one writer and needs no atomics. A short sentence is
-// done whole, with its first queries.
+// done whole, with its first queries. The first warp of a group of heads does the group's keys.
 #include "runtime/cuda/kernels/attention_short.cuh"
 #include "runtime/cuda/row_sums.h"
 
@@ -25,13 +25,14 @@ template <typename T>
 struct Tiles {
   __device__ explicit Tiles(HeadShape head) : q(0, head), d_out(1, head), k(2, head), v(3, head) {}
 
-  __device__ __forceinline__ void FetchQueries(const BackwardArgs& args, RowSpan rows) const {
-    q.Fetch(args.forward.q, rows, OwnHead());
-    d_out.Fetch(args.d_out, rows, OwnHead());
+  __device__ __forceinline__ void FetchQueries(const BackwardArgs& args, RowSpan rows,
+                                               int head) const {
+    q.Fetch(args.forward.q, rows, head);
+    d_out.Fetch(args.d_out, rows, head);
   }
   __device__ __forceinline__ void FetchKeys(const BackwardArgs& args, RowSpan rows) const {
-    k.Fetch(args.forward.k, rows, OwnHead());
-    v.Fetch(args.forward.v, rows, OwnHead());
+    k.Fetch(args.forward.k, rows, OwnKeyHead(args.head));
+    v.Fetch(args.forward.v, rows, OwnKeyHead(args.head));
   }
 
   Tile<T> q;
@@ -44,10 +45,11 @@ struct Tiles {
 struct QueryTerms {
   float log_sum;
   float delta;
+  int head;
 };
 
-__device__ __forceinline__ float OwnValue(const Tensor& per_query, RowSpan rows) {
-  return Lane() < rows.length ? *At<float>(per_query, rows.first + Lane(), OwnHead()) : 0.0F;
+__device__ __forceinline__ float OwnValue(const Tensor& per_query, RowSpan rows, int head) {
+  return Lane() < rows.length ? *At<float>(per_query, rows.first + Lane(), head) : 0.0F;
 }
 
 struct TileGradients {
@@ -60,7 +62,8 @@ __device__ __forceinline__ TileGradients Differentiate(const BackwardArgs& args,
                                                        const Tiles<T>& tiles,
                                                        const Sequence& sequence, int query, int key,
                                                        QueryTerms terms) {
-  const Fragment factors = DropoutFactors<kKeysAreRows>(args.forward, sequence, query, key);
+  const Fragment factors =
+      DropoutFactors<kKeysAreRows>(args.forward, sequence, query, key, terms.head);
   const Fragment scores = kKeysAreRows ? DotRows(tiles.k, tiles.q) : DotRows(tiles.q, tiles.k);
   const Fragment d_weights =
       kKeysAreRows ? DotRows(tiles.v, tiles.d_out) : DotRows(tiles.d_out, tiles.v);
@@ -82,14 +85,13 @@ __device__ __forceinline__ TileGradients Differentiate(const BackwardArgs& args,
 
 // Lane i gets d_out . out of row i. Two lanes share each row.
 template <typename T>
-__device__ __forceinline__ float Delta(const BackwardArgs& args, RowSpan rows) {
+__device__ __forceinline__ float Delta(const BackwardArgs& args, RowSpan rows, int head) {
   const int width = args.head.width;
   const int row = Lane() % kTile;
   float sum = 0;
 #pragma unroll 2
   for (int col = Lane() / kTile * kGroup; col < width; col += 2 * kGroup) {
-    const Group group = {rows.first + row, OwnHead() * width + col,
-                         row < rows.length ? width - col : 0};
+    const Group group = {rows.first + row, head * width + col, row < rows.length ? width - col : 0};
     const Packed<T> packed_out = LoadPacked<T>(args.forward.out, group);
     const Floats d_out = Load<T>(args.d_out, group);
     const Floats out = Widen(packed_out);
@@ -100,13 +102,18 @@ __device__ __forceinline__ float Delta(const BackwardArgs& args, RowSpan rows) {
 }
 
 template <typename T>
+__device__ __forceinline__ QueryTerms TermsOf(const BackwardArgs& args, RowSpan rows, int head) {
+  return {OwnValue(args.forward.log_sum, rows, head), Delta<T>(args, rows, head), head};
+}
+
+template <typename T>
 __device__ __forceinline__ void QueryTileBackward(const BackwardArgs& args, const Tiles<T>& tiles,
                                                   const Sequence& sequence, int query,
                                                   GradientWriter& writer) {
   const RowSpan rows = TileRows(sequence.queries, query);
-  tiles.FetchQueries(args, rows);
+  tiles.FetchQueries(args, rows, OwnHead());
   tiles.FetchKeys(args, TileRows(sequence.keys, 0));
-  const QueryTerms terms = {OwnValue(args.forward.log_sum, rows), Delta<T>(args, rows)};
+  const QueryTerms terms = TermsOf<T>(args, rows, OwnHead());
   Panel dq = {};
   for (int key = 0; key < sequence.KeysSeenBy(query + rows.length - 1); key += kTile) {
     if (key > 0) tiles.FetchKeys(args, TileRows(sequence.keys, key));
@@ -127,16 +134,18 @@ __device__ __forceinline__ void KeyTileBackward(const BackwardArgs& args, const 
   Panel dk = {};
   Panel dv = {};
   const int first_query = Max(key + 1 - sequence.reach, 0);
-  for (int query = first_query; query < sequence.queries.length; query += kTile) {
-    const RowSpan query_rows = TileRows(sequence.queries, query);
-    tiles.FetchQueries(args, query_rows);
-    const QueryTerms terms = {OwnValue(args.forward.log_sum, query_rows),
-                              Delta<T>(args, query_rows)};
-    AwaitTiles();
-    const TileGradients gradients = Differentiate<true>(args, tiles, sequence, query, key, terms);
-    AddWeightedRows(dv, gradients.weights, tiles.d_out, OwnFirstCol(args.head));
-    AddWeightedRows(dk, gradients.d_scores, tiles.q, OwnFirstCol(args.head));
-    __syncwarp();
+  for (int member = 0; member < args.head.group; ++member) {
+    const int head = OwnHead() + member;
+    for (int query = first_query; query < sequence.queries.length; query += kTile) {
+      const RowSpan query_rows = TileRows(sequence.queries, query);
+      tiles.FetchQueries(args, query_rows, head);
+      const QueryTerms terms = TermsOf<T>(args, query_rows, head);
+      AwaitTiles();
+      const TileGradients gradients = Differentiate<true>(args, tiles, sequence, query, key, terms);
+      AddWeightedRows(dv, gradients.weights, tiles.d_out, OwnFirstCol(args.head));
+      AddWeightedRows(dk, gradients.d_scores, tiles.q, OwnFirstCol(args.head));
+      __syncwarp();
+    }
   }
   writer.Write<kDk>(tiles.k, dk, rows);
   writer.Write<kDv>(tiles.v, dv, rows);
@@ -146,10 +155,10 @@ template <typename T, bool kUsual = false>
 __global__ void __launch_bounds__(kMaxBlockHeads* kWarp, kResidentBlocks<kUsual>)
     AttentionBackwardKernel(BackwardArgs args) {
   if constexpr (kUsual) args.head = UsualHead(kBackwardTiles * kShortTiles);
-  PrefetchWindow<T>(args.forward.q, args.head);
-  PrefetchWindow<T>(args.d_out, args.head);
-  PrefetchWindow<T>(args.forward.k, args.head);
-  PrefetchWindow<T>(args.forward.v, args.head);
+  PrefetchWindow<T>(args.forward.q, args.head, OwnHead());
+  PrefetchWindow<T>(args.d_out, args.head, OwnHead());
+  PrefetchWindow<T>(args.forward.k, args.head, OwnKeyHead(args.head));
+  PrefetchWindow<T>(args.forward.v, args.head, OwnKeyHead(args.head));
   GradientWriter writer(args, args.head);
   const Tiles<T> tiles(args.head);
   const int sequences = args.forward.batch->sequences;
@@ -161,7 +170,8 @@ __global__ void __launch_bounds__(kMaxBlockHeads* kWarp, kResidentBlocks<kUsual>
       if (query == 0) ShortBackward(args, args.head, sequence).Run(writer);
     }
   });
-  ForOwnTiles(KeysOf(args.forward), sequences, [&](int index, int key) {
+  const bool leads = OwnHead() % args.head.group == 0;
+  ForOwnTiles(KeysOf(args.forward), leads ? sequences : 0, [&](int index, int key) {
     const Sequence sequence(args.forward, index);
     if (!IsShort<T>(sequence, args.head)) KeyTileBackward(args, tiles, sequence, key, writer);
   });
@@ -169,13 +179,14 @@ __global__ void __launch_bounds__(kMaxBlockHeads* kWarp, kResidentBlocks<kUsual>
   writer.StoreSums<kDk>(args.dk_parts);
   writer.StoreSums<kDv>(args.dv_parts);
 
-  const auto clear_padding = [&](const Tensor& gradient, const RowSpan* spans) {
+  const auto clear_padding = [&](const Tensor& gradient, const RowSpan* spans, int head) {
     const RowSpan padding = OwnPadding(spans, sequences, gradient.rows);
-    if (padding.length > 0) tiles.q.Emit({}, OwnFirstCol(args.head), gradient, padding, OwnHead());
+    if (padding.length > 0) tiles.q.Emit({}, OwnFirstCol(args.head), gradient, padding, head);
   };
-  clear_padding(args.dq, args.forward.queries);
-  clear_padding(args.dk, args.forward.keys);
-  clear_padding(args.dv, args.forward.keys);
+  clear_padding(args.dq, args.forward.queries, OwnHead());
+  if (!leads) return;
+  clear_padding(args.dk, args.forward.keys, OwnKeyHead(args.head));
+  clear_padding(args.dv, args.forward.keys, OwnKeyHead(args.head));
 }
 
 }  // namespace
@@ -183,7 +194,7 @@ __global__ void __launch_bounds__(kMaxBlockHeads* kWarp, kResidentBlocks<kUsual>
 void AttentionBackward(const Queue& queue, const AttentionBackwardArgs& args, RowSums& sums) {
   const AttentionArgs& forward = args.forward;
   HeadShape head =
-      HeadShapeOf(forward.heads, kBackwardTiles,
+      HeadShapeOf(forward, kBackwardTiles,
                   {forward.q, forward.k, forward.v, args.d_out, args.dq, args.dk, args.dv});
   const bool bf16 = IsBf16(forward.q);
   if (bf16 && head.width <= kPanelCols) head.tiles *= kShortTiles;

@@ -16,7 +16,8 @@ class GradientWriter {
   template <Gradient kGradient, typename T>
   __device__ __forceinline__ void Write(const Tile<T>& outlet, const Panel& panel, RowSpan rows) {
     const Tensor& to = kGradient == kDq ? args_.dq : kGradient == kDk ? args_.dk : args_.dv;
-    outlet.Emit(panel, OwnFirstCol(head_), to, rows, OwnHead());
+    outlet.Emit(panel, OwnFirstCol(head_), to, rows,
+                kGradient == kDq ? OwnHead() : OwnKeyHead(head_));
     outlet.AddEmittedRows(OwnFirstCol(head_), rows.length, sums_[kGradient]);
   }
 

@@ -12,7 +12,7 @@ inline constexpr int kShortTiles = 2;
 
 template <typename T>
 __device__ __forceinline__ bool IsShort(const Sequence& sequence, HeadShape head) {
-  return kIsBf16<T> && head.width <= kPanelCols &&
+  return kIsBf16<T> && head.width <= kPanelCols && head.group == 1 &&
          Max(sequence.queries.length, sequence.keys.length) <= kShortTiles * kTile;
 }
 
@@ -99,7 +99,8 @@ class ShortBackward {
 #pragma unroll
     for (int k = 0; k < kShortTiles; ++k) {
       if (!Sees(q, k)) break;
-      Fragment dropped = DropoutFactors<false>(args_.forward, sequence_, query, k * kTile);
+      Fragment dropped =
+          DropoutFactors<false>(args_.forward, sequence_, query, k * kTile, OwnHead());
       weights[k] = DotRows(TileOf(kQ, q), TileOf(kK, k));
       d_weights[k] = DotRows(TileOf(kDOut, q), TileOf(kV, k));
 #pragma unroll

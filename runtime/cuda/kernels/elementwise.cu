@@ -77,6 +77,46 @@ __global__ void __launch_bounds__(kBlock) ActivateBackwardKernel(SlopeArgs args)
   if (strip + Thread() < args.dx.cols) *At<float>(args.bias_parts, slab, strip + Thread()) = sum;
 }
 
+struct SlabArgs {
+  Tensor operand;
+  Tensor parts;  // A row for each slab.
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kBlock) SumSlabsKernel(SlabArgs args) {
+  const int strip = static_cast<int>(blockIdx.x) * kSlopeCols;
+  const auto slab = static_cast<int>(blockIdx.y);
+  Floats sums = {};
+#pragma unroll 4
+  for (int row = Warp(); row < kActivationSlabRows; row += kBlockWarps) {
+    sums += Load<T>(args.operand, GroupAt(args.operand, slab * kActivationSlabRows + row,
+                                          strip + Lane() * kGroup));
+  }
+  const float sum = OverStrip<kWarp>(sums);
+  if (strip + Thread() < args.operand.cols) *At<float>(args.parts, slab, strip + Thread()) = sum;
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kBlock) SwiGluKernel(SwiGluArgs args) {
+  const Group left = OwnGroup(args.out);
+  const Group right = {left.row, left.col + args.out.cols, left.count};
+  Floats gate = Load<T>(args.projected, left);
+  Floats up = Load<T>(args.projected, right);
+  const Floats d_out = Load<T>(args.d_out, left);
+  Floats out;
+#pragma unroll
+  for (int i = 0; i < kGroup; ++i) {
+    const float sigmoid = 1 / (1 + expf(-gate.at[i]));
+    const float silu = gate.at[i] * sigmoid;
+    out.at[i] = silu * up.at[i];
+    gate.at[i] = d_out.at[i] * up.at[i] * (sigmoid + silu * (1 - sigmoid));
+    up.at[i] = d_out.at[i] * silu;
+  }
+  Store<T>(args.out, left, out);
+  Store<T>(args.d_projected, left, gate);
+  Store<T>(args.d_projected, right, up);
+}
+
 template <typename T>
 struct FlatArgs {
   T* to;
@@ -115,6 +155,22 @@ void ActivateBackward(const Queue& queue, const LinearBackwardInputArgs& args, R
             .shared_bytes = kStripSharedBytes},
            SlopeArgs{args, parts[0]});
   });
+}
+
+void AddRows(const Queue& queue, const Tensor& operand, const Tensor& sum, RowSums& sums) {
+  if (!sum) return;
+  const auto slabs = static_cast<int>(CeilDiv(operand.rows, kActivationSlabRows));
+  sums.Add(queue, {sum}, slabs, [&](const RowSums::Three& parts) {
+    Launch(queue, IsBf16(operand) ? SumSlabsKernel<Bf16> : SumSlabsKernel<float>,
+           {.blocks = Blocks(CeilDiv(operand.cols, kSlopeCols), slabs),
+            .shared_bytes = kStripSharedBytes},
+           SlabArgs{operand, parts[0]});
+  });
+}
+
+void SwiGlu(const Queue& queue, const SwiGluArgs& args) {
+  Launch(queue, IsBf16(args.out) ? SwiGluKernel<Bf16> : SwiGluKernel<float>, GridOver(args.out),
+         args);
 }
 
 void Convert(const Queue& queue, const Tensor& to, const Tensor& from) {

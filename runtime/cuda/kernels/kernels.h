@@ -44,6 +44,9 @@ void Activate(const Queue& queue, const ActivateArgs& args);
 // dx *= activation'(kept)
 void ActivateBackward(const Queue& queue, const LinearBackwardInputArgs& args, RowSums& sums);
 
+// sum += the rows of an operand of any stride, if `sum` is given.
+void AddRows(const Queue& queue, const Tensor& operand, const Tensor& sum, RowSums& sums);
+
 // sum += the rows of `parts`, which is dense.
 struct PartialSum {
   float* sum;
@@ -56,6 +59,13 @@ void AddParts(const Queue& queue, std::span<const PartialSum> sums);
 
 void Attention(const Queue& queue, const AttentionArgs& args);
 void AttentionBackward(const Queue& queue, const AttentionBackwardArgs& args, RowSums& sums);
+// The same for long sequences, with arguments that suit these kernels.
+bool SuitsLongKernels(const AttentionArgs& args);
+bool SuitsLongKernels(const AttentionBackwardArgs& args);
+void LongAttention(const Queue& queue, const AttentionArgs& args);
+void LongAttentionBackward(const Queue& queue, const AttentionBackwardArgs& args, RowSums& sums);
+void Rotate(const Queue& queue, const RotateArgs& args);
+void SwiGlu(const Queue& queue, const SwiGluArgs& args);
 void AddNorm(const Queue& queue, const AddNormArgs& args);
 void AddNormBackward(const Queue& queue, const AddNormBackwardArgs& args, RowSums& sums);
 void Embed(const Queue& queue, const EmbedArgs& args);

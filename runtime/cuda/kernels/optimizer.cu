@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kBlock) SumSquaresKernel(SumSquaresArgs args) 
 }
 
 __device__ __forceinline__ void Update(const AdamWArgs& args, const AdamScalars& scalars,
-                                       float rate, int64_t first, int count) {
+                                       float rate, float decay, int64_t first, int count) {
   const Floats gradients = Load(args.gradients + first, count);
   Floats weights = Load(args.weights + first, count);
   Floats m = Load(args.first_moments + first, count);
@@ -27,9 +27,9 @@ __device__ __forceinline__ void Update(const AdamWArgs& args, const AdamScalars&
     const float g = scalars.gradient_scale * gradients.at[i];
     m.at[i] = args.beta1 * m.at[i] + (1 - args.beta1) * g;
     v.at[i] = args.beta2 * v.at[i] + (1 - args.beta2) * g * g;
-    weights.at[i] = (1 - rate * args.weight_decay) * weights.at[i] -
-                    rate * scalars.correction1 * m.at[i] /
-                        (sqrtf(scalars.correction2 * v.at[i]) + args.epsilon);
+    weights.at[i] =
+        decay * weights.at[i] - rate * scalars.correction1 * m.at[i] /
+                                    (sqrtf(scalars.correction2 * v.at[i]) + args.epsilon);
   }
   Store(args.weights + first, count, weights);
   Store(args.first_moments + first, count, m);
@@ -43,9 +43,10 @@ __global__ void __launch_bounds__(kBlock) AdamWKernel(AdamWArgs args) {
   const Segment segment = args.segments[blockIdx.x];
   const AdamScalars scalars = *args.scalars;
   const float rate = scalars.lr * segment.lr_scale;
+  const float decay = segment.decays ? 1 - rate * args.weight_decay : 1;
   for (int offset = Thread() * kGroup; offset < segment.size; offset += kBlock * kGroup) {
     const int64_t first = segment.first + offset;
-    if (scalars.skip == 0) Update(args, scalars, rate, first, segment.size - offset);
+    if (scalars.skip == 0) Update(args, scalars, rate, decay, first, segment.size - offset);
     Store(args.gradients + first, segment.size - offset, {});
   }
 }

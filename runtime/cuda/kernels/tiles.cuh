@@ -2,6 +2,9 @@
 // otherwise. Both leave their sums in the tensor cores' layout, so attention is written once.
 #pragma once
 
+#include <algorithm>
+#include <initializer_list>
+
 #include "runtime/cuda/kernels/groups.cuh"
 
 namespace deeppipe::cuda {
@@ -36,7 +39,15 @@ struct HeadShape {
   float scale;
   bool whole_vectors;  // In every tensor, each head's rows are made of aligned 16-byte pieces.
   int tiles;           // Those that each warp has in shared memory.
+  int group;           // The query heads that share a head of keys.
 };
+
+inline bool HaveWholeVectors(int width, std::initializer_list<Tensor> tensors) {
+  return std::ranges::all_of(tensors, [width](const Tensor& tensor) {
+    const auto row_bytes = static_cast<uintptr_t>((tensor.stride | width) * SizeOf(tensor.dtype));
+    return (reinterpret_cast<uintptr_t>(tensor.data) | row_bytes) % sizeof(uint4) == 0;
+  });
+}
 
 // 16 rows of one head in shared memory, with zeros up to a multiple of 16 columns.
 template <typename T>

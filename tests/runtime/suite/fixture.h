@@ -40,6 +40,8 @@ struct AttentionCase {
   int padding = 0;  // Rows after the last span.
   int gap = 0;      // Columns between rows.
   bool biases = true;
+  int group = 1;  // With more, there are no biases.
+  bool long_sequences = false;
 };
 
 inline std::vector<RowSpan> Pack(const std::vector<int>& lengths) {
@@ -138,7 +140,8 @@ class OperationTest : public testing::TestWithParam<DType> {
   AttentionArgs MakeAttention(const AttentionCase& shape) {
     const std::vector<int>& keys = shape.keys.empty() ? shape.queries : shape.keys;
     const int query_rows = std::reduce(shape.queries.begin(), shape.queries.end(), shape.padding);
-    const int key_rows = std::reduce(keys.begin(), keys.end(), 2 * shape.padding);
+    const int key_rows =
+        std::reduce(keys.begin(), keys.end(), (shape.long_sequences ? 1 : 2) * shape.padding);
     const int hidden = shape.heads * shape.width;
     BatchHeader header = kHeader;
     header.sequences = static_cast<int>(keys.size());
@@ -149,10 +152,11 @@ class OperationTest : public testing::TestWithParam<DType> {
             .key_windows = WindowsOf(keys, key_rows),
             .heads = shape.heads,
             .causal = shape.causal,
+            .long_sequences = shape.long_sequences,
             .dropout = device().MakeDropout(shape.dropout),
             .q = Operand(query_rows, hidden, shape.gap),
-            .k = Operand(key_rows, hidden, 2 * shape.gap),
-            .v = Operand(key_rows, hidden, 2 * shape.gap),
+            .k = Operand(key_rows, hidden / shape.group, 2 * shape.gap),
+            .v = Operand(key_rows, hidden / shape.group, 2 * shape.gap),
             .out = BlankOperand(query_rows, hidden),
             .log_sum = BlankFloats(query_rows, shape.heads)};
   }
@@ -179,12 +183,15 @@ class OperationTest : public testing::TestWithParam<DType> {
     SCOPED_TRACE(fmt::format("{} heads of {}, causal {}", shape.heads, shape.width, shape.causal));
     const AttentionArgs forward = MakeAttention(shape);
     const int hidden = forward.q.cols;
-    const auto bias = [&] { return shape.biases ? Floats(1, hidden) : Tensor(); };
+    const auto bias = [&] {
+      return shape.biases && shape.group == 1 ? Floats(1, hidden) : Tensor();
+    };
     Check({.forward = forward,
            .d_out = Operand(forward.q.rows, hidden),
            .dq = BlankOperand(forward.q.rows, hidden, shape.gap),
-           .dk = BlankOperand(forward.k.rows, hidden, 2 * shape.gap),
-           .dv = BlankOperand(forward.k.rows, hidden, 2 * shape.gap),
+           .dk = BlankOperand(forward.k.rows, forward.k.cols, 2 * shape.gap),
+           .dv = BlankOperand(forward.k.rows, forward.k.cols, 2 * shape.gap),
+           .spare = BlankFloats(forward.q.rows, shape.heads),
            .dq_bias = bias(),
            .dk_bias = bias(),
            .dv_bias = bias()});
@@ -275,7 +282,8 @@ class OperationTest : public testing::TestWithParam<DType> {
 
   void CheckAdamW(const AdamScalars& scalars) {
     constexpr int kSize = 2500;
-    const std::vector<Segment> segments = {{0, 1, 1}, {64, 64, 0.5F}, {192, 2301, 0.25F}};
+    const std::vector<Segment> segments = {
+        {0, 1, 1}, {64, 64, 0.5F, /*decays=*/false}, {192, 2301, 0.25F}};
     const Tensor weights = Floats(1, kSize);
     const Tensor gradients = Floats(1, kSize);
     const Tensor first_moments = Floats(1, kSize);

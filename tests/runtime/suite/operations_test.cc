@@ -254,7 +254,7 @@ TEST_P(OperationTest, EmbeddingAndItsGradientSkipPaddingAndAddRepeatedTokens) {
     const EmbedArgs forward = {.tokens = tokens,
                                .positions = device().Put<int32_t>({0, 1, 2, 3, 0, 1, 0, 0}),
                                .table = Floats(9, hidden),
-                               .position_table = Floats(4, hidden),
+                               .position_table = hidden == 37 ? Tensor() : Floats(4, hidden),
                                .scale = 3,
                                .dropout = dropout,
                                .out = BlankFloats(8, hidden)};

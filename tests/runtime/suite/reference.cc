@@ -69,11 +69,12 @@ void Attend(const AttentionArgs& args, const AttentionInputs& in, const Query& q
             AttentionResults& results) {
   const int width = in.q.cols / args.heads;
   const int first = query.head * width;
+  const int shift = query.head / args.group() * width - first;  // To the keys' columns.
   const double scale = 1 / std::sqrt(width);
   const auto dot = [&](const Values& by_query, const Values& by_key, int key) {
     Real sum;
     for (int i = first; i < first + width; ++i) {
-      sum += by_query(query.row, i) * by_key(query.keys.first + key, i);
+      sum += by_query(query.row, i) * by_key(query.keys.first + key, i + shift);
     }
     return sum;
   };
@@ -87,7 +88,7 @@ void Attend(const AttentionArgs& args, const AttentionInputs& in, const Query& q
   for (int key = 0; key < query.keys.length; ++key) {
     const Real weight = Rounded(softmax.weights[key] * mask(key), args.q.dtype);
     for (int i = first; i < first + width; ++i) {
-      results.out(query.row, i) += weight * in.v(query.keys.first + key, i);
+      results.out(query.row, i) += weight * in.v(query.keys.first + key, i + shift);
     }
   }
   if (!in.d_out) return;
@@ -100,9 +101,9 @@ void Attend(const AttentionArgs& args, const AttentionInputs& in, const Query& q
     const Real d_score = Rounded(
         softmax.weights[key] * (dot(in.d_out, in.v, key) * mask(key) - mean) * scale, args.q.dtype);
     for (int i = first; i < first + width; ++i) {
-      results.dq(query.row, i) += d_score * in.k(row, i);
-      results.dk(row, i) += d_score * in.q(query.row, i);
-      results.dv(row, i) += weight * in.d_out(query.row, i);
+      results.dq(query.row, i) += d_score * in.k(row, i + shift);
+      results.dk(row, i + shift) += d_score * in.q(query.row, i);
+      results.dv(row, i + shift) += weight * in.d_out(query.row, i);
     }
   }
 }
@@ -186,6 +187,41 @@ AttentionResults Expected(Device& device, const AttentionBackwardArgs& args) {
   return results;
 }
 
+Values Expected(Device& device, const RotateArgs& args) {
+  const Values from = device.Read(args.from);
+  const Values table = device.Read(args.table);
+  const std::vector<int32_t> positions = device.Get(args.positions, from.rows);
+  Values to = from;
+  if (!table) return to;
+  const int half = table.cols / 2;
+  ForEach(to, [&](int row, int col) {
+    const bool first = col % table.cols < half;
+    const Real sine = table(positions[row], half + col % half) * (first != args.inverse ? -1 : 1);
+    to(row, col) = from(row, col) * table(positions[row], col % half) +
+                   from(row, first ? col + half : col - half) * sine;
+  });
+  return to;
+}
+
+SwiGluResults Expected(Device& device, const SwiGluArgs& args) {
+  const Values projected = device.Read(args.projected);
+  const Values d_out = device.Read(args.d_out);
+  const int width = args.out.cols;
+  SwiGluResults results = {Values(projected.rows, width), projected};
+  ForEach(results.out, [&](int row, int col) {
+    const Real gate = projected(row, col);
+    const Real up = projected(row, width + col);
+    // As with GELU, the curve is judged by its absolute error.
+    const Real sigmoid = {1 / (1 + std::exp(-gate.value)), 1};
+    results.out(row, col) = gate * sigmoid * up;
+    if (!d_out) return;
+    results.d_projected(row, col) =
+        d_out(row, col) * up * (sigmoid + gate * sigmoid * (Real(1) - sigmoid));
+    results.d_projected(row, width + col) = d_out(row, col) * gate * sigmoid;
+  });
+  return results;
+}
+
 AddNormResults Expected(Device& device, const AddNormArgs& args) {
   const Values branch = device.Read(args.branch);
   const Values gain = device.Read(args.gain);
@@ -201,15 +237,18 @@ AddNormResults Expected(Device& device, const AddNormArgs& args) {
   for (int row = 0; row < sum.rows; ++row) {
     Real mean;
     double variance = 0;
-    for (int col = 0; col < sum.cols; ++col) mean += sum(row, col) * (1.0 / sum.cols);
+    for (int col = 0; col < sum.cols && bias; ++col) mean += sum(row, col) * (1.0 / sum.cols);
     for (int col = 0; col < sum.cols; ++col) {
       variance += std::pow(sum(row, col).value - mean.value, 2) / sum.cols;
     }
-    const double inverse = 1 / std::sqrt(variance + kLayerNormEpsilon);
-    results.inverse_deviation(row, 0) = {inverse, inverse * (1 + inverse * mean.magnitude)};
+    double size = 0;
+    for (int col = 0; col < sum.cols; ++col) size += sum(row, col).magnitude / sum.cols;
+    const double inverse = 1 / std::sqrt(variance + args.epsilon);
+    results.inverse_deviation(row, 0) = {inverse, inverse * (1 + inverse * size)};
     for (int col = 0; col < sum.cols; ++col) {
       results.normalized(row, col) = (sum(row, col) - mean) * inverse;
-      results.out(row, col) = results.normalized(row, col) * gain(0, col) + bias(0, col);
+      results.out(row, col) = results.normalized(row, col) * gain(0, col);
+      if (bias) results.out(row, col) += bias(0, col);
     }
   }
   return results;
@@ -230,9 +269,9 @@ AddNormGradients Expected(Device& device, const AddNormBackwardArgs& args) {
   Values projection(d_out.rows, 1);
   ForEach(normalized, [&](int row, int col) {
     results.d_gain(0, col) += d_out(row, col) * normalized(row, col);
-    results.d_bias(0, col) += d_out(row, col);
+    if (args.d_bias) results.d_bias(0, col) += d_out(row, col);
     const Real share = d_out(row, col) * gain(0, col) * (1.0 / d_out.cols);
-    mean(row, 0) += share;
+    if (args.d_bias) mean(row, 0) += share;
     projection(row, 0) += share * normalized(row, col);
   });
   ForEach(d_out, [&](int row, int col) {
@@ -257,8 +296,9 @@ Values Expected(Device& device, const EmbedArgs& args) {
   Values out(args.out.rows, args.out.cols);
   ForEach(out, [&](int row, int col) {
     if (tokens[row] == kNoToken) return;
-    out(row, col) = (table(tokens[row], col) * args.scale + position_table(positions[row], col)) *
-                    MaskAt(args.dropout, row, col);
+    const Real position = position_table ? position_table(positions[row], col) : Real();
+    out(row, col) =
+        (table(tokens[row], col) * args.scale + position) * MaskAt(args.dropout, row, col);
   });
   return out;
 }
@@ -321,7 +361,7 @@ AdamState Expected(Device& device, const AdamWArgs& args, AdamState state) {
       Real& w = state.weights.elements[i];
       m = m * args.beta1 + g * (1.0 - args.beta1);
       v = v * args.beta2 + g * g * (1.0 - args.beta2);
-      w = w * (1 - rate * args.weight_decay) -
+      w = w * (segment.decays ? 1 - rate * args.weight_decay : 1) -
           m * (rate * scalars.correction1 /
                (std::sqrt(scalars.correction2 * v.value) + args.epsilon));
     }

@@ -24,6 +24,13 @@ struct AttentionResults {
 };
 AttentionResults Expected(Device& device, const AttentionBackwardArgs& args);
 
+Values Expected(Device& device, const RotateArgs& args);
+
+struct SwiGluResults {
+  Values out, d_projected;
+};
+SwiGluResults Expected(Device& device, const SwiGluArgs& args);
+
 struct AddNormResults {
   Values out, normalized, inverse_deviation;
 };
