@@ -20,6 +20,7 @@ dependencies:
   - libsentencepiece
   - libutf8proc
   - zlib
+  - zstd
   - nlohmann_json
   - gtest
   - gmock

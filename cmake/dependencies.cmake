@@ -44,6 +44,7 @@ endif()
 pkg_check_modules(hwy REQUIRED IMPORTED_TARGET libhwy)
 pkg_check_modules(sentencepiece REQUIRED IMPORTED_TARGET sentencepiece)
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
+pkg_check_modules(zstd REQUIRED IMPORTED_TARGET libzstd)
 
 require_version(protobuf ${Protobuf_VERSION} 3.21)
 require_version(glog ${glog_VERSION} 0.6)

@@ -6,6 +6,7 @@
 #include "data/batching/shuffle.h"
 #include "data/corpus_file.h"
 #include "data/corpus_folder.h"
+#include "data/documents/windows.h"
 #include "data/special_ids.h"
 #include "data/text.h"
 #include "data/vocabulary.h"
@@ -73,21 +74,41 @@ std::vector<StoredDirection> DirectionsOf(
   return directions;
 }
 
+// A loss depends on the window, so validations with different windows are not compared.
+void OpenDocuments(const std::filesystem::path& folder, const proto::CorpusManifest& manifest,
+                   int window, Corpus& corpus) {
+  const auto all_of = [](const Examples& examples) {
+    return std::vector<StoredDirection>{{"documents", {{0, examples.size()}}}};
+  };
+  corpus.train = std::make_unique<Windows>(folder, manifest.train(), corpus.info, window);
+  corpus.train_directions = all_of(*corpus.train);
+  if (manifest.valid().empty()) return;
+  corpus.valid = std::make_unique<Windows>(folder, manifest.valid(), corpus.info, window);
+  corpus.valid_directions = all_of(*corpus.valid);
+  corpus.valid_fingerprint = MixWords(corpus.valid_fingerprint, corpus.valid->LengthBound());
+  corpus.valid_bytes = manifest.valid_bytes();
+}
+
 }  // namespace
 
-Corpus OpenCorpus(const std::filesystem::path& folder, const proto::CorpusInfo* model) {
+Corpus OpenCorpus(const std::filesystem::path& folder, const proto::CorpusInfo* model, int window) {
   const proto::CorpusManifest manifest = ReadCorpusManifest(folder);
   const proto::CorpusInfo& stored = manifest.info();
   Corpus corpus{.info = stored, .spm_model = ReadCorpusSpm(folder, manifest)};
+  for (const proto::CorpusManifest::File& listed : manifest.valid()) {
+    corpus.valid_fingerprint = MixWords(corpus.valid_fingerprint, listed.checksum());
+  }
+  if (stored.documents()) {
+    OpenDocuments(folder, manifest, window, corpus);
+    if (model != nullptr) corpus.info.set_longest_side(model->longest_side());
+    return corpus;
+  }
   if (model != nullptr) {
     corpus.info = InModelsIds(stored, *model, Vocabulary(corpus.spm_model, folder).pieces());
   }
   corpus.train = std::make_unique<FileExamples>(folder, manifest.train(), stored, corpus.info);
   if (manifest.valid_size() > 0) {
     corpus.valid = std::make_unique<FileExamples>(folder, manifest.valid(), stored, corpus.info);
-  }
-  for (const proto::CorpusManifest::File& listed : manifest.valid()) {
-    corpus.valid_fingerprint = MixWords(corpus.valid_fingerprint, listed.checksum());
   }
   for (const proto::CorpusManifest::Reference& reference : manifest.references()) {
     corpus.valid_references[reference.pair()] = CleanText(reference.text());

@@ -15,7 +15,8 @@ namespace deeppipe {
 
 struct Corpus {
   proto::CorpusInfo info;
-  std::string spm_model;  // The bytes of the SentencePiece model. Synthetic data has none.
+  // The bytes of the SentencePiece model. Synthetic data and token files have none.
+  std::string spm_model;
   std::unique_ptr<Examples> train;
   std::unique_ptr<Examples> valid;                // Null when nothing is held out.
   std::vector<StoredDirection> train_directions;  // Synthetic data has none.
@@ -23,11 +24,17 @@ struct Corpus {
   uint64_t valid_fingerprint = 0;  // Differs when the validation examples do.
   // By place in `valid`, the targets whose text their pieces do not give back.
   std::map<int64_t, std::string> valid_references;
+  int64_t valid_bytes = 0;  // Of the validation documents' text, if that is known.
+
+  bool synthetic() const { return train_directions.empty(); }
 };
 
 // Throws UserError if the folder is missing, damaged or of a newer version. Given what a trained
-// model knows of its data, the corpus has that model's tags and special ids.
-Corpus OpenCorpus(const std::filesystem::path& folder, const proto::CorpusInfo* model = nullptr);
+// model knows of its data, the corpus has that model's tags and special ids. Documents are cut into
+// windows of `window` tokens.
+inline constexpr int kUsualWindow = 2048;
+Corpus OpenCorpus(const std::filesystem::path& folder, const proto::CorpusInfo* model = nullptr,
+                  int window = kUsualWindow);
 
 // Random tokens with the lengths of real sentences, for timing. Every pair fits `max_tokens`.
 // If `length` is not 0, every side has that many tokens instead.

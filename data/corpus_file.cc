@@ -8,6 +8,7 @@
 #include <system_error>
 #include <utility>
 
+#include "data/vocabulary.h"
 #include "runtime/error.h"
 #include "runtime/io/checksum.h"
 #include "runtime/io/files.h"
@@ -27,7 +28,6 @@ struct FileHeader {
 };
 static_assert(sizeof(FileHeader) == 28 && sizeof(IndexEntry) == 12);
 
-uint32_t TokenBytes(int vocab_size) { return vocab_size <= 1 << 16 ? 2 : 4; }
 size_t EntryOffset(int64_t index) { return sizeof(FileHeader) + index * sizeof(IndexEntry); }
 
 }  // namespace
@@ -96,7 +96,7 @@ MappedCorpusFile::MappedCorpusFile(const std::filesystem::path& folder,
   pairs_ = header.pairs;
   tokens_ = header.tokens;
   longest_ = static_cast<int>(std::min<uint32_t>(header.longest, kMaxSideTokens));
-  if (header.token_bytes != TokenBytes(vocab_size) || pairs_ != listed.pairs() ||
+  if (std::cmp_not_equal(header.token_bytes, TokenBytes(vocab_size)) || pairs_ != listed.pairs() ||
       file_.size() != EntryOffset(pairs_) + tokens_ * header.token_bytes) {
     Damaged("its size is wrong");
   }
@@ -182,8 +182,7 @@ void MappedCorpusFile::AppendTo(int64_t index, Example& example) const {
 void MappedCorpusFile::CheckPairs() const {
   Example example;
   for (int64_t i = 0; i < size(); ++i) {
-    example.source.clear();
-    example.target.clear();
+    example.Clear();
     AppendTo(i, example);
   }
   file_.Release();

@@ -75,6 +75,7 @@ proto::CorpusManifest ReadCorpusManifest(const fs::path& folder) {
   const auto in_vocabulary = [&info](int id) { return id >= 0 && id < info.vocab_size(); };
   bool sound = manifest.checksum() == ManifestChecksum(manifest) && manifest.train_size() > 0 &&
                info.vocab_size() <= kMaxVocabSize && in_vocabulary(info.eos_id());
+  if (info.documents()) sound &= manifest.train_size() == 2 && manifest.valid_size() % 2 == 0;
   for (const auto& language : info.target_languages()) sound &= in_vocabulary(language.tag_id());
   for (const std::string& file : ListedFiles(manifest)) {
     sound &= file.ends_with(".shard") && file.find('/') == std::string::npos;
@@ -84,6 +85,7 @@ proto::CorpusManifest ReadCorpusManifest(const fs::path& folder) {
 }
 
 std::string ReadCorpusSpm(const fs::path& folder, const proto::CorpusManifest& manifest) {
+  if (!manifest.has_spm_checksum()) return "";
   std::string model = ReadFile(folder / kSpmFile, kMaxSpmBytes);
   if (TextChecksum(model) != manifest.spm_checksum()) throw ChangedFile(folder / kSpmFile);
   return model;
@@ -94,17 +96,19 @@ CorpusDraft::CorpusDraft(const Options& options)
   const FileNames beside_shards = {kManifestFile, kSpmFile};
   const fs::path spm = options.out / kSpmFile;
   // A damaged corpus is still ours to replace, so its files are known by their names.
-  if ((!earlier_.empty() && Exists(options.out / kManifestFile)) || SoundManifest(options.out)) {
+  const std::optional<proto::CorpusManifest> before = SoundManifest(options.out);
+  if ((!earlier_.empty() && Exists(options.out / kManifestFile)) || before) {
     earlier_.insert(beside_shards.begin(), beside_shards.end());
   }
+  if (before && !before->has_spm_checksum()) earlier_.erase(kSpmFile);
   has_own_spm_ =
       !options.own_spm.empty() && Exists(spm) && ReadFile(spm, kMaxSpmBytes) == options.own_spm;
   out_.RequireFree(has_own_spm_ ? FileNames{kManifestFile} : beside_shards, earlier_);
 }
 
 void CorpusDraft::Commit(proto::CorpusManifest manifest, std::string_view spm_model) const {
-  manifest.set_format_version(manifest.format_version());
-  manifest.set_spm_checksum(TextChecksum(spm_model));
+  manifest.set_format_version(manifest.info().documents() ? 2 : 1);
+  if (!spm_model.empty()) manifest.set_spm_checksum(TextChecksum(spm_model));
   manifest.set_checksum(ManifestChecksum(manifest));
   // A shard's name has its checksum.
   const std::optional<proto::CorpusManifest> before = SoundManifest(out_.path());
@@ -119,7 +123,7 @@ void CorpusDraft::Commit(proto::CorpusManifest manifest, std::string_view spm_mo
   FileNames replaced = earlier_;
   if (has_own_spm_) {
     replaced.erase(kSpmFile);
-  } else {
+  } else if (!spm_model.empty()) {
     WriteFile(folder() / kSpmFile, spm_model);
   }
   WriteFile(folder() / kManifestFile, ToText(manifest));

@@ -12,6 +12,15 @@ namespace deeppipe {
 struct Example {
   std::vector<int32_t> source;
   std::vector<int32_t> target;
+  // For each target, the token that a decoder reads first. Without these, that is the end of
+  // sentence.
+  std::vector<int32_t> openers;
+
+  void Clear() {
+    source.clear();
+    target.clear();
+    openers.clear();
+  }
 };
 
 struct ExampleLengths {

@@ -10,10 +10,10 @@ namespace {
 // The sample is read in blocks, so that a corpus on a slow disk costs few seeks.
 constexpr int64_t kBlocks = 1024;
 constexpr int64_t kBlockExamples = 256;
+constexpr int64_t kBlockTokens = 16384;
 
 const std::vector<int32_t>& ReadTarget(const Examples& examples, int64_t index, Example& scratch) {
-  scratch.source.clear();
-  scratch.target.clear();
+  scratch.Clear();
   examples.AppendTo(index, scratch);
   return scratch.target;
 }
@@ -26,8 +26,9 @@ PieceCounts::PieceCounts(const Examples& training, int vocabulary) : nll_(vocabu
   for (int64_t block = 0; block < kBlocks; ++block) {
     const int64_t first = training.size() * block / kBlocks;
     const int64_t end = std::min(first + kBlockExamples, training.size() * (block + 1) / kBlocks);
-    for (int64_t index = first; index < end; ++index) {
+    for (int64_t index = first, tokens = 0; index < end && tokens < kBlockTokens; ++index) {
       for (const int32_t piece : ReadTarget(training, index, scratch)) ++counts[piece];
+      tokens += std::ssize(scratch.target);
     }
   }
   const double total = std::accumulate(counts.begin(), counts.end(), 0.0);

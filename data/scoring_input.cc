@@ -3,15 +3,30 @@
 #include <optional>
 #include <vector>
 
+#include "data/model_input.h"
 #include "data/prepare/pair_reader.h"
 #include "data/stored_examples.h"
 #include "data/vocabulary.h"
 #include "runtime/error.h"
 
 namespace deeppipe {
+namespace {
+
+std::unique_ptr<Examples> ReadIds(const std::filesystem::path& path, int vocab_size) {
+  auto examples = std::make_unique<StoredExamples>();
+  for (const std::vector<int32_t>& ids : ReadIdLines(path, vocab_size)) {
+    examples->Add(ids.size() < 2
+                      ? Example{}
+                      : Example{.target = {ids.begin() + 1, ids.end()}, .openers = {ids[0]}});
+  }
+  return examples;
+}
+
+}  // namespace
 
 std::unique_ptr<Examples> ReadScoringInput(const ScoringFiles& files, const proto::CorpusInfo& info,
                                            const std::string& spm_model) {
+  if (files.has_ids) return ReadIds(files.target, info.vocab_size());
   if (info.parallel() == files.source.empty()) {
     throw UserError("{}", info.parallel() ? "the model translates, so it needs --src=FILE too"
                                           : "the model knows one language; leave out --src");
@@ -22,6 +37,12 @@ std::unique_ptr<Examples> ReadScoringInput(const ScoringFiles& files, const prot
     return FrameSide(first, vocabulary.Encode(CleanText(text)), info.eos_id());
   };
   auto examples = std::make_unique<StoredExamples>();
+  if (info.documents()) {
+    for (const std::string& text : ReadTexts(files.target)) {
+      examples->Add({.target = FrameSide({}, vocabulary.EncodeExactly(text), info.eos_id())});
+    }
+    return examples;
+  }
   PairReader reader({.source = files.source, .target = files.target},
                     {.keeps_empty = true, .max_line_bytes = kMaxInputLineBytes});
   for (TextPair pair; reader.Next(pair);) {

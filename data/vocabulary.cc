@@ -3,6 +3,7 @@
 #include <sentencepiece_processor.h>
 #include <sentencepiece_trainer.h>
 
+#include <algorithm>
 #include <mutex>
 #include <unordered_map>
 
@@ -44,11 +45,43 @@ std::vector<int32_t> Vocabulary::Encode(std::string_view text) const {
 }
 
 std::string Vocabulary::Decode(std::span<const int32_t> ids) const {
+  return CleanText(DecodeExactly(ids));
+}
+
+// SentencePiece would take this mark for a space, so it is spelt in bytes. A model may also put a
+// space before any text, which is left out by encoding a newline first and then dropping it.
+std::vector<int32_t> Vocabulary::EncodeExactly(std::string_view text, bool goes_on) const {
+  constexpr std::string_view kSpaceMark = "\u2581";
+  const std::vector<int32_t> newline = Encode("\n");
+  std::vector<int32_t> ids;
+  for (; !text.empty(); goes_on = true) {
+    const std::string_view part = text.substr(0, text.find(kSpaceMark));
+    std::vector<int32_t> own = goes_on ? Encode("\n" + std::string(part)) : Encode(part);
+    if (goes_on && std::ranges::mismatch(newline, own).in1 == newline.end()) {
+      own.erase(own.begin(), own.begin() + std::ssize(newline));
+    } else if (goes_on) {
+      own = Encode(part);
+    }
+    ids.insert(ids.end(), own.begin(), own.end());
+    if (part.size() == text.size()) break;
+    for (const char* byte : {"<0xE2>", "<0x96>", "<0x81>"})
+      ids.push_back(processor_->PieceToId(byte));
+    text.remove_prefix(part.size() + kSpaceMark.size());
+  }
+  return ids;
+}
+
+bool Vocabulary::KeepsWhitespace() const {
+  const std::string sample = "\n\n   \t\n";
+  return DecodeExactly(EncodeExactly(sample)) == sample;
+}
+
+std::string Vocabulary::DecodeExactly(std::span<const int32_t> ids) const {
   std::vector<int32_t> known(ids.begin(), ids.end());
   std::erase_if(known, [this](int32_t id) { return id < 0 || id >= pieces(); });
   std::string text;
   ThrowIfFailed(processor_->Decode(known, &text));
-  return CleanText(text);
+  return text;
 }
 
 int Vocabulary::pieces() const { return processor_->GetPieceSize(); }

@@ -20,6 +20,9 @@ namespace deeppipe {
 inline constexpr int kMaxVocabSize = 1 << 20;
 inline constexpr int64_t kMaxSpmBytes = 64 << 20;
 
+// The bytes in which a corpus stores each token.
+constexpr int TokenBytes(int vocab_size) { return vocab_size <= 1 << 16 ? 2 : 4; }
+
 // Its methods may be called from several threads at once.
 class Vocabulary {
  public:
@@ -33,6 +36,13 @@ class Vocabulary {
   std::vector<int32_t> Encode(std::string_view text) const;
   // One line of clean UTF-8, whatever the ids. Special ids give no text.
   std::string Decode(std::span<const int32_t> ids) const;
+
+  // The same for the text of documents, which is kept as it is. `goes_on` says that the text is not
+  // the start of its document.
+  std::vector<int32_t> EncodeExactly(std::string_view text, bool goes_on = false) const;
+  std::string DecodeExactly(std::span<const int32_t> ids) const;
+  // Whether those two keep newlines, tabs and runs of spaces.
+  bool KeepsWhitespace() const;
 
   int pieces() const;
   // Whether a piece is a language's tag, as "<2de>" is.

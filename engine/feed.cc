@@ -98,6 +98,8 @@ void Feed::PackOne(const Microbatch& microbatch, int64_t step, Batch& batch) con
     // Every sentence ends with eos, so shifting them all by one row starts each with it.
     side.tokens[0] = options_.eos;
     std::copy(target.begin(), target.end() - 1, side.tokens + 1);
+    const std::vector<int32_t>& openers = microbatch.tokens.openers;
+    for (size_t i = 0; i < openers.size(); ++i) side.tokens[side.sentences[i].first] = openers[i];
     std::ranges::copy(target, batch.targets);
   } else {
     std::ranges::copy(target, side.tokens);

@@ -28,11 +28,30 @@ bool Translates(const proto::ModelConfig& model) {
   return model.encoder_layers() > 0 && model.decoder_layers() > 0;
 }
 
-Corpus OpenData(const std::string& data, const proto::Config& config, const StoredRun* stored) {
-  if (data != kSynthetic)
-    return OpenCorpus(data, stored != nullptr ? &stored->manifest().corpus() : nullptr);
-  RefuseCorpusNamedSynthetic("");
+int WindowOf(const proto::TrainConfig& train) {
+  if (train.has_sequence_tokens()) return train.sequence_tokens();
+  return train.has_microbatch_tokens() ? std::min(kUsualWindow, train.microbatch_tokens())
+                                       : kUsualWindow;
+}
+
+// Language models see most of their text only once, and so have no use for regularisers. A
+// micro-batch that the user has not chosen holds whole windows.
+void SuitDocuments(int window, bool chosen, proto::Config& config) {
+  proto::TrainConfig& train = *config.mutable_train();
+  train.set_sequence_tokens(window);
+  if (!chosen)
+    train.set_microbatch_tokens(static_cast<int>(RoundUp(train.microbatch_tokens(), window)));
+  if (!train.has_label_smoothing()) train.set_label_smoothing(0);
+  if (!config.model().has_dropout()) config.mutable_model()->set_dropout(0);
+}
+
+Corpus OpenData(const std::string& data, const proto::Config& config, const StoredRun* stored,
+                int window) {
   const proto::TrainConfig& train = config.train();
+  if (data != kSynthetic) {
+    return OpenCorpus(data, stored != nullptr ? &stored->manifest().corpus() : nullptr, window);
+  }
+  RefuseCorpusNamedSynthetic("");
   const bool assumes = train.has_assumed_vocab_size() && !config.model().has_vocab_size();
   return SyntheticCorpus(assumes ? train.assumed_vocab_size() : config.model().vocab_size(),
                          Translates(config.model()), train.microbatch_tokens(),
@@ -43,11 +62,25 @@ Corpus OpenData(const std::string& data, const proto::Config& config, const Stor
 void CheckSameData(const Corpus& corpus, const std::string& data, const StoredRun& stored,
                    bool resumes) {
   const proto::CorpusInfo& before = stored.manifest().corpus();
+  if (corpus.spm_model != stored.manifest().spm_model() &&
+      !stored.manifest().kept_files().empty()) {
+    throw UserError(
+        "--data={} has another vocabulary than the imported model {}; tokenise the text with "
+        "tools/tokenize_text.py, and prepare that with --tokens",
+        data, stored.checkpoint().string());
+  }
   if (corpus.spm_model != stored.manifest().spm_model()) {
     throw UserError(
         "--data={} has another vocabulary than the checkpoint {}; give that run's corpus, or start "
         "a new run, which can reuse the vocabulary through `prepare --spm`",
         data, stored.checkpoint().string());
+  }
+  if (corpus.info.documents() && corpus.info.vocab_size() != before.vocab_size()) {
+    throw UserError(
+        "--data={} has a vocabulary of {}, but the checkpoint {} has {}; if the tokens are that "
+        "model's, prepare them with --vocab_size={}",
+        data, corpus.info.vocab_size(), stored.checkpoint().string(), before.vocab_size(),
+        before.vocab_size());
   }
   if (resumes && before.has_train_fingerprint() &&
       corpus.info.train_fingerprint() != before.train_fingerprint()) {
@@ -146,10 +179,12 @@ Input ResolveInput(const proto::Config& keys, const std::string& data, bool on_g
   CheckModel(input.config.model());
   proto::TrainConfig& train = *input.config.mutable_train();
   const bool chosen = train.has_microbatch_tokens();
+  const int window = WindowOf(train);
   // A run keeps its size. An imported model has not been trained here, and has none yet.
   const bool trained = start.resumes && start.stored->manifest().config().train().has_seed();
   if (on_gpu && !chosen && !trained) train.set_microbatch_tokens(kGpuMicrobatchTokens);
-  input.corpus = OpenData(data, input.config, start.stored);
+  input.corpus = OpenData(data, input.config, start.stored, window);
+  if (input.corpus.info.documents()) SuitDocuments(window, chosen, input.config);
   if (start.stored != nullptr) CheckSameData(input.corpus, data, *start.stored, start.resumes);
   CheckModelSuits(keys.model(), input, data);
   FitCapacity(input.corpus, chosen, train);

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "model/description.h"
-#include "model/embedding.h"
+#include "model/positions.h"
 
 namespace deeppipe {
 namespace {

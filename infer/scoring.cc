@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <memory>
+#include <utility>
 
+#include "data/stored_examples.h"
 #include "engine/evaluator.h"
 #include "infer/stored_model.h"
 #include "runtime/error.h"
@@ -30,21 +32,38 @@ void FitLongestLine(const Examples& examples, const ScoringFiles& files, proto::
 }
 
 // A language model reads the target alone, whatever its corpus was.
-std::unique_ptr<Examples> ReadInput(const proto::Manifest& manifest, const ScoringFiles& files) {
+std::unique_ptr<Examples> ReadInput(const proto::Manifest& manifest,
+                                    const ScoringRequest& request) {
+  const ScoringFiles& files = request.files;
+  if (!files.has_ids) RequireVocabulary(manifest, request.model.run);
   if (manifest.config().model().encoder_layers() > 0) {
+    if (files.has_ids)
+      throw UserError("--ids is for a language model; give a translator --src and --tgt");
     return ReadScoringInput(files, manifest.corpus(), manifest.spm_model());
   }
   proto::CorpusInfo corpus = manifest.corpus();
   corpus.set_parallel(false);
   corpus.clear_target_languages();
-  return ReadScoringInput({.target = files.target}, corpus, manifest.spm_model());
+  return ReadScoringInput({.target = files.target, .has_ids = files.has_ids}, corpus,
+                          manifest.spm_model());
 }
 
 std::string Fingerprint(const Examples& examples) {
   Example all;
   for (int64_t line = 0; line < examples.size(); ++line) examples.AppendTo(line, all);
-  return fmt::format("{} {}", Crc32(std::as_bytes(std::span(all.source))),
+  return fmt::format("{} {} {}", Crc32(std::as_bytes(std::span(all.source))),
+                     Crc32(std::as_bytes(std::span(all.openers))),
                      Crc32(std::as_bytes(std::span(all.target))));
+}
+
+StoredExamples WithTargets(const Examples& examples) {
+  StoredExamples kept;
+  for (int64_t line = 0; line < examples.size(); ++line) {
+    Example example;
+    examples.AppendTo(line, example);
+    if (!example.target.empty()) kept.Add(std::move(example));
+  }
+  return kept;
 }
 
 }  // namespace
@@ -54,14 +73,23 @@ void Score(World& world, const ScoringRequest& request) {
   const StoredModel model(world, request.model, request.overrides,
                           [&](const proto::Manifest& manifest, proto::Config& config) {
                             // A pipe can be read only once.
-                            if (!examples) examples = ReadInput(manifest, request.files);
+                            if (!examples) examples = ReadInput(manifest, request);
                             FitLongestLine(*examples, request.files, config);
                           });
-  world.RequireSame(Fingerprint(*examples), "input",
-                    "give --src and --tgt as files that all hosts see");
-  Evaluator(model.engine()).Run(*examples, [&](const Losses& losses) {
+  world.RequireSame(Fingerprint(*examples), "input", "give the input as files that all hosts see");
+  int64_t line = 0;
+  const auto print = [&](double log_probability, int64_t tokens) {
+    ++line;
     if (!world.is_coordinator()) return;
-    world.AwaitUser([&] { fmt::print("{:.6f}\t{}\n", -losses.nll, losses.tokens); });
+    world.AwaitUser([&] { fmt::print("{:.6f}\t{}\n", log_probability, tokens); });
+  };
+  const auto print_empty_lines = [&] {
+    while (line < examples->size() && examples->Lengths(line).target == 0) print(0, 0);
+  };
+  print_empty_lines();
+  Evaluator(model.engine()).Run(WithTargets(*examples), [&](const Losses& losses) {
+    print(-losses.nll, losses.tokens);
+    print_empty_lines();
   });
 }
 

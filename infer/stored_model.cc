@@ -12,13 +12,18 @@ void RequireWriter(const proto::Manifest& manifest, const std::filesystem::path&
   if (manifest.config().model().decoder_layers() == 0) {
     throw UserError("{} is encoder-only, so it neither writes nor scores a sentence", run.string());
   }
-  if (manifest.spm_model().empty()) {
-    throw UserError("{} has no vocabulary; train on a corpus from `deeppipe prepare`",
-                    run.string());
-  }
 }
 
 }  // namespace
+
+void RequireVocabulary(const proto::Manifest& manifest, const std::filesystem::path& run) {
+  if (!manifest.spm_model().empty()) return;
+  throw UserError(
+      "{} has no vocabulary with which to read text; {}train on a corpus of text from `deeppipe "
+      "prepare`",
+      run.string(),
+      manifest.config().model().encoder_layers() == 0 ? "give token ids with --ids, or " : "");
+}
 
 StoredModel::StoredModel(World& world, const CheckpointChoice& choice,
                          std::span<const std::string> overrides, Prepare prepare) {

@@ -12,6 +12,9 @@
 
 namespace deeppipe {
 
+// Throws UserError if the model cannot turn text into tokens.
+void RequireVocabulary(const proto::Manifest& manifest, const std::filesystem::path& run);
+
 class StoredModel {
  public:
   // It reads the command's input, and may change the config to suit it. It throws UserError for bad
@@ -19,7 +22,7 @@ class StoredModel {
   using Prepare = FunctionRef<void(const proto::Manifest&, proto::Config&)>;
 
   // A collective. The config is the user's keys over the run's. It refuses a model without a
-  // decoder or a vocabulary.
+  // decoder.
   StoredModel(World& world, const CheckpointChoice& choice, std::span<const std::string> overrides,
               Prepare prepare);
   StoredModel(const StoredModel&) = delete;

@@ -126,6 +126,7 @@ void TranslateLines(World& world, const DecodingRequest& request, const LinesToT
       throw UserError("{} is a language model; use `deeppipe generate`",
                       request.model.run.string());
     }
+    RequireVocabulary(manifest, request.model.run);
     const int longest = std::max(manifest.corpus().longest_side(), request.max_tokens.value_or(0));
     ConfigureSearch(request, world.size(), longest, config);
     tag = TargetTag(manifest.corpus(), lines.language);

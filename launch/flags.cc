@@ -12,6 +12,7 @@ DEFINE_int32(average, 1, "");
 DEFINE_string(checkpoint, "last", "");
 DEFINE_string(config, "", "");
 DEFINE_string(data, "", "");
+DEFINE_string(ids, "", "");
 DEFINE_bool(json, false, "");
 DEFINE_string(model, "", "");
 DEFINE_string(out, "", "");
@@ -41,6 +42,8 @@ const Flag& FindFlag(const Command& command, std::string name) {
 }
 
 }  // namespace
+
+bool IsGiven(const char* flag) { return !gflags::GetCommandLineFlagInfoOrDie(flag).is_default; }
 
 CheckpointChoice ChosenModel() { return {FLAGS_model, FLAGS_checkpoint, FLAGS_average}; }
 

@@ -12,6 +12,7 @@
 
 DECLARE_string(config);
 DECLARE_string(data);
+DECLARE_string(ids);
 DECLARE_bool(json);
 DECLARE_string(out);
 DECLARE_int32(ranks);
@@ -23,7 +24,9 @@ inline constexpr Flag kCheckpointFlag = {"checkpoint", "best|last|STEP",
                                          "Which of the run's checkpoints to use (default last)."};
 inline constexpr Flag kAverageFlag = {
     "average", "K", "Use the mean of that one and the K - 1 periodic ones before it."};
-// What --model and those two flags ask for.
+// Whether the command line has set the flag.
+bool IsGiven(const char* flag);
+// What --model and the two flags above ask for.
 CheckpointChoice ChosenModel();
 
 // Sets the command's flags and returns its `key=value` arguments. Throws UserError, where gflags'

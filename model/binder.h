@@ -12,16 +12,16 @@
 namespace deeppipe {
 
 enum class Lifetime : uint8_t {
-  kFromForward,     // Written in F, and kept until W ends.
-  kFromBackward,    // Written in B, and kept until W ends.
-  kDuringBackward,  // Used within one B.
+  kFromForward,   // Written in F, and kept until W ends.
+  kFromBackward,  // Written in B, and kept until W ends.
+  kWithinPass,    // Used within one F, or within one B.
 };
 
 template <typename T>
 struct ByLifetime {
   T from_forward = {};
   T from_backward = {};
-  T during_backward = {};
+  T within_pass = {};
 };
 
 // Each tensor takes the memory of a full micro-batch, and has the rows of the present one.
@@ -35,7 +35,7 @@ class Binder {
         rows_(batch.side(stack).rows),
         source_rows_(batch.encoder.rows),
         arenas_{Arena(memory.from_forward), Arena(memory.from_backward),
-                Arena(memory.during_backward)} {}
+                Arena(memory.within_pass)} {}
 
   Stack stack() const { return stack_; }
 
@@ -43,6 +43,11 @@ class Binder {
     return Take(lifetime, spec_.precision, rows_, cols);
   }
   Tensor Floats(Lifetime lifetime, int cols) { return Take(lifetime, DType::kF32, rows_, cols); }
+  // A tensor with a row for each head of each row.
+  Tensor ByHead(Lifetime lifetime, DType dtype, int heads, int cols) {
+    return Tensor::Dense(Take(lifetime, dtype, rows_, heads * cols).data, dtype, rows_ * heads,
+                         cols);
+  }
   // An operand with a row for each of the encoder's.
   Tensor SourceOperand(Lifetime lifetime, int cols) {
     return Take(lifetime, spec_.precision, source_rows_, cols);

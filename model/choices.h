@@ -1,4 +1,5 @@
-// The table that says which code each value of `model.norm` and `model.activation` stands for.
+// The table that says which code each value of `model.block`, `model.norm` and `model.activation`
+// stands for.
 #pragma once
 
 #include <memory>
@@ -8,10 +9,12 @@
 
 namespace deeppipe {
 
+BlockTraits TraitsOf(const proto::ModelConfig& model);
+
 // `depth` is that of the whole model.
 ResidualScheme SchemeOf(proto::ModelConfig::Norm norm, Stack stack, Depth depth);
 
-// The feed-forward branch that the spec's activation asks for.
+// The feed-forward branch that the spec's block and activation ask for.
 std::unique_ptr<Branch> MakeFeedForward(const SublayerPlace& place);
 
 }  // namespace deeppipe

@@ -1,15 +1,10 @@
-// Starts a stack's residual stream, by adding each token's embedding to the sinusoids of its
-// position.
+// Starts a stack's residual stream with each token's embedding. Unless positions are rotary, it
+// adds their sinusoids.
 #pragma once
-
-#include <vector>
 
 #include "model/part.h"
 
 namespace deeppipe {
-
-// The sinusoids of a sentence's first `capacity` places, row by row.
-std::vector<float> PositionTable(const ModelSpec& spec);
 
 class Embedding : public Part {
  public:

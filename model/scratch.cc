@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "model/description.h"
+#include "model/positions.h"
 
 namespace deeppipe {
 
@@ -29,7 +30,7 @@ Scratch Scratch::Bind(Arena& arena, const ModelSpec& spec, const ScratchOptions&
     for (const Sublayer& sublayer : model.layer(stack)) {
       layer_bytes += sublayer.bytes().from_forward;
       most.from_backward = std::max(most.from_backward, sublayer.bytes().from_backward);
-      most.during_backward = std::max(most.during_backward, sublayer.bytes().during_backward);
+      most.within_pass = std::max(most.within_pass, sublayer.bytes().within_pass);
     }
     most.from_forward = std::max(most.from_forward, layer_bytes);
   }
@@ -43,11 +44,11 @@ Scratch Scratch::Bind(Arena& arena, const ModelSpec& spec, const ScratchOptions&
   const int tokens = spec.Slice(0).count;
   if (!in_place) scratch.logits = arena.Take(DType::kF32, options.logit_rows, tokens);
   scratch.losses = arena.Take(DType::kF32, spec.capacity, 2);
-  scratch.position_table = take(DType::kF32);
+  scratch.position_table = arena.Take(DType::kF32, spec.capacity, PositionWidth(spec));
+  scratch.within_pass = take_bytes(most.within_pass);
   if (!options.backward) return scratch;
 
   scratch.d_flow = take_flow();
-  scratch.during_backward = take_bytes(most.during_backward);
   scratch.sublayer_gradients = take_bytes(most.from_backward);
   const int rows = options.last_slices * options.logit_rows;
   scratch.exponentials = arena.Take(spec.precision, rows, tokens);

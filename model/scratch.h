@@ -30,13 +30,13 @@ struct Scratch {
   Tensor branch_output;             // An operand.
   std::span<std::byte> layer_kept;  // What one layer keeps, when no slot does.
   std::span<std::byte>
-      sublayer_gradients;  // What one sublayer's B leaves for a W that follows at once.
-  std::span<std::byte> during_backward;  // What one sublayer's B needs only while it runs.
-  Tensor logits;                         // Of one slice, for a block of rows.
-  Tensor exponentials;    // An operand, with such a block for each of the last slices.
-  Tensor shifts;          // For each of its rows.
-  Tensor losses;          // [capacity, 2], as CrossEntropyArgs has them.
-  Tensor position_table;  // Constant: see PositionTable.
+      sublayer_gradients;            // What one sublayer's B leaves for a W that follows at once.
+  std::span<std::byte> within_pass;  // What one sublayer's F or B needs only while it runs.
+  Tensor logits;                     // Of one slice, for a block of rows.
+  Tensor exponentials;               // An operand, with such a block for each of the last slices.
+  Tensor shifts;                     // For each of its rows.
+  Tensor losses;                     // [capacity, 2], as CrossEntropyArgs has them.
+  Tensor position_table;             // Constant: see PositionTable.
 
   static Scratch Bind(Arena& arena, const ModelSpec& spec, const ScratchOptions& options);
 };

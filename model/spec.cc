@@ -1,6 +1,8 @@
 #include "model/spec.h"
 
 #include <algorithm>
+#include <numeric>
+#include <utility>
 
 #include "model/choices.h"
 #include "runtime/error.h"
@@ -24,6 +26,42 @@ bool UsesBf16(const TrainConfig& train, bool native_bf16) {
   return native_bf16;
 }
 
+// A Llama language model that does not say, such as an imported one, will be given documents.
+bool ExpectsLongSequences(const proto::Config& config, const BlockTraits& block) {
+  constexpr int kLong = 128;
+  if (config.train().has_sequence_tokens()) return config.train().sequence_tokens() >= kLong;
+  return block.rotary && config.model().encoder_layers() == 0;
+}
+
+int KeyHeads(const proto::ModelConfig& model) {
+  return model.has_kv_heads() ? model.kv_heads() : model.heads();
+}
+
+void CheckBlockKeys(const proto::ModelConfig& model) {
+  const proto::ModelConfig& usual = proto::ModelConfig::default_instance();
+  const BlockTraits block = TraitsOf(model);
+  if (block.gated && model.activation() != usual.activation()) {
+    throw UserError("model.block={} always uses SwiGLU; leave model.activation out", model.block());
+  }
+  if (block.rotary && model.hidden() / model.heads() % 2 != 0) {
+    throw UserError(
+        "model.hidden / model.heads is {}, but rotary positions need it even; change one of them",
+        model.hidden() / model.heads());
+  }
+  for (const auto& [key, changed] : {std::pair("kv_heads", KeyHeads(model) != model.heads()),
+                                     {"rope_theta", model.rope_theta() != usual.rope_theta()},
+                                     {"norm_eps", model.norm_eps() != usual.norm_eps()},
+                                     {"qk_norm", model.qk_norm()}}) {
+    if (!changed || block.rotary) continue;
+    throw UserError("model.{} is a key of the Llama block; set model.block=llama, or leave it out",
+                    key);
+  }
+  if (model.heads() % KeyHeads(model) != 0) {
+    throw UserError("model.kv_heads={} does not divide model.heads={}; use a divisor, such as {}",
+                    model.kv_heads(), model.heads(), std::gcd(model.heads(), model.kv_heads()));
+  }
+}
+
 }  // namespace
 
 ModelSpec ModelSpec::From(const proto::Config& config, bool native_bf16) {
@@ -36,6 +74,8 @@ ModelSpec ModelSpec::From(const proto::Config& config, bool native_bf16) {
   const auto scheme = [&](Stack stack) {
     return depth.of(stack) > 0 ? SchemeOf(norm, stack, norm_depth) : ResidualScheme{};
   };
+  const BlockTraits block = TraitsOf(model);
+  const proto::OptimizerConfig& optimizer = config.optimizer();
   return {.depth = depth,
           .hidden = model.hidden(),
           .ffn = model.ffn(),
@@ -45,12 +85,19 @@ ModelSpec ModelSpec::From(const proto::Config& config, bool native_bf16) {
           .activation = ChoiceOf<proto::ModelConfig::Activation>(model.activation()),
           .encoder_scheme = scheme(Stack::kEncoder),
           .decoder_scheme = scheme(Stack::kDecoder),
+          .block = block,
+          .head_group = std::max(1, model.heads() / KeyHeads(model)),
+          .qk_norm = model.qk_norm(),
+          .rope_theta = model.rope_theta(),
+          .norm_eps = static_cast<float>(model.norm_eps()),
           .dropout = model.dropout(),
           .attention_dropout = model.attention_dropout(),
           .label_smoothing = static_cast<float>(config.train().label_smoothing()),
-          .depth_scaled_lr = config.optimizer().depth_scaled_lr(),
+          .depth_scaled_lr = optimizer.depth_scaled_lr(),
+          .decay_vectors = optimizer.has_decay_vectors() ? optimizer.decay_vectors() : block.biases,
           .precision = UsesBf16(config.train(), native_bf16) ? DType::kBf16 : DType::kF32,
-          .capacity = config.train().microbatch_tokens()};
+          .capacity = config.train().microbatch_tokens(),
+          .long_sequences = ExpectsLongSequences(config, block)};
 }
 
 Range ModelSpec::Slice(int index) const {
@@ -78,6 +125,13 @@ void CheckModel(const proto::ModelConfig& model) {
     throw UserError("model.hidden / model.heads is {}, over the limit of {}; raise model.heads",
                     model.hidden() / model.heads(), kMaxHeadWidth);
   }
+  CheckBlockKeys(model);
+}
+
+void SetHeads(int heads, proto::ModelConfig& model) {
+  if (model.has_kv_heads())
+    model.set_kv_heads(heads / std::gcd(heads, model.heads() / model.kv_heads()));
+  model.set_heads(heads);
 }
 
 }  // namespace deeppipe

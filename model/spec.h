@@ -5,9 +5,17 @@
 #include "model/residual/scheme.h"
 #include "model/stack.h"
 #include "proto/config.pb.h"
-#include "runtime/tensor.h"
+#include "runtime/operations.h"
 
 namespace deeppipe {
+
+// What a value of `model.block` stands for. The defaults are DeepNet's.
+struct BlockTraits {
+  bool biases = true;  // Without them, every norm is RMSNorm.
+  bool rotary = false;
+  bool gated = false;  // Whether the feed-forward branch is SwiGLU.
+  bool scales_embeddings = true;
+};
 
 struct ModelSpec {
   Depth depth;
@@ -19,18 +27,27 @@ struct ModelSpec {
   proto::ModelConfig::Activation activation = proto::ModelConfig::RELU;
   ResidualScheme encoder_scheme;
   ResidualScheme decoder_scheme;
+  BlockTraits block;
+  int head_group = 1;  // The query heads that share a head of keys and values.
+  bool qk_norm = false;
+  double rope_theta = 0;
+  float norm_eps = kLayerNormEpsilon;
 
   double dropout = 0;
   double attention_dropout = 0;
   float label_smoothing = 0;
   bool depth_scaled_lr = true;
+  bool decay_vectors = true;
 
   DType precision = DType::kF32;  // Of operands.
   int capacity = 0;               // Rows of a micro-batch, on each side.
+  bool long_sequences = false;    // Whether they are expected to have hundreds of tokens.
 
   // `train.precision=auto` becomes bf16 if the devices have it natively, and otherwise fp32.
   static ModelSpec From(const proto::Config& config, bool native_bf16 = false);
 
+  int head_width() const { return hidden / heads; }
+  int kv_heads() const { return heads / head_group; }
   const ResidualScheme& scheme(Stack stack) const {
     return stack == Stack::kEncoder ? encoder_scheme : decoder_scheme;
   }
@@ -56,5 +73,8 @@ struct ModelSpec {
 
 // Checks the rules that span several of the model's keys. Throws UserError.
 void CheckModel(const proto::ModelConfig& model);
+
+// Changes the number of heads, and keeps the size of their groups as far as it can.
+void SetHeads(int heads, proto::ModelConfig& model);
 
 }  // namespace deeppipe

@@ -66,7 +66,7 @@ Tensor Sublayer::StreamInput(const Pass& pass, std::span<std::byte> kept) const 
 
 void Sublayer::Forward(const Pass& pass, std::span<std::byte> kept,
                        const Tensor& next_input) const {
-  Views views = Bind(Binder(spec_, layer_.stack, pass.batch, {kept}));
+  Views views = Bind(Binder(spec_, layer_.stack, pass.batch, {kept, {}, pass.scratch.within_pass}));
   const auto run = [&](const Tensor& output) {
     branch_->Forward(pass, views.branch, views.input, output);
   };
@@ -81,7 +81,7 @@ void Sublayer::Forward(const Pass& pass, std::span<std::byte> kept,
 
 void Sublayer::Backward(const Pass& pass, Halves::Wanted wanted, const PartSlots& slots) const {
   Views views = Bind(Binder(spec_, layer_.stack, pass.batch,
-                            {slots.kept, slots.gradients, pass.scratch.during_backward}));
+                            {slots.kept, slots.gradients, pass.scratch.within_pass}));
   Halves halves(pass.backend, wanted);
   const auto run = [&](const Tensor& d_input, bool accumulate) {
     branch_->Backward(pass, views.branch, {views.input, views.d_output, d_input, accumulate},

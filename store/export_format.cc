@@ -14,6 +14,7 @@
 #include "runtime/io/checksum.h"
 #include "runtime/io/files.h"
 #include "runtime/io/text_proto.h"
+#include "store/json_file.h"
 #include "store/stored_config.h"
 
 namespace deeppipe {
@@ -24,7 +25,6 @@ using Json = nlohmann::ordered_json;
 
 constexpr int kExportVersion = 1;
 constexpr const char* kSpmChecksum = "spm_crc32";
-constexpr int64_t kMaxConfigBytes = 1 << 20;
 
 // config.json is flat: the model's keys, the corpus's, and a few for other readers.
 Json ToJson(const pb::Message& message) {
@@ -59,22 +59,6 @@ void CheckAlpha(const Json& json, const char* key, double alpha, const std::stri
                   key, given.dump(), alpha);
 }
 
-Json ReadJson(const std::filesystem::path& path) {
-  const std::string origin = path.string();
-  const auto shallow = [&](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
-    if (depth > 8) throw UserError("{} is nested too deeply to be a model's config", origin);
-    return true;
-  };
-  Json json;
-  try {
-    json = Json::parse(ReadFile(path, kMaxConfigBytes), shallow);
-  } catch (const Json::exception& error) {
-    throw UserError("{} is not JSON in UTF-8: {}", origin, error.what());
-  }
-  if (!json.is_object()) throw UserError("{} must hold one JSON object", origin);
-  return json;
-}
-
 void CheckVersion(const Json& json, const std::string& origin) {
   const Json version = json.value("format_version", Json(kExportVersion));
   if (!version.is_number()) {
@@ -98,7 +82,8 @@ void CheckKeys(const Json& json, const std::string& origin) {
   std::vector<std::string> unknown;
   for (const auto& entry : json.items()) {
     const std::string& key = entry.key();
-    if (ours.contains(key) || proto::CorpusInfo::descriptor()->FindFieldByName(key) != nullptr)
+    if (ours.contains(key) || proto::CorpusInfo::descriptor()->FindFieldByName(key) != nullptr ||
+        proto::ModelConfig::descriptor()->FindFieldByName(key) != nullptr)
       continue;
     if (unknown.size() < 12) unknown.push_back(fmt::format("\"{:.40}\"", key));
   }
@@ -176,6 +161,7 @@ std::string ConfigJson(const proto::Manifest& manifest) {
   json["unk_id"] = corpus.unk_id();
   json["target_languages"] = ToJson(corpus).value("target_languages", Json::array());
   if (corpus.has_default_target()) json["default_target"] = corpus.default_target();
+  if (corpus.documents()) json["documents"] = true;
   if (corpus.has_longest_side()) json["longest_side"] = corpus.longest_side();
   json[kSpmChecksum] = ChecksumOf(manifest.spm_model());
   return json.dump(2) + "\n";

@@ -13,6 +13,7 @@
 #include "store/safetensors.h"
 #include "store/stored_config.h"
 #include "store/tensor_slices.h"
+#include "store/transformers/llama.h"
 
 namespace deeppipe {
 namespace {
@@ -21,6 +22,7 @@ namespace fs = std::filesystem;
 
 // Another program's tensor that we would ignore, but that changes what its layers compute.
 bool BelongsToTheLayers(const std::string& name) {
+  if (name.starts_with("model.")) return !name.ends_with("rotary_emb.inv_freq");
   const auto in_stack = [&](Stack stack) { return name.starts_with(LayerId::LayersPrefix(stack)); };
   return std::ranges::any_of(kStacks, in_stack) || name.find("layer_norm") != std::string::npos;
 }
@@ -53,8 +55,10 @@ std::vector<ExportedTensor> WithoutCopies(const SafetensorsReader& weights,
     if (!names.contains(found.name)) continue;
     if (!names.contains(original.name)) original = found;
     if (found.name == original.name || weights.Read(found) == weights.Read(original)) continue;
-    throw UserError("{}: {} differs from {}; set share_embeddings to false in config.json",
-                    weights.path().string(), found.name, original.name);
+    throw UserError(
+        "{}: {} differs from {}; set {} to false in config.json", weights.path().string(),
+        found.name, original.name,
+        found.name.starts_with("lm_head.") ? "tie_word_embeddings" : "share_embeddings");
   }
   for (const ExportedTensor& tensor : kept) weights.Require(tensor.exported);
   return kept;
@@ -87,12 +91,16 @@ proto::RankFile WriteRankFile(const SafetensorsReader& weights,
 
 std::vector<std::string> ImportModel(const fs::path& folder, const fs::path& run) {
   const RunFolder out(run);
-  proto::Manifest manifest = ReadExportedModel(folder);
+  const bool is_llama = transformers::IsTransformersFolder(folder);
+  proto::Manifest manifest = (is_llama ? transformers::ReadLlamaFolder : ReadExportedModel)(folder);
   manifest.mutable_config()->mutable_train()->set_precision("fp32");
   manifest.mutable_progress()->set_periodic(true);
   const SafetensorsReader weights(folder / kExportedWeights);
   const ModelSpec spec = ModelSpec::From(manifest.config());
-  const std::vector<ExportedTensor> tensors = ListForExport(spec);
+  std::vector<ExportedTensor> tensors = ListForExport(spec);
+  for (auto& [exported, stored] : tensors) {
+    if (is_llama) exported.name = transformers::LlamaName(exported.name);
+  }
   const std::vector<ExportedTensor> distinct = WithoutCopies(weights, tensors);
   std::vector<std::string> unused = UnusedTensors(weights, tensors);
   const fs::path drafted = RankFilePath(out.Draft(), 0);

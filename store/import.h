@@ -1,4 +1,4 @@
-// Turns a folder that `export` wrote back into a run.
+// Makes a run of a folder that `export` wrote, or of a Llama model in transformers' format.
 #pragma once
 
 #include <filesystem>

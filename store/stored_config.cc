@@ -136,6 +136,10 @@ proto::Config OverInitialModel(const proto::Config& user, const proto::Config& i
 proto::Config ConfigToStore(proto::Config config, const ModelSpec& spec) {
   config.mutable_train()->set_precision(spec.PrecisionWord());
   config.set_format_version(config.format_version());
+  if (spec.block.rotary) {
+    config.mutable_model()->set_kv_heads(spec.kv_heads());
+    config.mutable_optimizer()->set_decay_vectors(spec.decay_vectors);
+  }
   SetDefaults(*config.mutable_model());
   SetDefaults(*config.mutable_train());
   SetDefaults(*config.mutable_optimizer());

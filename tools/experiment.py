@@ -33,7 +33,7 @@ def parse_options() -> argparse.Namespace:
     add("experiment", type=Path)
     add("--train", required=True, help="the corpus's prefix, as `deeppipe prepare` takes it")
     add("--valid", required=True, help="the same, for validation")
-    add("--langs", help="as `deeppipe prepare` takes them (the file's `langs`, or de-en)")
+    add("--langs", help="as `prepare` takes them, or `documents` (the file's `langs`, or de-en)")
     add("--out", required=True, type=Path, help="for this experiment and corpus alone")
     add("--deeppipe", default=str(ROOT / "build/deeppipe"))
     add("--launcher", default="mpirun -n", help="takes a number of ranks, as `srun --mpi=pmix -n`")
@@ -59,7 +59,8 @@ def make_runner(options: argparse.Namespace, experiment: Experiment) -> Runner:
     directions = bleu_directions(options.valid, langs) if experiment.bleu and translates else []
     data = options.out / "data"
     if not data.exists():
-        corpus = [f"--train={options.train}", f"--valid={options.valid}", f"--langs={langs}"]
+        corpus = [f"--train={options.train}", f"--valid={options.valid}"]
+        corpus += ["--documents" if langs == "documents" else f"--langs={langs}"]
         corpus += [f"--vocab_size={experiment.vocab_size}", f"--out={data}"]
         if subprocess.call([options.deeppipe, "prepare", *corpus]) != 0:
             raise ExperimentError("the corpus could not be prepared")

@@ -31,6 +31,7 @@ need libhwy-dev pkg-config --exists libhwy
 need libsentencepiece-dev pkg-config --exists sentencepiece
 need libutf8proc-dev pkg-config --exists libutf8proc
 need zlib1g-dev pkg-config --exists zlib
+need libzstd-dev pkg-config --exists libzstd
 need libgtest-dev pkg-config --exists gtest
 need libgmock-dev pkg-config --exists gmock
 need libdnnl-dev has_header oneapi/dnnl/dnnl.hpp

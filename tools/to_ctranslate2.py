@@ -45,6 +45,11 @@ def read_config(folder: Path) -> Config:
         refuse(
             "CTranslate2 runs neither ReZero nor a masked model; export with --format=transformers"
         )
+    if config.get("block") == "llama":
+        refuse(
+            "this script converts only the DeepNet block. Export a Pre-LN Llama with "
+            "--format=transformers, and give that to CTranslate2's ct2-transformers-converter"
+        )
     if not (folder / "spm.model").is_file():
         refuse(f"{folder} has no spm.model; train on a corpus from `deeppipe prepare`")
     return config

@@ -20,10 +20,15 @@ std::optional<std::string> OldName(const TensorInfo& tensor, Depth old_depth, De
 
 }  // namespace
 
-void StartFrom(CheckpointReader& checkpoint, Depth depth, uint64_t seed, Weights& weights) {
+void StartFrom(CheckpointReader& checkpoint, const ModelSpec& spec, uint64_t seed,
+               Weights& weights) {
   const ModelSpec old = ModelSpec::From(checkpoint.manifest().config());
   weights.Set([&](const TensorInfo& tensor, std::span<float> values) {
-    const std::optional<std::string> name = OldName(tensor, old.depth, depth);
+    const std::optional<std::string> name = OldName(tensor, old.depth, spec.depth);
+    if (!name && tensor.ends_branch && spec.scheme(tensor.layer->stack).grows_from_zero) {
+      std::ranges::fill(values, 0);
+      return;
+    }
     const bool is_table = tensor.role == Role::kEmbeddings;
     const int64_t old_end = is_table ? int64_t{old.vocabulary} * old.hidden : tensor.size();
     const size_t kept = name ? std::clamp<int64_t>(old_end - tensor.offset, 0, tensor.size()) : 0;

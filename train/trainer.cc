@@ -69,9 +69,9 @@ Trainer::Trainer(Engine& engine, const TrainingInput& input, Optimizer& optimize
   const Examples& examples = input.examples();
   rank_.world.Together(
       [&] {
-        batcher_ = std::make_unique<Batcher>(
-            examples, BatchShape{train.microbatch_tokens(), train.microbatches()}, train.seed(),
-            DataCursor{progress_.epoch(), progress_.position()});
+        batcher_ =
+            MakeBatcher(examples, BatchShape{train.microbatch_tokens(), train.microbatches()},
+                        train.seed(), DataCursor{progress_.epoch(), progress_.position()});
         RequireMostFit(*batcher_, examples, train);
         // To count the steps is to pack every epoch, so only the schedule that needs it waits for
         // that.

@@ -37,6 +37,7 @@ TrainingInput Read(const TrainingRequest& request, bool on_gpu, const StartingPo
     }
     input.resumed = start.stored->manifest().config();
   }
+  if (start.stored != nullptr) input.kept_files = start.stored->manifest().kept_files();
   PlaceSkip(start, *input.config.mutable_train());
   proto::CorpusInfo& info = input.corpus.info;
   const int longest =

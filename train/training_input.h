@@ -12,6 +12,7 @@ namespace deeppipe {
 struct TrainingInput : Input {
   std::unique_ptr<Examples> resampled;   // At train.temperature, unless that changes nothing.
   std::optional<proto::Config> resumed;  // The checkpoint's, if the job resumes.
+  google::protobuf::RepeatedPtrField<proto::KeptFile> kept_files;  // From the starting point.
 
   const Examples& examples() const { return resampled ? *resampled : *corpus.train; }
 };

@@ -65,7 +65,7 @@ TrainingJob::TrainingJob(World& world, const TrainingRequest& request, const Sta
   if (train_.probe_every() > 0) {
     probes_.emplace(engine_, *input_.corpus.train, progress.step(), probe_origin_);
   }
-  if (!input_.corpus.spm_model.empty()) {
+  if (!input_.corpus.synthetic()) {
     world.Together([&] { counts_.emplace(input_.examples(), engine_.spec().vocabulary); },
                    "the pieces to be counted");
   }
@@ -89,8 +89,7 @@ proto::Progress TrainingJob::LoadWeights(const StartingPoint& start) {
   }
   CheckpointReader& checkpoint = start.stored->reader();
   if (!start.resumes) {
-    ReadTogether(world_,
-                 [&] { StartFrom(checkpoint, engine_.spec().depth, train_.seed(), weights_); });
+    ReadTogether(world_, [&] { StartFrom(checkpoint, engine_.spec(), train_.seed(), weights_); });
     return {};
   }
   ReadTogether(world_,
@@ -124,6 +123,7 @@ void TrainingJob::Open(const RunFolder* folder, std::span<const std::filesystem:
   *saving.manifest.mutable_config() = stored_config_;
   *saving.manifest.mutable_corpus() = input_.corpus.info;
   saving.manifest.set_spm_model(input_.corpus.spm_model);
+  *saving.manifest.mutable_kept_files() = input_.kept_files;
   *saving.manifest.mutable_probe_origin() = probe_origin_;
   if (!engine_.device().is_gpu) saving.spare_bytes = engine_.SpareBytes();
   checkpointer_.emplace(engine_.rank(), weights_, optimizer_, std::move(saving));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 #include <utility>
 
 #include "data/batching/packer.h"
@@ -71,10 +72,12 @@ bool Validator::WeightsWork() {
 }
 
 std::optional<double> Validator::SampleTrainingNll() {
-  constexpr int kPairs = 16;
+  // A few sentences, or as few windows as have some thousands of tokens.
+  const int pairs =
+      corpus_.info.documents() ? std::clamp(4096 / corpus_.train->LengthBound(), 1, 16) : 16;
   StoredExamples sample;
   try {
-    world_.Together([&] { sample = Sample(*corpus_.train, kPairs, spec_.capacity); }, kReading);
+    world_.Together([&] { sample = Sample(*corpus_.train, pairs, spec_.capacity); }, kReading);
   } catch (const SharedError&) {
     return std::nullopt;
   }
@@ -106,6 +109,11 @@ Validation Validator::Validate() {
   }
   validation.nll = total.nll / total.tokens;
   validation.source_gain = total.source_gain();
+  if (spec_.depth.encoder == 0) validation.perplexity = std::exp(validation.nll);
+  if (spec_.depth.encoder == 0 && corpus_.valid_bytes > 0) {
+    validation.bits_per_byte =
+        total.nll / std::numbers::ln2 / static_cast<double>(corpus_.valid_bytes);
+  }
   if (beam_ == 0 || !std::isfinite(validation.nll)) return validation;
   // A checkpoint's snapshot also lives in the spare memory, and is no larger than the model's
   // state.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -23,39 +24,33 @@ struct BatchShape {
   int microbatches = 0;  // Per step.
 };
 
-// Training order: shuffled by the seed and the epoch. Pairs too long for a micro-batch are skipped.
-// A step is a run of consecutive pairs of the shuffled order, so a cursor holds for any shape.
+// Gives the steps of training, in an order that the seed and the epoch fix. A cursor holds for any
+// shape.
 class Batcher {
  public:
-  // Throws UserError if no pair fits.
-  Batcher(const Examples& examples, BatchShape shape, uint64_t seed, DataCursor cursor);
+  virtual ~Batcher() = default;
 
   // The next step, valid until the next call. A step never crosses an epoch's end, so the last two
   // of an epoch may have fewer micro-batches, down to about half. None is empty.
-  std::span<const Microbatch> Next();
+  virtual std::span<const Microbatch> Next() = 0;
   // Where the next step starts.
-  DataCursor cursor() const;
+  virtual DataCursor cursor() const = 0;
   // The same as one number, which is whole only at an epoch's start.
-  double epochs_done() const;
+  virtual double epochs_done() const = 0;
 
-  int64_t skipped() const;
-  // The steps from the cursor until `epochs` epochs are done. This packs those epochs' lengths.
-  int64_t StepsUntil(int64_t epochs) const;
-
- private:
-  void StartNextEpoch();
-  int64_t StepsInEpoch(DataCursor start) const;
-
-  const Examples* examples_;
-  BatchShape shape_;
-  uint64_t seed_;
-  int64_t skipped_;
-  int64_t epoch_;
-  bool at_start_ = true;  // Of the epoch. The packer may already be past pairs that are too long.
-  Packer packer_;
-  std::vector<Bin> whole_;  // The one step that holds every pair, if there is one.
-  std::vector<Microbatch> step_;
+  // The examples that are too long for a micro-batch.
+  virtual int64_t skipped() const { return 0; }
+  // The steps from the cursor until `epochs` epochs are done.
+  virtual int64_t StepsUntil(int64_t epochs) const = 0;
 };
+
+// The one that suits the examples. Throws UserError if none of them fits.
+std::unique_ptr<Batcher> MakeBatcher(const Examples& examples, BatchShape shape, uint64_t seed,
+                                     DataCursor cursor);
+
+// For the batchers. The first gives micro-batches with room for any bin, so that no step allocates.
+std::vector<Microbatch> ReserveStep(const Examples& examples, BatchShape shape);
+void Gather(const Examples& examples, const Bin& bin, Microbatch& microbatch);
 
 // One pass in the examples' own order, for validation and scoring. It also skips long pairs.
 class OrderedBatcher {

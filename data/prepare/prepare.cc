@@ -164,7 +164,7 @@ class Preparer {
     const Vocabulary vocabulary(spm_model_, options_.spm);
     proto::CorpusInfo& info = *manifest_.mutable_info();
     info = vocabulary.Describe(targets_, parallel());
-    NoteVocabularySize();
+    NoteVocabularySize(options_, info.vocab_size(), tell_);
     std::vector<PairReport> reports;
     for (const PairSource& source : sources_) EncodeBoth(source, vocabulary, reports);
     for (const auto& listed : manifest_.train()) {
@@ -202,18 +202,6 @@ class Preparer {
     }
     tell_(fmt::format("learning a vocabulary of {} pieces", options_.vocab_size));
     spm_model_ = std::move(trainer).Train(options_.vocab_size, TagPieces(targets_));
-  }
-
-  void NoteVocabularySize() const {
-    const int size = manifest_.info().vocab_size();
-    if (size > kMaxVocabSize) {
-      throw UserError("{} gives {} pieces, over the limit of {}; use a smaller model",
-                      options_.spm.string(), size, kMaxVocabSize);
-    }
-    if (options_.spm.empty() && size < options_.vocab_size) {
-      tell_(fmt::format("note: the text fills only {} of the {} pieces of --vocab_size", size,
-                        options_.vocab_size));
-    }
   }
 
   // The validation text goes first, so that its pairs are known when the training text is read.
@@ -287,7 +275,8 @@ class Preparer {
                     .max_pieces = options_.max_pieces,
                     .vocabulary = &vocabulary};
     RunPass(pass, tell_, report, [&](const Row& row) {
-      const auto& [source, target] = row.pieces;
+      const std::vector<int32_t>& source = row.pieces.source;
+      const std::vector<int32_t>& target = row.pieces.target;
       see(row);
       write(0, source, target);
       if (writers.size() > 1) write(1, target, source);
@@ -315,11 +304,26 @@ class Preparer {
 
 }  // namespace
 
-PreparedCorpus PrepareCorpus(const PrepareOptions& options, Tell tell) {
+void NoteVocabularySize(const PrepareOptions& options, int size, Tell tell) {
+  if (size > kMaxVocabSize) {
+    throw UserError("{} gives {} pieces, over the limit of {}; use a smaller model",
+                    options.spm.string(), size, kMaxVocabSize);
+  }
+  if (options.spm.empty() && size < options.vocab_size) {
+    tell(fmt::format("note: the text fills only {} of the {} pieces of --vocab_size", size,
+                     options.vocab_size));
+  }
+}
+
+void CheckOptions(const PrepareOptions& options) {
   CheckRange("vocab_size", options.vocab_size, 5, kMaxVocabSize);
   // A side also holds a tag and the end of sentence.
   CheckRange("max_pieces", options.max_pieces, 1, kMaxSideTokens - 2);
   CheckRange("sample_mib", options.sample_mib, 1, kMaxSampleMib);
+}
+
+PreparedCorpus PrepareCorpus(const PrepareOptions& options, Tell tell) {
+  CheckOptions(options);
   return Preparer(options, tell).Run();
 }
 

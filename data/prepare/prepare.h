@@ -28,6 +28,11 @@ struct PreparedCorpus {
   std::vector<PairReport> reports;
 };
 
+// Both throw UserError for a number that is out of range.
+void CheckOptions(const PrepareOptions& options);
+void NoteVocabularySize(const PrepareOptions& options, int size,
+                        FunctionRef<void(const std::string&)> tell);
+
 // `tell` is given progress and notes, a line at a time. Throws UserError.
 PreparedCorpus PrepareCorpus(const PrepareOptions& options,
                              FunctionRef<void(const std::string&)> tell);

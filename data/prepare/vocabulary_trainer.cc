@@ -62,6 +62,32 @@ void VocabularyTrainer::Add(int language, std::string_view clean_text) {
   }
 }
 
+// No piece spans a control character, so the text between two of them is sampled as a sentence.
+void VocabularyTrainer::AddExactly(std::string_view text) {
+  keeps_whitespace_ = true;
+  while (!text.empty()) {
+    std::string_view rest = text;
+    while (!rest.empty() && static_cast<unsigned char>(rest.front()) >= ' ' &&
+           text.size() - rest.size() < kSampledBytes / 2) {
+      TakeCharacter(rest);
+    }
+    if (rest.size() == text.size()) {
+      ++character_counts_[TakeCharacter(rest)];
+    } else {
+      Add(0, text.substr(0, text.size() - rest.size()));
+    }
+    text = rest;
+  }
+}
+
+std::string VocabularyTrainer::Controls() const {
+  std::vector<char> controls;
+  for (char c = 1; c < ' ' && keeps_whitespace_; ++c) {
+    if (c == '\n' || c == '\t' || character_counts_[c] > 0) controls.push_back(c);
+  }
+  return fmt::format("{}", fmt::join(controls, ","));
+}
+
 std::vector<int32_t> VocabularyTrainer::Alphabet() const {
   std::vector<int32_t> alphabet;
   for (int32_t c = ' ' + 1; c < kUnicodeSize; ++c) {
@@ -97,20 +123,29 @@ std::vector<std::string> VocabularyTrainer::TakeSentences(std::span<const int32_
 
 std::string VocabularyTrainer::Train(int vocab_size, std::span<const std::string> tags) && {
   std::vector<int32_t> alphabet = Alphabet();
-  const int fixed = kSpecialPieces + static_cast<int>(tags.size()) + 1;  // With the space mark.
-  const int by_characters = fixed + static_cast<int>(alphabet.size());
+  std::string reserved = Controls();
+  // With the space mark.
+  const int fixed = kSpecialPieces + static_cast<int>(tags.size() + (reserved.size() + 1) / 2) + 1;
   const int by_bytes = fixed + kBytePieces + 2;
+  const bool needs_bytes =
+      keeps_whitespace_ && character_counts_[0] + character_counts_[kSpaceMark] > 0;
+  const int by_characters = needs_bytes ? by_bytes : fixed + static_cast<int>(alphabet.size());
   if (vocab_size < std::min(by_characters, by_bytes)) {
     throw UserError("--vocab_size={} is too small for the text's {} characters; give at least {}",
                     vocab_size, alphabet.size(), std::min(by_characters, by_bytes));
   }
-  const bool byte_fallback = vocab_size >= kRoomyVocabSize + fixed || vocab_size < by_characters;
-  std::string reserved;
+  // Documents take bytes as soon as there is room, so that no later text loses a character.
+  const int roomy =
+      keeps_whitespace_
+          ? std::min(kRoomyVocabSize, kBytePieces + 2 * static_cast<int>(alphabet.size()))
+          : kRoomyVocabSize;
+  const bool byte_fallback =
+      needs_bytes || vocab_size >= roomy + fixed || vocab_size < by_characters;
   if (byte_fallback) {
     // Rare characters give way to longer pieces, and are spelt in bytes.
     alphabet.resize(std::min<size_t>(alphabet.size(), (vocab_size - fixed - kBytePieces) / 2));
   } else if (character_counts_[kReservedMark] > 0) {
-    AppendCharacter(kReservedMark, reserved);
+    AppendCharacter(kReservedMark, reserved += reserved.empty() ? "" : ",");
   }
   std::unordered_map<std::string, std::string> options = {
       {"vocab_size", std::to_string(vocab_size)},
@@ -125,6 +160,11 @@ std::string VocabularyTrainer::Train(int vocab_size, std::span<const std::string
       // The model depends on how its sums are split, so the count is not the machine's.
       {"num_threads", "8"},
       {"minloglevel", "2"}};
+  if (keeps_whitespace_) {
+    options.insert({{"add_dummy_prefix", "false"},
+                    {"remove_extra_whitespaces", "false"},
+                    {"allow_whitespace_only_pieces", "true"}});
+  }
   if (!tags.empty()) options["control_symbols"] = fmt::format("{}", fmt::join(tags, ","));
   if (!reserved.empty()) options["user_defined_symbols"] = reserved;
   SentenceList sentences(TakeSentences(alphabet));

@@ -15,6 +15,8 @@ class VocabularyTrainer {
   VocabularyTrainer(int languages, int64_t sample_bytes);
 
   void Add(int language, std::string_view clean_text);
+  // Text of documents, whose whitespace the model will then keep.
+  void AddExactly(std::string_view text);
 
   // The bytes of a unigram model with bos 0, pad 1, eos 2, unk 3 and then the tags. It has at most
   // `vocab_size` pieces, and encodes all text that was added without unk. Throws UserError.
@@ -38,7 +40,11 @@ class VocabularyTrainer {
   // Empties the samples. Characters outside `alphabet` become spaces.
   std::vector<std::string> TakeSentences(std::span<const int32_t> alphabet);
 
+  // The control characters that get a piece each, with commas between them.
+  std::string Controls() const;
+
   int64_t share_;
+  bool keeps_whitespace_ = false;
   std::vector<Sample> samples_;
   std::vector<int64_t> character_counts_;
 };

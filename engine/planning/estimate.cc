@@ -17,10 +17,12 @@ struct Prices {
   // Attention's forward pass costs this for each operation, and for each element that it writes.
   double attention_flop = 0;
   double attention_element = 0;
+  double attention_backward = 2;  // As a multiple of the forward pass.
   bool on_gpu = false;
 };
 
-Prices PricesOn(const EstimatedDevice& device, DType precision) {
+Prices PricesOn(const EstimatedDevice& device, const ModelSpec& spec) {
+  const DType precision = spec.precision;
   const proto::Rates& rates = device.rates;
   const double speedup = device.on_gpu ? 1 : std::pow(device.threads, 0.8);
   const double fp32_flop = 1e-12 / rates.fp32_tflops() / speedup;
@@ -32,6 +34,14 @@ Prices PricesOn(const EstimatedDevice& device, DType precision) {
   // A GPU's kernel rereads all keys for every few queries. A CPU's works in fp32.
   prices.attention_flop = device.on_gpu ? 16 * prices.flop : 1.6 * fp32_flop;
   prices.attention_element = device.on_gpu ? 10 * prices.byte : 200 * fp32_flop;
+  // Tiles for long sequences multiply nearly as a product does. A GPU's figures are a guess.
+  const bool tiled =
+      spec.long_sequences && spec.attention_dropout == 0 &&
+      (!device.on_gpu || (precision == DType::kBf16 && cuda::HasLongKernels(spec.head_width())));
+  if (tiled) {
+    prices.attention_flop = device.on_gpu ? 2 * prices.flop : prices.flop + 0.25 * fp32_flop;
+    prices.attention_backward = device.on_gpu ? 3.5 : 2.4;
+  }
   return prices;
 }
 
@@ -79,7 +89,7 @@ proto::PassSeconds EstimateLayer(const ModelSpec& spec, std::span<const Sublayer
     const double gradients =
         share * static_cast<double>(sublayer.bytes().from_backward) * prices.byte;
     forward += gemms + attention + traffic;
-    input += gemms + 2 * attention + traffic;
+    input += gemms + prices.attention_backward * attention + traffic;
     weight += gemms + (prices.on_gpu ? gradients : 0) + 8 * parameters * prices.byte;
     reread += prices.on_gpu ? 0 : 2 * (2 * gradients + kept * prices.byte);
   }
@@ -112,7 +122,7 @@ HeadCounts CountHead(const ModelSpec& spec, double rows, int logit_rows) {
 
 proto::Costs EstimateCosts(const ModelSpec& spec, const proto::Sequences& sequences,
                            const EstimatedDevice& device) {
-  const Prices prices = PricesOn(device, spec.precision);
+  const Prices prices = PricesOn(device, spec);
   const double rows = RowsOf(spec, sequences.target_fill(), prices);
   const double stream = 8 * rows * spec.hidden * prices.byte + prices.launch;
   // A CPU waits for each token's row of the table.

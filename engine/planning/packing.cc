@@ -16,15 +16,15 @@ Microbatches PackSome(const proto::Config& config, const Corpus& corpus) {
   constexpr int kEnoughMicrobatches = 16;
   const proto::TrainConfig& train = config.train();
   const int capacity = train.microbatch_tokens();
-  if (const int length = train.sequence_tokens(); length > 0) {
+  if (const int length = train.sequence_tokens(); AssumesLength(config, corpus)) {
     const ExampleLengths one = {corpus.info.parallel() ? length : 0, length};
     return {std::vector(capacity / length, one)};
   }
   const int count =
       std::min(std::max(kEnoughTokens / capacity, kEnoughMicrobatches), train.microbatches());
-  Batcher batcher(*corpus.train, {capacity, count}, train.seed(), {});
+  const auto batcher = MakeBatcher(*corpus.train, {capacity, count}, train.seed(), {});
   Microbatches packed;
-  for (const Microbatch& microbatch : batcher.Next()) packed.push_back(microbatch.lengths);
+  for (const Microbatch& microbatch : batcher->Next()) packed.push_back(microbatch.lengths);
   // A small corpus leaves some of a step's micro-batches empty.
   packed.resize(count);
   return packed;

@@ -17,7 +17,12 @@ struct Packing {
   double flops = 0;  // As MFU counts them.
 };
 
-// It goes by `train.sequence_tokens` if that is set, and otherwise by the corpus. Throws UserError.
+// Whether planning goes by `train.sequence_tokens`, and not by the corpus.
+inline bool AssumesLength(const proto::Config& config, const Corpus& corpus) {
+  return config.train().has_sequence_tokens() && !corpus.info.documents();
+}
+
+// Throws UserError.
 Packing MeasurePacking(const proto::Config& config, const Corpus& corpus);
 
 }  // namespace deeppipe

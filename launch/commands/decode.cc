@@ -1,11 +1,13 @@
 // `deeppipe translate` and `deeppipe generate`
 #include <algorithm>
+#include <array>
 #include <optional>
 
 #include "infer/generator.h"
 #include "infer/translate_lines.h"
 #include "launch/command.h"
 #include "launch/flags.h"
+#include "runtime/error.h"
 
 DEFINE_string(input, "", "");
 DEFINE_string(prompt, "", "");
@@ -19,8 +21,6 @@ DEFINE_double(length_penalty, deeppipe::SearchOptions().length_penalty, "");
 
 namespace deeppipe {
 namespace {
-
-bool IsGiven(const char* flag) { return !gflags::GetCommandLineFlagInfoOrDie(flag).is_default; }
 
 // A temperature of 0 asks for the likeliest token, and not for sampling.
 DecodingRequest RequestOf(const Invocation& invocation, int default_beam) {
@@ -48,7 +48,17 @@ int RunTranslate(const Invocation& invocation) {
 }
 
 int RunGenerate(const Invocation& invocation) {
-  Generate(invocation.world, RequestOf(invocation, 1), FLAGS_prompt);
+  invocation.world.Together(
+      [] {
+        if (std::ranges::count_if(std::array{"prompt", "input", "ids"}, IsGiven) <= 1) return;
+        throw UserError("--prompt, --input and --ids each give the prompts; keep one of them");
+      },
+      "the flags to be checked");
+  Generate(invocation.world, RequestOf(invocation, 1),
+           {.prompt = FLAGS_prompt,
+            .file = FLAGS_ids.empty() ? FLAGS_input : FLAGS_ids,
+            .has_ids = !FLAGS_ids.empty(),
+            .as_json = FLAGS_json});
   return 0;
 }
 
@@ -83,13 +93,16 @@ const CommandRegistration kTranslate({
 
 const CommandRegistration kGenerate({
     .name = "generate",
-    .summary = "Continue a prompt with a language model.",
+    .summary = "Continue prompts with a language model.",
     .example = "deeppipe generate --model=run --prompt='Two dogs'",
     .flags = {{"model", "RUN", "A run's folder, or one of its checkpoints.", true},
               {.name = "prompt",
                .value = "TEXT",
-               .help = "The sentence's start, which is printed too.",
+               .help = "The text's start, which is printed too.",
                .may_be_empty = true},
+              {"input", "FILE", "Several prompts: one a line, or the texts of a .jsonl file."},
+              {"ids", "FILE", "Prompts as lines of token ids, which are continued with ids."},
+              {"json", "", "Print each prompt and its continuation as one line of JSON."},
               {"beam", "N", "Hypotheses to keep (default 1, which is greedy)."},
               kPenaltyFlag,
               kTemperatureFlag,

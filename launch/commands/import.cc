@@ -20,9 +20,9 @@ int Import(const Invocation& invocation) {
 
 const CommandRegistration kImport({
     .name = "import",
-    .summary = "Make a run of exported weights, ours or torchscale's.",
+    .summary = "Make a run of exported weights: ours, torchscale's, or a Hugging Face Llama's.",
     .example = "deeppipe import --from=exported --out=run",
-    .flags = {{"from", "DIR", "Holds model.safetensors, config.json and spm.model.", true},
+    .flags = {{"from", "DIR", "Holds model.safetensors, config.json and the vocabulary.", true},
               {"out", "RUN", "The new run's folder.", true}},
     .run = Import,
 });

@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 
+#include "data/documents/prepare.h"
 #include "launch/command.h"
 #include "launch/flags.h"
 #include "runtime/error.h"
@@ -13,6 +14,10 @@ DEFINE_string(valid, "", "");
 DEFINE_string(langs, "", "");
 DEFINE_string(spm, "", "");
 DEFINE_bool(both_directions, false, "");
+DEFINE_bool(documents, false, "");
+DEFINE_bool(tokens, false, "");
+DEFINE_int32(eos, 0, "");
+DEFINE_int32(token_bytes, 0, "");
 DEFINE_bool(overwrite, false, "");
 DEFINE_int32(vocab_size, deeppipe::PrepareOptions().vocab_size, "");
 DEFINE_int32(max_pieces, deeppipe::PrepareOptions().max_pieces, "");
@@ -21,22 +26,58 @@ DEFINE_int32(sample_mib, deeppipe::PrepareOptions().sample_mib, "");
 namespace deeppipe {
 namespace {
 
-int RunPrepare(const Invocation& /*invocation*/) {
-  if (!FLAGS_spm.empty() && !gflags::GetCommandLineFlagInfoOrDie("vocab_size").is_default) {
+void RefuseFlags(std::initializer_list<const char*> flags, std::string_view reason) {
+  for (const char* flag : flags) {
+    if (IsGiven(flag)) throw UserError("--{} {}; leave it out", flag, reason);
+  }
+}
+
+void CheckFlags() {
+  if (FLAGS_documents && FLAGS_tokens) {
+    throw UserError("--documents reads text, and --tokens reads token files; give one of them");
+  }
+  if (!FLAGS_spm.empty() && IsGiven("vocab_size") && !FLAGS_tokens) {
     throw UserError("--spm fixes the vocabulary's size; leave out --vocab_size or --spm");
   }
-  const PreparedCorpus corpus =
-      PrepareCorpus({.sources = {.langs = FLAGS_langs,
-                                 .train = FLAGS_train,
-                                 .valid = FLAGS_valid,
-                                 .both_directions = FLAGS_both_directions},
-                     .out = FLAGS_out,
-                     .spm = FLAGS_spm,
-                     .overwrite = FLAGS_overwrite,
-                     .vocab_size = FLAGS_vocab_size,
-                     .max_pieces = FLAGS_max_pieces,
-                     .sample_mib = FLAGS_sample_mib},
-                    [](const std::string& line) { PrintToStderr("{}\n", line); });
+  if (FLAGS_documents || FLAGS_tokens) {
+    RefuseFlags({"langs", "both_directions", "max_pieces"},
+                "is for sentences, and not for documents");
+  } else if (FLAGS_langs.empty()) {
+    throw UserError(
+        "prepare needs --langs=PAIRS, --documents or --tokens; see `deeppipe prepare --help`");
+  }
+  if (!FLAGS_tokens) return RefuseFlags({"eos", "token_bytes"}, "goes only with --tokens");
+  RefuseFlags({"spm", "sample_mib"}, "is for text, and not for --tokens");
+  if (!IsGiven("vocab_size") || !IsGiven("eos")) {
+    throw UserError("--tokens needs --vocab_size=N and --eos=ID, which a token file does not say");
+  }
+  if (IsGiven("token_bytes") && FLAGS_token_bytes != 2 && FLAGS_token_bytes != 4) {
+    throw UserError("--token_bytes cannot be {}; write 2 or 4", FLAGS_token_bytes);
+  }
+}
+
+int RunPrepare(const Invocation& /*invocation*/) {
+  CheckFlags();
+  const PrepareOptions options = {.sources = {.langs = FLAGS_langs,
+                                              .train = FLAGS_train,
+                                              .valid = FLAGS_valid,
+                                              .both_directions = FLAGS_both_directions},
+                                  .out = FLAGS_out,
+                                  .spm = FLAGS_spm,
+                                  .overwrite = FLAGS_overwrite,
+                                  .vocab_size = FLAGS_vocab_size,
+                                  .max_pieces = FLAGS_max_pieces,
+                                  .sample_mib = FLAGS_sample_mib};
+  const auto tell = [](const std::string& line) { PrintToStderr("{}\n", line); };
+  if (FLAGS_documents || FLAGS_tokens) {
+    const TokenOptions tokens = {FLAGS_vocab_size, FLAGS_eos, FLAGS_token_bytes};
+    const PreparedDocuments corpus =
+        PrepareDocuments(options, FLAGS_tokens ? std::optional(tokens) : std::nullopt, tell);
+    for (const DocumentReport& report : corpus.reports) fmt::print("{}", FormatReport(report));
+    fmt::print("vocabulary: {} pieces\n", corpus.info.vocab_size());
+    return 0;
+  }
+  const PreparedCorpus corpus = PrepareCorpus(options, tell);
   for (const PairReport& report : corpus.reports) fmt::print("{}", FormatReport(report));
   fmt::print("vocabulary: {} pieces\n", corpus.info.vocab_size());
   std::fflush(stdout);
@@ -46,22 +87,28 @@ int RunPrepare(const Invocation& /*invocation*/) {
 
 const CommandRegistration kPrepare({
     .name = "prepare",
-    .summary = "Clean and tokenise raw text into a corpus for training.",
+    .summary = "Turn sentences, documents or token files into a corpus for training.",
     .example =
         "deeppipe prepare --train=text/train --valid=text/val --langs=de-en --out=data/de-en",
     .flags =
         {
             {"train", "PREFIX",
              "Reads PREFIX.de and PREFIX.en, or PREFIX.tsv, plain or .gz. {pair} stands for de-en "
-             "or en-de.",
+             "or en-de. For documents and tokens, a list of files and folders, with commas.",
              true},
             {"valid", "PREFIX", "Held-out text, named in the same way."},
-            {"langs", "PAIRS", "Source and target, as de-en or de-en,fr-en; or one language.",
-             true},
+            {"langs", "PAIRS", "Source and target, as de-en or de-en,fr-en; or one language."},
+            {"documents", "",
+             "Read .txt and .jsonl files (plain, .gz or .zst), and keep their whitespace."},
+            {"tokens", "", "Read a Megatron .idx, an llm.c .bin, or bare tokens."},
+            {"eos", "ID", "With --tokens: the id that ends a document."},
+            {"token_bytes", "2|4",
+             "With --tokens: the size of a token in a file without a header."},
             {"out", "DATA", "The folder to write.", true},
             {"overwrite", "",
              "Replace a different corpus in --out. Its runs can no longer resume."},
-            {"vocab_size", "N", "Pieces to learn (default 8000)."},
+            {"vocab_size", "N",
+             "Pieces to learn (default 8000), or with --tokens, the tokeniser's size."},
             {"spm", "FILE", "Your own SentencePiece model, in place of learning one."},
             {"both_directions", "", "Also train each pair from its target to its source."},
             {"max_pieces", "N", "Drops a pair with a longer side (default 1024)."},

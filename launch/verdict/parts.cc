@@ -183,6 +183,7 @@ constexpr Part kParts[] = {{"launcher", 20, Launcher, Kind::kSetUp},
                            {"step", 60, StepByOperation, Kind::kTuning},
                            {"headline", 420, Headline, Kind::kTuning},
                            {"wide", 420, Wide, Kind::kTuning},
+                           {"language", 240, LanguageModel, Kind::kTuning},
                            {"pipeline", 45, Pipeline},
                            {"replicas", 30, Replicas},
                            {"deep", 85, Deep}};

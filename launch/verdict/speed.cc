@@ -24,7 +24,7 @@ struct Speed {
   double tokens = 0;   // Target tokens a second.
   double slowest = 0;  // The same, of a single step.
   double fastest = 0;
-  double teraflops = 0;  // Of the weights' products alone, forwards and backwards.
+  double teraflops = 0;  // Forwards and backwards. On sentences, of the weights' products alone.
   double step_seconds = 0;
 };
 
@@ -42,7 +42,11 @@ Speed SpeedOf(const fs::path& run, const Shape& shape) {
   }
   const double hidden = shape.hidden;
   const double layers = shape.layers * (6 * hidden * hidden + 2 * hidden * shape.ffn);
-  const double flops = 6 * (layers * (sum.source_tokens + sum.target_tokens) +
+  // Half of a causal attention's scores are needless, and do not count.
+  const double llama_layers =
+      shape.layers * hidden * (4 * hidden + 3 * shape.ffn + shape.sequence_tokens);
+  const double flops = 6 * ((shape.sequence_tokens > 0 ? llama_layers : layers) *
+                                (sum.source_tokens + sum.target_tokens) +
                             shape.vocabulary * hidden * sum.target_tokens);
   return {.tokens = sum.target_tokens / sum.seconds,
           .slowest = std::ranges::min(rates),
@@ -72,10 +76,12 @@ struct Trial {
 Trial BestSize(Jobs& jobs, std::string_view part, Shape shape, Finding& finding) {
   Trial best;
   for (const int tokens : kMicrobatchSizes) {
+    if (tokens < shape.sequence_tokens) continue;
     shape.tokens = tokens;
     shape.microbatches = kStepTokens / tokens;
     shape.steps = 4;
-    if (jobs.options().tiny) shape = Shape{.layers = 1}.Tiny();
+    if (jobs.options().tiny)
+      shape = Shape{.layers = 1, .sequence_tokens = shape.sequence_tokens}.Tiny();
     try {
       const Speed speed = SpeedOf(jobs.TrainAlone(TimedJob(part, shape)), shape);
       finding.figures[fmt::format("tokens_per_second_at_{}", shape.tokens)] = speed.tokens;
@@ -165,6 +171,28 @@ std::map<std::string, double> SecondsByOperation(Jobs& jobs, const Shape& shape,
 Finding Benchmark(Jobs& jobs) { return TimeTraining(jobs, "benchmark", kHeadlineShape, false); }
 Finding Headline(Jobs& jobs) { return TimeTraining(jobs, "headline", kHeadlineShape, true); }
 Finding Wide(Jobs& jobs) { return TimeTraining(jobs, "wide", kWideShape, true); }
+
+Finding LanguageModel(Jobs& jobs) {
+  if (!jobs.is_coordinator()) return {};
+  Finding finding;
+  for (const int length : kSequenceLengths) {
+    Shape shape = kLanguageShape;
+    shape.sequence_tokens = length;
+    const std::string part = fmt::format("language-{}", length);
+    Finding own;
+    try {
+      const Trial best = BestSize(jobs, part, shape, own);
+      Describe(best, GpuOf(jobs, TimedJob(part, best.shape)), own);
+    } catch (const Refused& refusal) {
+      if (finding.figures.empty()) return {Status::kSkipped, refusal.what()};
+      own.detail = refusal.what();
+    }
+    finding.detail += (finding.detail.empty() ? "" : "; ") + own.detail;
+    for (const auto& [name, value] : own.figures)
+      finding.figures[fmt::format("length_{}_{}", length, name)] = value;
+  }
+  return finding;
+}
 
 Finding StepByOperation(Jobs& jobs) {
   Shape shape = {.layers = 24, .tokens = 8192, .microbatches = 8, .steps = 11};

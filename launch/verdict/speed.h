@@ -11,6 +11,8 @@ Finding Benchmark(Jobs& jobs);
 // The same for half a minute, at each of the two published shapes.
 Finding Headline(Jobs& jobs);
 Finding Wide(Jobs& jobs);
+// A Llama language model at two lengths of sequence, each at its best size of micro-batch.
+Finding LanguageModel(Jobs& jobs);
 // Each operation's share of a step, which any two builds can be compared by.
 Finding StepByOperation(Jobs& jobs);
 // A thousand layers on all GPUs.

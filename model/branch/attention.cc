@@ -1,5 +1,6 @@
 #include "model/branch/attention.h"
 
+#include "model/branch/rotary.h"
 #include "model/decoding.h"
 #include "model/observer.h"
 #include "model/parameters/projection.h"
@@ -14,10 +15,10 @@ ProjectionSlice Queries(const SublayerPlace& place) {
   return {place.name + ".q_proj", place.spec.hidden, Reach::kIndirect};
 }
 ProjectionSlice Keys(const SublayerPlace& place) {
-  return {place.name + ".k_proj", place.spec.hidden, Reach::kIndirect};
+  return {place.name + ".k_proj", place.spec.hidden / place.spec.head_group, Reach::kIndirect};
 }
 ProjectionSlice Values(const SublayerPlace& place) {
-  return {place.name + ".v_proj", place.spec.hidden, Reach::kBranch};
+  return {place.name + ".v_proj", place.spec.hidden / place.spec.head_group, Reach::kBranch};
 }
 
 // In `pair`, the keys are the left half and the values are the right half.
@@ -36,6 +37,7 @@ class AttentionCore {
     Tensor log_sum;
     Tensor context;
     Tensor d_context;
+    Tensor spare;
   };
 
   AttentionCore(const SublayerPlace& place, Stack key_stack)
@@ -63,7 +65,7 @@ class AttentionCore {
 
   Views Bind(Binder& memory) const {
     return {memory.Floats(kFromForward, spec_.heads), memory.Operand(kFromForward, width()),
-            memory.Operand(kDuringBackward, width())};
+            memory.Operand(kWithinPass, width()), memory.Floats(kWithinPass, spec_.heads)};
   }
 
   AttentionArgs Args(const Pass& pass, const Views& views, const QueriesAndPairs& inputs) const {
@@ -74,6 +76,7 @@ class AttentionCore {
             .key_windows = pass.batch.side(key_stack_).windows,
             .heads = spec_.heads,
             .causal = causal(),
+            .long_sequences = spec_.long_sequences && causal() && pass.decoding == nullptr,
             .dropout = pass.DropoutAt(dropout_site_, spec_.attention_dropout),
             .q = inputs.queries,
             .k = inputs.keys(),
@@ -103,6 +106,7 @@ class AttentionCore {
                                       .dq = flows.d_inputs.queries,
                                       .dk = flows.d_inputs.keys(),
                                       .dv = flows.d_inputs.values(),
+                                      .spare = views.spare,
                                       .dq_bias = flows.d_biases.queries,
                                       .dk_bias = flows.d_biases.keys(),
                                       .dv_bias = flows.d_biases.values()});
@@ -123,6 +127,7 @@ class SelfAttention final : public Branch {
  public:
   explicit SelfAttention(const SublayerPlace& place)
       : in_(place, place.spec.hidden, {Queries(place), Keys(place), Values(place)}),
+        rotary_(place),
         core_(place, place.layer.stack) {}
 
   Arithmetic ArithmeticFor(Lengths lengths) const override {
@@ -138,6 +143,7 @@ class SelfAttention final : public Branch {
                const Tensor& output) const override {
     const Views views = Bind(memory);
     in_.Forward(pass, {.x = input, .y = views.projected});
+    rotary_.Forward(pass, views.rotary, views.projected);
     const QueriesAndPairs fresh = Slices(views.projected);
     const LayerCache* cache = core_.CacheIn(pass);
     if (cache == nullptr) return core_.Forward(pass, core_.Args(pass, views.core, fresh), output);
@@ -158,6 +164,7 @@ class SelfAttention final : public Branch {
                    {Slices(views.projected), Slices(views.d_projected),
                     Slices(in_.BiasGradient(pass)), gradients.d_output},
                    halves);
+    halves.Input([&] { rotary_.Backward(pass, views.rotary, views.d_projected); });
     halves.Weight([&] { in_.BackwardWeight(pass, gradients.input, views.d_projected); });
     halves.Input([&] {
       in_.BackwardInput(
@@ -170,11 +177,12 @@ class SelfAttention final : public Branch {
   struct Views {
     Tensor projected;
     Tensor d_projected;
+    Rotary::Views rotary;
     AttentionCore::Views core;
   };
   Views Bind(Binder& memory) const {
     return {memory.Operand(kFromForward, in_.width()), memory.Operand(kFromBackward, in_.width()),
-            core_.Bind(memory)};
+            rotary_.Bind(memory), core_.Bind(memory)};
   }
   int pair_width() const { return in_.width() - core_.width(); }
   QueriesAndPairs Slices(const Tensor& fused) const {
@@ -182,6 +190,7 @@ class SelfAttention final : public Branch {
   }
 
   Projection in_;
+  Rotary rotary_;
   AttentionCore core_;
 };
 

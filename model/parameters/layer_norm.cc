@@ -4,18 +4,29 @@
 
 namespace deeppipe {
 
-LayerNorm::LayerNorm(std::optional<LayerId> layer, const std::string& name, int width,
-                     TensorTable& table)
-    : layer_(layer),
-      gain_(table.Add(layer, {{name + ".weight", {width}, Role::kGain, Reach::kStream}})),
-      bias_(table.Add(layer, {{name + ".bias", {width}, Role::kBias, Reach::kStream}})) {}
+// `declared` is the gain, without the end of its name.
+LayerNorm::LayerNorm(const ModelSpec& spec, std::optional<LayerId> layer,
+                     const TensorDeclaration& declared, TensorTable& table)
+    : observed_(declared.reach == Reach::kStream ? layer : std::nullopt), epsilon_(spec.norm_eps) {
+  const auto add = [&](const char* ending, Role role) {
+    return table.Add(layer, {{declared.name + ending, declared.shape, role, declared.reach}});
+  };
+  gain_ = add(".weight", Role::kGain);
+  if (spec.block.biases) bias_ = add(".bias", Role::kBias);
+}
 
 LayerNorm::LayerNorm(const SublayerPlace& place, const std::string& suffix)
-    : LayerNorm(place.layer, place.name + suffix, place.spec.hidden, place.table) {}
+    : LayerNorm(place.spec, place.layer,
+                {place.name + suffix, {place.spec.hidden}, Role::kGain, Reach::kStream},
+                place.table) {}
 
 LayerNorm LayerNorm::Final(const ModelSpec& spec, Stack stack, TensorTable& table) {
   if (!spec.scheme(stack).ends_with_norm) return {};
-  return {std::nullopt, std::string(NameOf(stack)) + ".layer_norm", spec.hidden, table};
+  return {spec, std::nullopt, {std::string(NameOf(stack)) + ".layer_norm", {spec.hidden}}, table};
+}
+
+LayerNorm LayerNorm::OfHeads(const SublayerPlace& place, const std::string& suffix) {
+  return {place.spec, place.layer, {place.name + suffix, {place.spec.head_width()}}, place.table};
 }
 
 LayerNormKept LayerNorm::Bind(Binder& memory) const {
@@ -28,11 +39,14 @@ void LayerNorm::Forward(const Pass& pass, const LayerNormKept& kept, AddNormArgs
   if (*this) {
     args.gain = pass.parameters.Weight(gain_);
     args.bias = pass.parameters.Weight(bias_);
+    args.epsilon = epsilon_;
     args.normalized = kept.normalized;
     args.inverse_deviation = kept.inverse_deviation;
   }
   pass.backend.AddNorm(args);
-  if (layer_ && pass.observer != nullptr) pass.observer->AtNorm(*layer_, kept.inverse_deviation);
+  if (observed_ && pass.observer != nullptr) {
+    pass.observer->AtNorm(*observed_, kept.inverse_deviation);
+  }
 }
 
 void LayerNorm::Backward(const Pass& pass, const LayerNormKept& kept,

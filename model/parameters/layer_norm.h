@@ -1,4 +1,5 @@
-// A LayerNorm's gain and bias, and the values that it keeps for the backward pass.
+// A LayerNorm's gain and bias, and the values that it keeps for the backward pass. In a model
+// without biases it is RMSNorm.
 #pragma once
 
 #include <optional>
@@ -24,6 +25,9 @@ class LayerNorm {
   // The norm at a stack's end. If the residual scheme has none, this one leaves its input as it is.
   static LayerNorm Final(const ModelSpec& spec, Stack stack, TensorTable& table);
 
+  // The norm that all heads of attention's queries share, or all heads of its keys.
+  static LayerNorm OfHeads(const SublayerPlace& place, const std::string& suffix);
+
   explicit operator bool() const { return gain_.rows > 0; }
   LayerNormKept Bind(Binder& memory) const;
 
@@ -32,9 +36,11 @@ class LayerNorm {
   void Backward(const Pass& pass, const LayerNormKept& kept, AddNormBackwardArgs args) const;
 
  private:
-  LayerNorm(std::optional<LayerId> layer, const std::string& name, int width, TensorTable& table);
+  LayerNorm(const ModelSpec& spec, std::optional<LayerId> layer, const TensorDeclaration& declared,
+            TensorTable& table);
 
-  std::optional<LayerId> layer_;
+  std::optional<LayerId> observed_;  // Its layer, if it normalises the stream there.
+  float epsilon_ = 0;
   Parameter gain_;
   Parameter bias_;
 };

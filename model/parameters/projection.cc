@@ -11,15 +11,19 @@ Projection::Projection(const SublayerPlace& place, int input_width,
     biases.push_back({name + ".bias", {width}, Role::kBias, reach});
   }
   weight_ = place.table.Add(place.layer, weights);
-  bias_ = place.table.Add(place.layer, biases);
+  if (place.spec.block.biases) bias_ = place.table.Add(place.layer, biases);
 }
 
 Projection Projection::ToStream(const SublayerPlace& place, int input_width,
                                 const std::string& name) {
   const int width = place.spec.hidden;
   Projection projection;
-  projection.weight_ = place.table.Add(
-      place.layer, {{name + ".weight", {width, input_width}, Role::kMatrix, Reach::kBranch}});
+  projection.weight_ = place.table.Add(place.layer, {{name + ".weight",
+                                                      {width, input_width},
+                                                      Role::kMatrix,
+                                                      Reach::kBranch,
+                                                      /*ends_branch=*/true}});
+  if (!place.spec.block.biases) return projection;
   projection.bias_ =
       place.table.Add(place.layer, {{name + ".bias", {width}, Role::kBias, Reach::kStream}});
   return projection;

@@ -1,5 +1,5 @@
-// A matrix and its bias, with the three operations that use them. Several that read the same input
-// can be fused into one.
+// A matrix and its bias, if it has one, with the three operations that use them. Several that read
+// the same input can be fused into one.
 #pragma once
 
 #include <string>

@@ -27,11 +27,12 @@ TensorDeclaration OutputRows(const ModelSpec& spec, int rows) {
           Role::kEmbeddings};
 }
 
-double MatrixGain(const ModelSpec& spec, LayerId layer, Reach reach) {
+double MatrixGain(const ModelSpec& spec, LayerId layer, const TensorDeclaration& matrix) {
   const ResidualScheme& scheme = spec.scheme(layer.stack);
   const double gain =
       scheme.shrinks_low_layers ? 1.0 / (spec.depth.of(layer.stack) - layer.index) : 1;
-  return reach == Reach::kIndirect ? gain : gain * scheme.beta;
+  if (matrix.reach == Reach::kIndirect) return gain;
+  return gain * scheme.beta * (matrix.ends_branch ? scheme.output_gain : 1);
 }
 
 double RateScale(const ModelSpec& spec, Stack stack, Reach reach) {
@@ -49,7 +50,8 @@ TensorInfo TensorTable::Describe(std::optional<LayerId> layer,
                        .shape = declared.shape,
                        .role = declared.role,
                        .layer = layer,
-                       .first = size_};
+                       .first = size_,
+                       .ends_branch = declared.ends_branch};
   if (layer) tensor.lr_scale = static_cast<float>(RateScale(spec_, layer->stack, declared.reach));
   switch (declared.role) {
     case Role::kEmbeddings:
@@ -58,7 +60,7 @@ TensorInfo TensorTable::Describe(std::optional<LayerId> layer,
     case Role::kMatrix: {
       const double xavier =
           std::sqrt(2.0 / static_cast<double>(declared.shape[0] + declared.shape[1]));
-      const double gain = layer ? MatrixGain(spec_, *layer, declared.reach) : 1;
+      const double gain = layer ? MatrixGain(spec_, *layer, declared) : 1;
       tensor.deviation = static_cast<float>(gain * xavier);
       break;
     }
@@ -72,10 +74,11 @@ TensorInfo TensorTable::Describe(std::optional<LayerId> layer,
   return tensor;
 }
 
-void TensorTable::AddSegments(int64_t first, float lr_scale) {
+void TensorTable::AddSegments(int64_t first, const TensorInfo& tensor) {
+  const bool decays = spec_.decay_vectors || tensor.shape.size() > 1;
   for (; first < size_; first += kMaxSegmentSize) {
     const auto size = static_cast<int32_t>(std::min<int64_t>(kMaxSegmentSize, size_ - first));
-    segments_.push_back({first, size, lr_scale});
+    segments_.push_back({first, size, tensor.lr_scale, decays});
   }
 }
 
@@ -88,12 +91,12 @@ Parameter TensorTable::Add(std::optional<LayerId> layer,
     TensorInfo tensor = Describe(layer, declared);
     if (size_ > first &&
         (tensors_.back().role != tensor.role || tensors_.back().lr_scale != tensor.lr_scale)) {
-      AddSegments(std::exchange(run_first, size_), tensors_.back().lr_scale);
+      AddSegments(std::exchange(run_first, size_), tensors_.back());
     }
     size_ += tensor.size();
     tensors_.push_back(std::move(tensor));
   }
-  AddSegments(run_first, tensors_.back().lr_scale);
+  AddSegments(run_first, tensors_.back());
 
   const std::vector<int64_t>& shape = tensors.front().shape;
   const int64_t elements = size_ - first;

@@ -29,6 +29,7 @@ struct TensorDeclaration {
   std::vector<int64_t> shape;  // A matrix is [out, in].
   Role role = Role::kMatrix;
   Reach reach = Reach::kIndirect;
+  bool ends_branch = false;  // Whether it is the matrix whose output joins the stream.
 };
 
 struct TensorInfo {
@@ -44,6 +45,7 @@ struct TensorInfo {
   // A table may hold only some rows of the head's weights. The shape is then theirs, and this many
   // of the whole tensor's elements come before them.
   int64_t offset = 0;
+  bool ends_branch = false;
 
   int64_t size() const { return shape[0] * (shape.size() > 1 ? shape[1] : 1); }
   // The name of the same tensor in another layer. This one must have a layer.
@@ -109,7 +111,7 @@ class TensorTable {
   };
 
   TensorInfo Describe(std::optional<LayerId> layer, const TensorDeclaration& declared) const;
-  void AddSegments(int64_t first, float lr_scale);
+  void AddSegments(int64_t first, const TensorInfo& tensor);
 
   ModelSpec spec_;
   std::vector<TensorInfo> tensors_;

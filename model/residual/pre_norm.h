@@ -1,6 +1,8 @@
 // Pre-LN, which computes x + f(LayerNorm(x)), and ends each stack with one more LayerNorm.
 #pragma once
 
+#include <cmath>
+
 #include "model/parameters/layer_norm.h"
 #include "model/residual/residual.h"
 
@@ -43,7 +45,7 @@ class PreNorm final : public Residual {
     Tensor d_normed;
   };
   Views Bind(Binder& memory) const {
-    return {norm_.Bind(memory), memory.Floats(Lifetime::kDuringBackward, hidden_)};
+    return {norm_.Bind(memory), memory.Floats(Lifetime::kWithinPass, hidden_)};
   }
 
   int hidden_;
@@ -51,9 +53,12 @@ class PreNorm final : public Residual {
 };
 
 // With no norm on the stream, every tensor acts through a branch, which is one of L that add up.
-inline ResidualScheme PreLnScheme() {
+// The branches start as in GPT-2, so that the stream's size at the top does not depend on L.
+inline ResidualScheme PreLnScheme(int layers) {
   return {.make = MakeResidual<PreNorm>,
+          .output_gain = 1 / std::sqrt(2.0 * layers),
           .ends_with_norm = true,
+          .grows_from_zero = true,
           .rate_powers = {.stream = 0.5, .branch = 0.5}};
 }
 

@@ -21,12 +21,16 @@ struct RatePowers {
 struct ResidualScheme {
   // Makes the code that joins one sublayer's branch to the stream.
   std::unique_ptr<Residual> (*make)(const SublayerPlace&) = nullptr;
-  double alpha = 1;  // Multiplies the stream before a branch is added to it.
-  double beta = 1;   // Multiplies the initial value, output and feed-forward matrices.
+  double alpha = 1;        // Multiplies the stream before a branch is added to it.
+  double beta = 1;         // Multiplies the initial value, output and feed-forward matrices.
+  double output_gain = 1;  // Also multiplies the initial matrices that end a branch.
   // Whether the matrices of layer l of N, counted from 1, start N - l + 1 times smaller.
   bool shrinks_low_layers = false;
   // Whether one more LayerNorm follows the stack's last layer.
   bool ends_with_norm = false;
+  // Whether a layer that is added to a trained model starts with those matrices at 0, which makes
+  // it the identity.
+  bool grows_from_zero = false;
   RatePowers rate_powers;
 };
 

@@ -3,13 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <optional>
 
 #include "data/vocabulary.h"
 #include "model/decoding.h"
 #include "model/description.h"
-#include "model/embedding.h"
+#include "model/positions.h"
 #include "runtime/error.h"
 #include "runtime/io/checksum.h"
+#include "store/json_file.h"
 #include "store/transformers/model_card.h"
 
 namespace deeppipe::transformers {
@@ -55,6 +57,26 @@ Json GenerationConfig(const Target& target, const ModelSpec& spec, int longest_l
   json["max_length"] = std::max(256, UsualTranslationTokens(longest_learnt));
   if (spec.depth.has_both()) json.update({{"num_beams", 5}, {"min_length", 2}});
   return json;
+}
+
+// An imported model leaves with its tokeniser, and with the special ids that go with that.
+void RestoreKeptFiles(const proto::Manifest& manifest, Json& config,
+                      std::map<std::string, std::string>& texts) {
+  for (const proto::KeptFile& file : manifest.kept_files()) {
+    if (file.name() != kExportedConfig) {
+      texts[std::filesystem::path(file.name()).filename()] = file.contents();
+      continue;
+    }
+    const Json original = ParseJson(file.contents(), "the imported config.json");
+    for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
+      config[key] = original.value(key, Json());
+    }
+    const char* const length = "max_position_embeddings";
+    config[length] =
+        std::max(original.value(length, Json()), Json(manifest.corpus().longest_side()));
+    if (config[length] == 0) config.erase(length);
+    config["decoder_start_token_id"] = nullptr;
+  }
 }
 
 using Shard = std::span<const TargetTensor>;
@@ -125,21 +147,27 @@ void WriteFolder(StoredRun& stored, const FolderOptions& options, const OutputFo
   const proto::Manifest& manifest = stored.manifest();
   const ModelSpec spec = ModelSpec::From(manifest.config());
   RequireEnoughBits(spec, options.precision);
-  const Tokenizer tokenizer(manifest);
+  // A language model is of use without a tokeniser, since it may have been trained on another's
+  // ids.
+  std::optional<Tokenizer> tokenizer;
+  if (!manifest.spm_model().empty() || spec.depth.encoder > 0) tokenizer.emplace(manifest);
   const int longest = manifest.corpus().longest_side();
   const int most_tokens = std::max(1024, UsualTranslationTokens(longest));
-  Target target = TargetFor(manifest, tokenizer.pad_id(), most_tokens);
+  Target target = TargetFor(manifest, tokenizer ? tokenizer->pad_id() : manifest.corpus().eos_id(),
+                            most_tokens);
   target.config["dtype"] = kTorchNames.at(static_cast<size_t>(options.precision));
 
   const std::map<std::string, Shard> shards = Shards(target.tensors, options);
-  std::map<std::string, std::string> texts = {
-      {kExportedConfig, target.config.dump(2) + "\n"},
-      {"tokenizer.json", tokenizer.TokenizerJson()},
-      {"tokenizer_config.json", tokenizer.ConfigJson(most_tokens)},
-      {"README.md", ModelCard(stored, target, tokenizer)}};
+  std::map<std::string, std::string> texts = {{"README.md", ModelCard(stored, target, tokenizer)}};
+  if (tokenizer) {
+    texts["tokenizer.json"] = tokenizer->TokenizerJson();
+    texts["tokenizer_config.json"] = tokenizer->ConfigJson(most_tokens);
+  }
   if (spec.depth.decoder > 0) {
     texts["generation_config.json"] = GenerationConfig(target, spec, longest).dump(2) + "\n";
   }
+  RestoreKeptFiles(manifest, target.config, texts);
+  texts[kExportedConfig] = target.config.dump(2) + "\n";
   if (shards.size() > 1) texts[kIndex] = IndexOf(shards, options.precision);
   if (!target.stock) {
     texts["deepnet_layers.py"].assign(std::begin(kLayersCode), std::end(kLayersCode));

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "model/description.h"
@@ -28,7 +29,7 @@ model = {auto_class}.from_pretrained(folder{trust})
 inputs = tokenizer([{example}], return_tensors="pt", padding=True)
 {use}
 ```
-{languages}
+{languages}{tokenizer}
 It opens as `{class_name}`. {note}
 )";
 
@@ -43,23 +44,28 @@ std::string Validation(const proto::Progress& progress) {
 
 }  // namespace
 
-std::string ModelCard(const StoredRun& stored, const Target& target, const Tokenizer& tokenizer) {
+std::string ModelCard(const StoredRun& stored, const Target& target,
+                      const std::optional<Tokenizer>& tokenizer) {
   const proto::Manifest& manifest = stored.manifest();
   const ModelSpec spec = ModelSpec::From(manifest.config());
   const bool translates = spec.depth.has_both();
   const bool masks = spec.depth.decoder == 0;
   std::vector<std::string> tags;
   for (const auto& language : manifest.corpus().target_languages()) {
-    if (language.has_tag_id()) tags.push_back(tokenizer.Text(language.tag_id()));
+    if (tokenizer && language.has_tag_id()) tags.push_back(tokenizer->Text(language.tag_id()));
   }
-  const std::string example = (tags.empty() ? "" : tags.front() + " ") + "Your text" +
-                              (masks ? " " + tokenizer.Text(manifest.corpus().unk_id()) : "");
+  const std::string example =
+      (tags.empty() ? "" : tags.front() + " ") + "Your text" +
+      (masks && tokenizer ? " " + tokenizer->Text(manifest.corpus().unk_id()) : "");
   const std::vector<int64_t> steps = stored.Steps();
   const char* note = !target.stock ? "Its code is in this folder, and generates without a cache."
                      : spec.decoder_scheme.alpha != 1
                          ? "DeepNorm's alpha is folded into the weights, so further training in "
                            "transformers would be that of plain Post-LN."
                          : "That class is part of transformers.";
+  const auto is_tokenizers = [](const proto::KeptFile& file) {
+    return file.name().starts_with("tokenizer");
+  };
   using fmt::arg;
   return fmt::format(
       kCard,
@@ -85,6 +91,10 @@ std::string ModelCard(const StoredRun& stored, const Target& target, const Token
                                     : fmt::format("\nEach source must start with the tag of the "
                                                   "language that you want: `{}`.\n",
                                                   fmt::join(tags, "`, `"))),
+      arg("tokenizer", tokenizer || std::ranges::any_of(manifest.kept_files(), is_tokenizers)
+                           ? ""
+                           : "\nThe folder has no tokeniser, so open the one that made its "
+                             "training tokens instead.\n"),
       arg("class_name", target.class_name), arg("note", note));
 }
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "runtime/io/choice.h"
+#include "store/transformers/llama.h"
 
 namespace deeppipe::transformers {
 namespace {
@@ -105,14 +106,27 @@ class Builder {
     return target;
   }
 
+  Target Llama() const {
+    Target target = {.class_name = spec_.qk_norm ? "Qwen3ForCausalLM" : "LlamaForCausalLM",
+                     .config = LlamaConfig(manifest_.config().model()),
+                     .tensors = Tensors()};
+    target.config["max_position_embeddings"] = most_tokens_;
+    for (TargetTensor& tensor : target.tensors)
+      tensor.exported.name = LlamaName(tensor.exported.name);
+    return target;
+  }
+
   Target Own(const std::string& task) const {
     Target target = {.class_name = "DeepNetFor" + task, .stock = false};
     const Json ours = Json::parse(ConfigJson(manifest_));
     target.config["model_type"] = "deepnet";
-    for (const char* key : {"encoder_layers", "decoder_layers", "hidden", "ffn", "heads", "norm",
-                            "activation", "encoder_alpha", "decoder_alpha"}) {
+    for (const char* key :
+         {"encoder_layers", "decoder_layers", "hidden", "ffn", "heads", "norm", "activation",
+          "encoder_alpha", "decoder_alpha", "block", "norm_eps", "qk_norm"}) {
       target.config[key] = ours[key];
     }
+    // transformers would take `rope_theta` for a setting of its own.
+    target.config.update({{"kv_heads", spec_.kv_heads()}, {"rotary_base", spec_.rope_theta}});
     const std::string model = "modeling_deepnet." + target.class_name;
     target.config["auto_map"] = {{"AutoConfig", "modeling_deepnet.DeepNetConfig"},
                                  {"AutoModel", model},
@@ -183,6 +197,8 @@ Target TargetFor(const proto::Manifest& manifest, int32_t pad_id, int most_token
   const bool both = spec.depth.has_both();
   const std::string task = both ? "Seq2SeqLM" : spec.depth.decoder > 0 ? "CausalLM" : "MaskedLM";
   const auto choose = [&] {
+    if (spec.block.rotary)
+      return pre_norm && spec.depth.encoder == 0 ? builder.Llama() : builder.Own(task);
     if (norm == proto::ModelConfig::REZERO || spec.depth.decoder == 0 || pad_id != 1 || eos == 1) {
       return builder.Own(task);
     }

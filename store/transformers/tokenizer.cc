@@ -25,19 +25,19 @@ Json Replace(const char* regex, const char* content) {
   return {{"type", "Replace"}, {"pattern", {{"Regex", regex}}}, {"content", content}};
 }
 
-// CleanText, and then SentencePiece's own rules.
-Json Normalizer(const Model::Normalizer& own) {
+// CleanText unless the text is that of documents, and then SentencePiece's own rules.
+Json Normalizer(const Model::Normalizer& own, bool documents) {
   Json steps = {Replace(R"(\x{FEFF})", ""),
                 Replace(R"([\x{0}-\x{20}\x{7F}-\x{9F}\x{2028}\x{2029}])", " "),
                 {{"type", "NFC"}}};
+  if (documents) steps.clear();
   if (!own.precompiled_charsmap().empty()) {
     std::string in_base64;
     CHECK(google::protobuf::util::MessageToJsonString(own, &in_base64).ok());
     steps.push_back({{"type", "Precompiled"},
                      {"precompiled_charsmap", Json::parse(in_base64)["precompiledCharsmap"]}});
   }
-  steps.push_back(Replace(" +", " "));
-  steps.push_back(Replace(R"(\A | \z)", ""));
+  if (!documents) steps.insert(steps.end(), {Replace(" +", " "), Replace(R"(\A | \z)", "")});
   return {{"type", "Sequence"}, {"normalizers", steps}};
 }
 
@@ -153,15 +153,16 @@ std::string Tokenizer::TokenizerJson() const {
   const bool by_pairs = model_.trainer_spec().model_type() == Model::Trainer::BPE;
   Json model = (by_pairs ? BytePairs : Unigram)(model_, corpus.unk_id());
   model["byte_fallback"] = model_.trainer_spec().byte_fallback();
-  const Json decoders = {Replace(kSpaceMark, " "),
-                         {{"type", "ByteFallback"}},
-                         {{"type", "Fuse"}},
-                         Replace(" +", " "),
-                         Replace(R"(\A | \z)", "")};
+  Json decoders = {Replace(kSpaceMark, " "), {{"type", "ByteFallback"}}, {{"type", "Fuse"}}};
+  if (!corpus.documents()) {
+    decoders.insert(decoders.end(), {Replace(" +", " "), Replace(R"(\A | \z)", "")});
+  } else if (model_.normalizer_spec().add_dummy_prefix()) {
+    decoders.push_back(Replace(R"(\A )", ""));
+  }
   const bool eos_first = manifest_.config().model().encoder_layers() == 0;
   const Json json = {{"version", "1.0"},
                      {"added_tokens", added},
-                     {"normalizer", Normalizer(model_.normalizer_spec())},
+                     {"normalizer", Normalizer(model_.normalizer_spec(), corpus.documents())},
                      {"pre_tokenizer", PreTokenizer(model_)},
                      {"model", std::move(model)},
                      {"post_processor", Framing(Text(corpus.eos_id()), corpus.eos_id(), eos_first)},

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "data/batching/batcher.h"
 #include "engine/planning/costs.h"
 #include "model/description.h"
 #include "parallel/schedule/memory.h"
@@ -108,7 +109,11 @@ void AddWholeRun(const Workload& workload, Forecast& forecast) {
   const proto::TrainConfig& train = workload.config.train();
   if (!train.has_epochs()) {
     forecast.steps = train.steps();
-  } else if (!workload.corpus.spm_model.empty()) {
+  } else if (workload.corpus.info.documents()) {
+    const BatchShape shape = {train.microbatch_tokens(), train.microbatches()};
+    forecast.steps =
+        MakeBatcher(*workload.corpus.train, shape, train.seed(), {})->StepsUntil(train.epochs());
+  } else if (!workload.corpus.synthetic()) {
     // An assumed length does not change how a corpus is packed.
     proto::Config as_packed = workload.config;
     as_packed.mutable_train()->clear_sequence_tokens();
@@ -120,7 +125,7 @@ void AddWholeRun(const Workload& workload, Forecast& forecast) {
   forecast.checkpoint_bytes = CountParameters(forecast.spec) * kFields * kFloatBytes;
   // Beside the periodic ones are the newest, the best, and one that is being written.
   const bool may_validate =
-      train.validate_every() > 0 && (workload.corpus.valid || workload.corpus.spm_model.empty());
+      train.validate_every() > 0 && (workload.corpus.valid || workload.corpus.synthetic());
   const int64_t most = int64_t{train.keep_checkpoints()} + (may_validate ? 3 : 2);
   forecast.checkpoints = train.save() ? most : 0;
 }

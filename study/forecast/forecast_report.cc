@@ -115,10 +115,10 @@ std::string DescribeRun(const ForecastRequest& request, const Forecast& forecast
 
 std::string DescribeSequences(const Workload& workload) {
   const proto::Sequences& sequences = workload.packing.sequences;
-  const char* origin = workload.config.train().has_sequence_tokens() ? "from train.sequence_tokens"
-                       : workload.corpus.spm_model.empty()
-                           ? "assumed; give --data or train.sequence_tokens"
-                           : "from the corpus";
+  const char* origin =
+      AssumesLength(workload.config, workload.corpus) ? "from train.sequence_tokens"
+      : workload.corpus.synthetic() ? "assumed; give --data or train.sequence_tokens"
+                                    : "from the corpus";
   return fmt::format("{}targets of {:.0f} tokens, which fill {:.0f}% of a micro-batch ({})",
                      workload.corpus.info.parallel()
                          ? fmt::format("sources of {:.0f} and ", sequences.source_length())

@@ -67,7 +67,7 @@ bool Narrow(proto::Config& config, const Size& size, double length) {
     model.set_ffn(model.ffn() / 2);
   } else if (model.heads() > 1) {
     model.set_hidden(model.hidden() / model.heads() * (model.heads() / 2));
-    model.set_heads(model.heads() / 2);
+    SetHeads(model.heads() / 2, model);
   } else {
     return false;
   }
@@ -245,9 +245,10 @@ void Profiler::AddSample(const Workload& workload, int world_size, double second
         // Made-up sequences stand in where the corpus does not suit the sample.
         const bool narrowed =
             capacity != whole.train().microbatch_tokens() || pieces != whole.model().vocab_size();
-        const bool made_up = narrowed || whole.train().has_sequence_tokens();
+        const bool assumed = AssumesLength(whole, workload.corpus);
+        const bool made_up = narrowed || assumed;
         const double length = workload.packing.sequences.target_length();
-        if (made_up && (whole.train().has_sequence_tokens() || length > kLongSentence)) {
+        if (made_up && (assumed || length > kLongSentence)) {
           config.mutable_train()->set_sequence_tokens(
               std::clamp(static_cast<int>(length), 2, capacity));
         }

@@ -95,7 +95,8 @@ UnitTimer::UnitTimer(const proto::Config& config, const Examples& examples, Back
       backend_(backend),
       transport_(std::make_unique<NoTransport>(backend)),
       plans_{TimedPlan(spec_, false), TimedPlan(spec_, true)},
-      batcher_(examples, {spec_.capacity, std::clamp(config.train().microbatches(), 2, 16)}, 1, {}),
+      batcher_(MakeBatcher(
+          examples, {spec_.capacity, std::clamp(config.train().microbatches(), 2, 16)}, 1, {})),
       feed_(spec_, {.microbatches = kMicrobatches}, backend) {
   backend.Prepare(ExtentsOf(spec_));
   stages_ = std::make_unique<Stages>(spec_, plans_[0], Stages::Options{}, backend, *transport_);
@@ -186,7 +187,7 @@ void UnitTimer::Round(bool with_recomputation) {
   while (std::ssize(microbatches) < kMicrobatches) {
     if (unused_.empty()) {
       const auto start = Clock::now();
-      unused_ = batcher_.Next();
+      unused_ = batcher_->Next();
       batching_seconds_per_token =
           SecondsSince(start) / spec_.capacity / static_cast<double>(unused_.size());
     }

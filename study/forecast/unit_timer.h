@@ -45,7 +45,7 @@ class UnitTimer {
   std::array<proto::Plan, 2> plans_;  // By mode: training, and recomputation.
   std::array<std::unique_ptr<Executor>, 2> executors_;
   std::unique_ptr<Stages> stages_;
-  Batcher batcher_;
+  std::unique_ptr<Batcher> batcher_;
   std::span<const Microbatch> unused_;  // Of the batcher's last step.
   Feed feed_;
 

@@ -9,6 +9,7 @@
 #include "engine/device.h"
 #include "engine/input.h"
 #include "engine/planning/costs.h"
+#include "model/choices.h"
 #include "model/description.h"
 #include "runtime/cuda/cuda.h"
 #include "runtime/error.h"
@@ -50,9 +51,11 @@ proto::Config WithWidth(proto::Config config, int hidden) {
   while (heads > 1 && columns % heads != 0) --heads;
   while (hidden / heads > kMaxHeadWidth || hidden % heads != 0) ++heads;
   if (hidden == model.hidden()) return config;
+  while (TraitsOf(model).rotary && heads > 1 && (hidden % heads != 0 || hidden / heads % 2 != 0))
+    --heads;
   model.set_ffn(std::clamp(static_cast<int>(std::lround(model.ffn() * scale)), 1, kMaxFfn));
   model.set_hidden(hidden);
-  model.set_heads(heads);
+  SetHeads(heads, model);
   return config;
 }
 

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from documents import llmc, random_documents
 from harness import read_lines, read_tensors, run_deeppipe
 from layouts import CHUNKS, SEED, draw_layout
 
@@ -126,6 +127,31 @@ class Answers(unittest.TestCase):
         self.assertEqual(
             train(4, f"{two} pipeline.schedule=zero_bubble").bits(), train(2, two).bits()
         )
+
+    def test_drawn_layouts_of_a_llama_on_documents_change_no_bit(self) -> None:
+        folder = Path(tempfile.mkdtemp(dir=FOLDER.name))
+        (folder / "a.bin").write_bytes(llmc(random_documents([150, 3, 20, 60, 31], 37)))
+        flags = [f"--train={folder}/a.bin", "--vocab_size=37", "--eos=2", f"--out={folder}/data"]
+        run_deeppipe(["prepare", "--tokens", *flags])
+        llama = (
+            f"--data={folder}/data model.block=llama model.encoder_layers=0 model.decoder_layers=2"
+        )
+        llama += " model.attention_dropout=0 train.microbatches=2"
+        small = (
+            f"{llama} model.kv_heads=1 model.qk_norm=true train.sequence_tokens=30 train.steps=2"
+        )
+        self.assert_follows(train(1, small), train(1, f"{small} runtime.device=cpu"))
+        # This one has the kernels for long sequences.
+        wide = f"{llama} model.hidden=64 model.heads=1 model.norm=pre_ln train.precision=bf16"
+        wide += " train.sequence_tokens=132 train.microbatch_tokens=136 train.steps=1"
+        on_cpu = train(1, f"{wide} runtime.device=cpu").gradients()
+        for name, ours in train(1, wide).gradients().items():
+            self.assertLess(math.dist(ours, on_cpu[name]), 0.03 * math.hypot(*ours), name)
+        draw = random.Random(SEED)
+        for keys in (small, wide):
+            layout = " ".join(draw_layout(draw, draw.choice(list(CHUNKS)), 2, 2))
+            with self.subTest(layout):
+                self.assertEqual(train(2, f"{keys} {layout}").bits(), train(1, keys).bits())
 
     def test_drawn_split_heads_and_replicas_change_no_bit(self) -> None:
         draw = random.Random(SEED)
@@ -371,7 +397,8 @@ class Verdict(unittest.TestCase):
         run, parts = self.verdict(["CUDA_VISIBLE_DEVICES=0 DOUBLES_SEVERAL_ALGORITHMS=1"], *flags)
         self.assertEqual(run.status, 0, run.log)
         self.assertEqual(
-            list(parts), ["ceilings", "kernels", "algorithms", "step", "headline", "wide"]
+            list(parts),
+            ["ceilings", "kernels", "algorithms", "step", "headline", "wide", "language"],
         )
         self.assertEqual(self.having(parts, "passed"), set(parts))
         self.assertGreater(len(parts["kernels"]["table"]), 10)

@@ -1,6 +1,4 @@
 // The order of the data, and how it is packed into steps.
-#include "data/batching/batcher.h"
-
 #include <gmock/gmock.h>
 #include <malloc.h>
 
@@ -9,6 +7,7 @@
 #include <set>
 #include <vector>
 
+#include "data/batching/pair_batcher.h"
 #include "data/batching/shuffle.h"
 #include "data/corpus.h"
 #include "data/stored_examples.h"
@@ -89,7 +88,7 @@ TEST(Shuffle, KeepsTheOrderThatCheckpointsRelyOn) {
 TEST(Batcher, SeesEachPairThatFitsOnceAnEpochAndCountsTheSteps) {
   const StoredExamples examples = Sentences(700);
   for (const BatchShape shape : {BatchShape{16, 3}, {64, 1}, {256, 8}, {4096, 2}}) {
-    Batcher batcher(examples, shape, 1, {});
+    PairBatcher batcher(examples, shape, 1, {});
     const auto fitting = ThoseThatFit(examples, shape.tokens);
     EXPECT_EQ(batcher.skipped(), examples.size() - std::ssize(fitting));
     int64_t steps_left = batcher.StepsUntil(3);
@@ -112,7 +111,7 @@ TEST(Batcher, EndsNoEpochInATinyStep) {
   const BatchShape shape = {64, 4};
   for (int pairs = 20; pairs < 80; ++pairs) {
     const StoredExamples examples = OfLengths(std::vector<ExampleLengths>(pairs, {16, 12}));
-    Batcher batcher(examples, shape, 1, {});
+    PairBatcher batcher(examples, shape, 1, {});
     while (batcher.cursor().epoch == 0) {
       std::multiset<int64_t> seen;
       Collect(Indices(batcher.Next(), shape), seen);
@@ -125,7 +124,7 @@ TEST(Batcher, OrderChangesWithTheSeedAndTheEpoch) {
   const StoredExamples examples = Sentences(300);
   const BatchShape shape{64, 2};
   const auto first = [&](uint64_t seed, int64_t epoch) {
-    return Indices(Batcher(examples, shape, seed, {.epoch = epoch}).Next(), shape);
+    return Indices(PairBatcher(examples, shape, seed, {.epoch = epoch}).Next(), shape);
   };
   EXPECT_NE(first(1, 0), first(2, 0));
   EXPECT_NE(first(1, 0), first(1, 1));
@@ -135,9 +134,9 @@ TEST(Batcher, OrderChangesWithTheSeedAndTheEpoch) {
 TEST(Batcher, ResumesExactlyFromEveryCursor) {
   const StoredExamples examples = Sentences(300);
   const BatchShape shape{20, 4};
-  Batcher unbroken(examples, shape, 5, {});
+  PairBatcher unbroken(examples, shape, 5, {});
   while (unbroken.cursor().epoch < 2) {
-    Batcher resumed(examples, shape, 5, unbroken.cursor());
+    PairBatcher resumed(examples, shape, 5, unbroken.cursor());
     ASSERT_EQ(resumed.StepsUntil(2), unbroken.StepsUntil(2));
     ASSERT_EQ(Indices(resumed.Next(), shape), Indices(unbroken.Next(), shape));
   }
@@ -147,9 +146,9 @@ TEST(Batcher, AResumeWithAnotherShapeFinishesTheSameEpoch) {
   const StoredExamples examples = Sentences(500);
   for (const BatchShape shape : {BatchShape{64, 5}, {8192, 2}}) {
     std::multiset<int64_t> seen;
-    Batcher before(examples, {128, 3}, 1, {});
+    PairBatcher before(examples, {128, 3}, 1, {});
     Collect(Indices(before.Next(), {128, 3}), seen);
-    Batcher after(examples, shape, 1, before.cursor());
+    PairBatcher after(examples, shape, 1, before.cursor());
     while (after.cursor().epoch == 0) Collect(Indices(after.Next(), shape), seen);
     EXPECT_EQ(seen, ThoseThatFit(examples, 64));
   }
@@ -172,7 +171,7 @@ TEST(Batcher, ACorpusThatOnlyJustFitsIsSeenWholeAtEveryStep) {
     }
     for (int i = 1; i < std::ssize(lengths); ++i) std::swap(lengths[i], lengths[below(i + 1)]);
     const StoredExamples examples = OfLengths(lengths);
-    Batcher batcher(examples, shape, trial, {});
+    PairBatcher batcher(examples, shape, trial, {});
     EXPECT_EQ(batcher.StepsUntil(7), 7);
     for (int step = 1; step <= 2; ++step) {
       std::multiset<int64_t> seen;
@@ -186,7 +185,7 @@ TEST(Batcher, ACorpusThatOnlyJustFitsIsSeenWholeAtEveryStep) {
 TEST(Batcher, FillsSyntheticStepsNearlyFullAndKeepsItsMemory) {
   for (const bool parallel : {true, false}) {
     const Corpus corpus = SyntheticCorpus(50, parallel, 256);
-    Batcher batcher(*corpus.train, {256, 8}, 1, {.position = 50'000'000});
+    PairBatcher batcher(*corpus.train, {256, 8}, 1, {.position = 50'000'000});
     const size_t allocated = mallinfo2().uordblks;
     int64_t tokens = 0;
     for (int step = 0; step < 200; ++step) {
@@ -203,7 +202,7 @@ TEST(Batcher, FillsSyntheticStepsNearlyFullAndKeepsItsMemory) {
 
 TEST(Batcher, RefusesACorpusInWhichNothingFits) {
   const StoredExamples examples = OfLengths({{9, 2}, {2, 9}});
-  EXPECT_THROW(Batcher(examples, {8, 2}, 1, {}), UserError);
+  EXPECT_THROW(PairBatcher(examples, {8, 2}, 1, {}), UserError);
 }
 
 TEST(OrderedBatcher, MakesOnePassInOrderWithoutLongPairs) {

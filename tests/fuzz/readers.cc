@@ -2,11 +2,17 @@
 
 #include <glog/logging.h>
 
+#include <array>
 #include <cstring>
 #include <fstream>
 #include <sstream>
+#include <utility>
 
 #include "data/corpus_file.h"
+#include "data/documents/text_reader.h"
+#include "data/documents/token_reader.h"
+#include "data/documents/windows.h"
+#include "data/model_input.h"
 #include "data/prepare/pair_reader.h"
 #include "engine/input.h"
 #include "parallel/plan/validator.h"
@@ -18,6 +24,7 @@
 #include "store/checkpoint.h"
 #include "store/export_format.h"
 #include "store/safetensors.h"
+#include "store/transformers/llama.h"
 
 namespace deeppipe {
 namespace {
@@ -76,6 +83,92 @@ void ReadCorpusFile(const std::string& bytes, const fs::path& folder) {
   listed.set_pairs(pairs);
   listed.set_checksum(Crc32(std::as_bytes(std::span(index))));
   MappedCorpusFile(folder, listed, kVocabSize).CheckPairs();
+}
+
+// The input's first byte chooses the file's name.
+Seeds DocumentSeeds(const fs::path& /*folder*/) {
+  const std::string packed = "\x28\xB5\x2F\xFD\x20\x03\x19\0\0a\nb"s;
+  return {"0\uFEFFone\r\n\ttwo", "1{\"text\": \"a\\n\\u0000\", \"id\": [1]}\n\n{\"text\": \"\"}",
+          "2" + packed};
+}
+
+void ReadDocumentFile(const std::string& bytes, const fs::path& folder) {
+  constexpr std::array kNames = {"a.txt", "a.jsonl", "a.txt.zst"};
+  if (bytes.empty()) return;
+  bool ended = true;
+  ReadDocuments(
+      Put(folder / kNames.at(static_cast<unsigned char>(bytes[0]) % kNames.size()),
+          bytes.substr(1)),
+      [&](const DocumentPart& part) { CHECK_EQ(part.first, std::exchange(ended, part.last)); });
+  CHECK(ended);
+}
+
+template <typename T>
+std::string BytesOf(std::initializer_list<T> numbers) {
+  return {reinterpret_cast<const char*>(numbers.begin()), numbers.size() * sizeof(T)};
+}
+
+// Input is a file of tokens, and after a bar, its Megatron index.
+Seeds TokenSeeds(const fs::path& /*folder*/) {
+  const std::string tokens = BytesOf<uint16_t>({5, 6, 2, 7});
+  const std::string numpy = "{'descr': '<u2', 'fortran_order': False, 'shape': (4,), }\n";
+  return {tokens, BytesOf<int32_t>({20240520, 1, 4}) + std::string(1012, '\0') + tokens,
+          "\x93NUMPY\1\0"s + BytesOf({static_cast<uint16_t>(numpy.size())}) + numpy + tokens,
+          tokens + "|MMIDIDX\0\0"s + BytesOf<int64_t>({1}) + "\x08" + BytesOf<int64_t>({2, 3}) +
+              BytesOf<int32_t>({3, 1}) + BytesOf<int64_t>({0, 6, 0, 1, 2})};
+}
+
+proto::CorpusInfo DocumentsInfo() {
+  proto::CorpusInfo info;
+  info.set_vocab_size(kVocabSize);
+  return info;
+}
+
+void ReadTokenFile(const std::string& bytes, const fs::path& folder) {
+  const size_t bar = bytes.find('|');
+  fs::remove(folder / "a.idx");
+  if (bar != std::string::npos) Put(folder / "a.idx", bytes.substr(bar + 1));
+  DocumentWriter writer(folder / "out", DocumentsInfo());
+  CopyTokens(Put(folder / "a.bin", bytes.substr(0, bar)), {kVocabSize, 2, 2}, writer);
+  CHECK_LE(writer.tokens(), 2 * std::ssize(bytes));
+}
+
+// Each byte of the input is a document's end, among ten tokens.
+Seeds WindowSeeds(const fs::path& /*folder*/) { return {"\x01\x08\x0A"}; }
+
+void ReadWindows(const std::string& bytes, const fs::path& folder) {
+  constexpr int kTokens = 10;
+  fs::remove_all(folder / "windows");
+  fs::create_directory(folder / "windows");
+  NumberWriter tokens(folder / "windows/tokens", 2);
+  NumberWriter ends(folder / "windows/ends", kEndBytes);
+  for (int token = 0; token < kTokens; ++token) tokens.Add(token);
+  for (const char end : bytes) ends.Add(static_cast<unsigned char>(end));
+  Windows::Files files;
+  *files.Add() = std::move(tokens).Finish();
+  *files.Add() = std::move(ends).Finish();
+  const Windows windows(folder / "windows", files, DocumentsInfo(), 3);
+  Example all;
+  for (int64_t i = 0; i < windows.size(); ++i) windows.AppendTo(i, all);
+  CHECK_EQ(std::ssize(all.target), kTokens);
+}
+
+Seeds IdSeeds(const fs::path& /*folder*/) { return {"\uFEFF1 2\t99\r\n\n7"}; }
+
+void ReadIds(const std::string& bytes, const fs::path& folder) {
+  for (const std::vector<int32_t>& line : ReadIdLines(Put(folder / "ids", bytes), kVocabSize)) {
+    for (const int32_t id : line) CHECK(id >= 0 && id < kVocabSize);
+  }
+}
+
+Seeds LlamaConfigSeeds(const fs::path& /*folder*/) {
+  nlohmann::ordered_json config = transformers::LlamaConfig({});
+  config.update({{"vocab_size", kVocabSize}, {"eos_token_id", {2, 3}}});
+  return {config.dump()};
+}
+
+void ReadLlamaConfig(const std::string& bytes, const fs::path& folder) {
+  transformers::ReadLlamaFolder(Put(folder / "config.json", bytes).parent_path());
 }
 
 constexpr int kTensorSize = 4;
@@ -196,6 +289,11 @@ void ReadPlan(const std::string& bytes, const fs::path& folder) {
 std::vector<FuzzedReader> FuzzedReaders() {
   return {{"corpus", CorpusSeeds, ReadCorpus},
           {"corpus_file", CorpusFileSeeds, ReadCorpusFile},
+          {"documents", DocumentSeeds, ReadDocumentFile},
+          {"tokens", TokenSeeds, ReadTokenFile},
+          {"windows", WindowSeeds, ReadWindows},
+          {"ids", IdSeeds, ReadIds},
+          {"llama", LlamaConfigSeeds, ReadLlamaConfig},
           {"checkpoint", CheckpointSeeds, ReadCheckpoint},
           {"safetensors", SafetensorsSeeds, ReadSafetensors},
           {"json", ExportedConfigSeeds, ReadExportedConfig},

@@ -6,12 +6,14 @@ cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 
 seconds=${1:?give the seconds for each reader}
 readers=("${@:2}")
-((${#readers[@]} > 0)) || readers=(corpus corpus_file checkpoint safetensors json overrides plan)
+((${#readers[@]} > 0)) ||
+  readers=(corpus corpus_file documents tokens windows ids llama checkpoint safetensors json overrides plan)
 tools/setup.sh fuzz
 tools/build.sh
 
 # These are instrumented, and take the place of their plain objects in the build's libraries.
-sources=(tests/fuzz/{fuzzer,readers}.cc data/{text,corpus_file}.cc
+sources=(tests/fuzz/{fuzzer,readers}.cc data/{text,corpus_file,model_input}.cc
+  data/documents/{byte_reader,text_reader,token_reader,number_file,windows}.cc store/transformers/llama.cc
   data/prepare/{pair_reader,table,cell_survey}.cc
   runtime/io/{text_proto,nearest}.cc engine/input.cc store/{checkpoint,export_format,safetensors}.cc
   parallel/schedule/plan_file.cc parallel/plan/{validate_order,pipeline,lowering}.cc)
@@ -27,7 +29,7 @@ mkdir -p build/fuzz
 } >build/fuzz/build.ninja
 ninja -C build/fuzz -j "${DEEPPIPE_JOBS:-$(nproc)}"
 objects=("${sources[@]/#/build/fuzz/}")
-read -ra libraries <<<"$(pkg-config --libs protobuf libglog fmt libutf8proc zlib sentencepiece)"
+read -ra libraries <<<"$(pkg-config --libs protobuf libglog fmt libutf8proc zlib libzstd sentencepiece)"
 clang++ "${sanitizers[@]}" -fsanitize=fuzzer -o build/fuzz/fuzzer "${objects[@]/%/.o}" \
   build/{engine,store,data,model,parallel,runtime,proto}/libdeeppipe_*.a "${libraries[@]}"
 

@@ -11,8 +11,8 @@
 #include "engine/feed.h"
 #include "model/choices.h"
 #include "model/dropout_sites.h"
-#include "model/embedding.h"
 #include "model/observer.h"
+#include "model/positions.h"
 #include "model/section.h"
 #include "runtime/cpu/cpu.h"
 #include "runtime/io/choice.h"
@@ -175,6 +175,15 @@ TEST(Initialisation, OfPostLnInitShrinksLowLayers) {
   EXPECT_FLOAT_EQ(deviations["decoder.layers.0.ffn.fc1.weight"], std::sqrt(0.1F) / 4);
 }
 
+TEST(Initialisation, OfPreLnShrinksOnlyTheMatricesThatEndABranch) {
+  const TensorTable table = WholeTable(SpecOf(ModelConfig::PRE_LN, {0, 8}));
+  std::map<std::string, float> deviations;
+  for (const TensorInfo& tensor : table.tensors()) deviations[tensor.name] = tensor.deviation;
+  EXPECT_FLOAT_EQ(deviations["decoder.layers.3.ffn.fc1.weight"], std::sqrt(0.1F));
+  EXPECT_FLOAT_EQ(deviations["decoder.layers.3.ffn.fc2.weight"], std::sqrt(0.1F) / 4);
+  EXPECT_FLOAT_EQ(deviations["decoder.layers.0.self_attn.out_proj.weight"], std::sqrt(0.125F) / 4);
+}
+
 // ReLU's kink would spoil finite differences. The comparison with torchscale checks its gradient.
 std::vector<ModelConfig::Activation> SmoothActivations() {
   std::vector<ModelConfig::Activation> activations = AllChoices<ModelConfig::Activation>();
@@ -182,18 +191,30 @@ std::vector<ModelConfig::Activation> SmoothActivations() {
   return activations;
 }
 
-// Every norm and every activation of the schema is tested, so a new one needs no line here.
+// Every norm, activation and block of the schema is tested, so a new one needs no line here.
 class EachModel
-    : public testing::TestWithParam<std::tuple<ModelConfig::Norm, Depth, ModelConfig::Activation>> {
+    : public testing::TestWithParam<
+          std::tuple<ModelConfig::Norm, Depth, ModelConfig::Activation, ModelConfig::Block>> {
  protected:
-  // No weight stays at 0 or 1, where a wrong gradient could hide.
+  // No weight stays at 0 or 1, where a wrong gradient could hide. SwiGLU multiplies two
+  // projections, so with as much noise its loss would curve too sharply for finite differences.
   EachModel() {
+    const float noise = Spec().block.gated ? 0.1F : 0.25F;
     for (const TensorInfo& tensor : model_.tensors()) {
-      for (float& weight : model_.Weights(tensor)) weight += 0.25F * Normal();
+      for (float& weight : model_.Weights(tensor)) weight += noise * Normal();
     }
   }
   static ModelSpec Spec() {
-    ModelSpec spec = std::apply(SpecOf, GetParam());
+    const auto [norm, depth, activation, block] = GetParam();
+    ModelSpec spec = SpecOf(norm, depth, activation);
+    ModelConfig model;
+    model.set_block(WordOf(block));
+    spec.block = TraitsOf(model);
+    if (spec.block.rotary) {
+      spec.head_group = 2;
+      spec.qk_norm = depth.encoder == 0;
+      spec.rope_theta = 10;
+    }
     spec.dropout = spec.attention_dropout = 0.2;
     spec.label_smoothing = 0.1F;
     return spec;
@@ -224,8 +245,9 @@ TEST_P(EachModel, BackwardAgreesWithFiniteDifferences) {
         }
         return model_.Train(Mode::kTrain, false);
       };
-      EXPECT_NEAR((loss_at(kStep) - loss_at(-kStep)) / (2 * kStep),
-                  Dot(gradient, direction) / length,
+      // Two central differences, combined so that their leading errors cancel.
+      const auto slope = [&](double step) { return (loss_at(step) - loss_at(-step)) / (2 * step); };
+      EXPECT_NEAR((4 * slope(kStep) - slope(2 * kStep)) / 3, Dot(gradient, direction) / length,
                   5e-3 * std::sqrt(Dot(gradient, gradient)) + kLossRounding / kStep)
           << tensor.name;
     }
@@ -245,7 +267,8 @@ TEST_P(EachModel, SplittingAndRecomputingChangeNoBit) {
 INSTANTIATE_TEST_SUITE_P(, EachModel,
                          testing::Combine(testing::ValuesIn(AllChoices<ModelConfig::Norm>()),
                                           testing::Values(Depth{2, 2}, Depth{0, 2}, Depth{2, 0}),
-                                          testing::ValuesIn(SmoothActivations())));
+                                          testing::ValuesIn(SmoothActivations()),
+                                          testing::ValuesIn(AllChoices<ModelConfig::Block>())));
 
 TEST(Slices, CoverTheVocabularyOnceAndStartAligned) {
   for (const int vocabulary : {5, 8192, 8193, 16385, 50257, 250000, 1048575, 1048576}) {

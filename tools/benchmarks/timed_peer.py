@@ -54,7 +54,7 @@ def bf16_slowdown() -> float:
     return seconds(torch.bfloat16) / seconds(torch.float32)
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Spares PyTorch the page faults of taking its activations from the system at every step."""
     trim_threshold, most_mappings = -1, -4  # glibc's M_TRIM_THRESHOLD and M_MMAP_MAX.
     mallopt = ctypes.CDLL(None).mallopt
@@ -64,7 +64,7 @@ def _keep_freed_memory() -> None:
 
 def _serve(job: Job, connection: Connection) -> None:
     """Answers each count of steps with their Timing."""
-    _keep_freed_memory()
+    keep_freed_memory()
     torch.set_num_threads(job.threads)
     torch.set_flush_denormal(True)
     torch.set_float32_matmul_precision("high" if job.device == "cuda" else "highest")

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "data/batching/batcher.h"
+#include "data/batching/pair_batcher.h"
 #include "data/corpus.h"
 #include "engine/feed.h"
 #include "engine/input.h"
@@ -40,8 +40,8 @@ void PrintSteps(const std::string& data, const std::vector<std::string>& overrid
                                .eos = corpus.info.eos_id(),
                                .mask = corpus.info.unk_id()};
   Feed feed(spec, options, *backend);
-  Batcher batcher(*corpus.train, {train.microbatch_tokens(), train.microbatches()}, train.seed(),
-                  {});
+  PairBatcher batcher(*corpus.train, {train.microbatch_tokens(), train.microbatches()},
+                      train.seed(), {});
   for (int64_t step = 1; step <= train.steps(); ++step) {
     feed.Pack(batcher.Next(), step);
     fmt::print("{}\n", Sentences(feed).dump());

@@ -28,19 +28,56 @@ def sinusoids(places: Tensor, hidden: int) -> Tensor:
     return table.float().to(places.device)[places]
 
 
-def project(x: Tensor, *projections: nn.Linear) -> tuple[Tensor, ...]:
+def is_llama(config: Config) -> bool:
+    return getattr(config, "block", "deepnet") == "llama"
+
+
+def position_vectors(places: Tensor, config: Config) -> Tensor:
+    """What a stack needs to know of each place: its sinusoids, or the angles of a rotary head."""
+    if not is_llama(config):
+        return sinusoids(places, config.hidden)
+    width = config.hidden // config.heads
+    exponents = torch.arange(0, width, 2, device=places.device) / width
+    frequencies: Tensor = 1 / config.rotary_base**exponents
+    return places[..., None] * frequencies
+
+
+def rotating(attend: Attend, angles: Tensor) -> Attend:
+    """Turns the queries and the keys before it attends."""
+    cosines, sines = angles.cos()[..., None, :], angles.sin()[..., None, :]
+
+    def turn(heads: Tensor) -> Tensor:
+        x, y = heads.chunk(2, dim=-1)
+        return torch.cat([x * cosines - y * sines, y * cosines + x * sines], -1).to(heads.dtype)
+
+    return lambda q, k, v: attend(turn(q), turn(k), v)
+
+
+def make_norm(config: Config, width: int) -> nn.Module:
+    return nn.RMSNorm(width, config.norm_eps) if is_llama(config) else nn.LayerNorm(width)
+
+
+def project(x: Tensor, *projections: nn.Linear) -> Any:
     """Several projections of one input, in one product."""
     weight = torch.cat([projection.weight for projection in projections])
-    bias = torch.cat([projection.bias for projection in projections])
-    return functional.linear(x, weight, bias).chunk(len(projections), dim=-1)
+    biases = [projection.bias for projection in projections if projection.bias is not None]
+    result = functional.linear(x, weight, torch.cat(biases) if biases else None)
+    return torch.split(result, [projection.out_features for projection in projections], dim=-1)
 
 
 class Attention(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, reads_encoder: bool = False) -> None:
         super().__init__()
-        self.heads = config.heads
+        llama = is_llama(config)
+        self.width = config.hidden // config.heads
+        self.group = config.heads // config.kv_heads if llama else 1
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
-            nn.Linear(config.hidden, config.hidden) for _ in range(4)
+            nn.Linear(config.hidden, config.hidden // fewer, bias=not llama)
+            for fewer in (1, self.group, self.group, 1)
+        )
+        normed = llama and config.qk_norm and not reads_encoder
+        self.q_norm, self.k_norm = (
+            make_norm(config, self.width) if normed else nn.Identity() for _ in range(2)
         )
 
     def forward(self, x: Tensor, attend: Attend, memory: Tensor | None = None) -> Any:
@@ -48,8 +85,23 @@ class Attention(nn.Module):
             inputs = project(x, self.q_proj, self.k_proj, self.v_proj)
         else:
             inputs = (self.q_proj(x), *project(memory, self.k_proj, self.v_proj))
-        q, k, v = (torch.unflatten(tensor, -1, (self.heads, -1)) for tensor in inputs)
+        q, k, v = (torch.unflatten(tensor, -1, (-1, self.width)) for tensor in inputs)
+        q, k = self.q_norm(q), self.k_norm(k)
+        if self.group > 1:
+            k, v = (tensor.repeat_interleave(self.group, dim=-2) for tensor in (k, v))
         return self.out_proj(attend(q, k, v).flatten(-2))
+
+
+class SwiGlu(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(config.hidden, config.ffn, bias=False)
+        self.up_proj = nn.Linear(config.hidden, config.ffn, bias=False)
+        self.down_proj = nn.Linear(config.ffn, config.hidden, bias=False)
+
+    def forward(self, x: Tensor) -> Any:
+        gate, up = project(x, self.gate_proj, self.up_proj)
+        return self.down_proj(functional.silu(gate) * up)
 
 
 class FeedForward(nn.Module):
@@ -70,13 +122,13 @@ class Layer(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
         self.self_attn = Attention(config)
         if reads_encoder:
-            self.encoder_attn = Attention(config)
-        self.ffn = FeedForward(config)
+            self.encoder_attn = Attention(config, reads_encoder=True)
+        self.ffn = SwiGlu(config) if is_llama(config) else FeedForward(config)
         for name in ("self_attn", *["encoder_attn"] * reads_encoder, "final"):
             if self.norm == "rezero":
                 self.register_parameter(f"{name}_gate", nn.Parameter(torch.zeros(1)))
             else:
-                self.add_module(f"{name}_layer_norm", nn.LayerNorm(config.hidden))
+                self.add_module(f"{name}_layer_norm", make_norm(config, config.hidden))
 
     def join(self, name: str, x: Tensor, alpha: Any, branch: nn.Module, *inputs: Any) -> Any:
         """One sublayer."""
@@ -102,12 +154,15 @@ class Stack(nn.Module):
     def __init__(self, config: Config, decodes: bool, alpha: float | Tensor) -> None:
         super().__init__()
         self.alpha = alpha
+        self.rotary = is_llama(config)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden)
         self.dropout = nn.Dropout(config.dropout)
         count = config.decoder_layers if decodes else config.encoder_layers
         reads_encoder = decodes and config.encoder_layers > 0
         self.layers = nn.ModuleList(Layer(config, reads_encoder) for _ in range(count))
-        self.layer_norm = nn.LayerNorm(config.hidden) if config.norm == "pre_ln" else nn.Identity()
+        self.layer_norm = (
+            make_norm(config, config.hidden) if config.norm == "pre_ln" else nn.Identity()
+        )
 
     def run(
         self,
@@ -117,8 +172,13 @@ class Stack(nn.Module):
         across: Attend | None = None,
         memory: Tensor | None = None,
     ) -> Any:
-        x = self.embed_tokens(ids) * self.embed_tokens.embedding_dim**0.5
-        x = self.dropout(x + positions.to(x.dtype))
+        """`positions` are from position_vectors."""
+        x = self.embed_tokens(ids)
+        if self.rotary:
+            own = rotating(own, positions)
+        else:
+            x = x * self.embed_tokens.embedding_dim**0.5 + positions.to(x.dtype)
+        x = self.dropout(x)
         for layer in self.layers:
             x = layer(x, self.alpha, own, across, memory)
         return self.layer_norm(x)

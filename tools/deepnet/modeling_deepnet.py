@@ -13,7 +13,7 @@ from transformers.modeling_outputs import (
     Seq2SeqLMOutput,
 )
 
-from .deepnet_layers import Attend, Stack, sinusoids
+from .deepnet_layers import Attend, Stack, position_vectors
 
 IGNORED = -100
 
@@ -52,7 +52,7 @@ class PaddedStack(Stack):
         **_: Any,
     ) -> Any:
         real = (torch.ones_like(input_ids) if attention_mask is None else attention_mask).bool()
-        positions = sinusoids((real.cumsum(dim=1) - 1).clamp(min=0), self.config.hidden)
+        positions = position_vectors((real.cumsum(dim=1) - 1).clamp(min=0), self.config)
         seen = real[:, None, None]
         if self.decodes:
             # Padding sees itself, so that no softmax is empty.

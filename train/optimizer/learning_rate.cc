@@ -10,19 +10,28 @@ namespace deeppipe {
 namespace {
 
 constexpr int64_t kLeastRampSteps = 100;
+constexpr double kDecayShare = 0.2;  // Of a run under WSD.
 
 // The rate as a share of its peak. `step` counts from 1 to `total_steps`.
 double Share(const proto::OptimizerConfig& config, int64_t step, int64_t total_steps) {
   const auto now = static_cast<double>(step);
   const auto warmup = static_cast<double>(config.warmup_steps());
   if (now <= warmup) return now / warmup;
+  // Both falls would reach the floor one step after the last, so a floor of 0 wastes no step.
+  const auto above_floor = [&](double share) {
+    return std::lerp(config.final_lr_share(), 1.0, share);
+  };
   switch (ChoiceOf<proto::OptimizerConfig::Schedule>(config.schedule())) {
     case proto::OptimizerConfig::INVERSE_SQRT:
       return std::sqrt(std::max(warmup, 1.0) / now);
     case proto::OptimizerConfig::COSINE: {
-      // It would reach 0 one step after the last, so no step is wasted.
       const double done = (now - warmup - 1) / (static_cast<double>(total_steps) - warmup);
-      return (1 + std::cos(std::numbers::pi * done)) / 2;
+      return above_floor((1 + std::cos(std::numbers::pi * done)) / 2);
+    }
+    case proto::OptimizerConfig::WSD: {
+      const auto total = static_cast<double>(total_steps);
+      const double held = std::max(warmup, total - std::round(kDecayShare * total));
+      return now <= held ? 1 : above_floor(1 - std::sqrt((now - held - 1) / (total - held)));
     }
     case proto::OptimizerConfig::CONSTANT:
       break;
@@ -51,6 +60,7 @@ bool NeedsTotalSteps(const proto::OptimizerConfig& config) {
     case proto::OptimizerConfig::INVERSE_SQRT:
       return false;
     case proto::OptimizerConfig::COSINE:
+    case proto::OptimizerConfig::WSD:
       break;
   }
   return true;

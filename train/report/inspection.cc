@@ -99,7 +99,7 @@ class Watcher final : public FeedRunner, public Observer {
     const std::vector<float> q = FetchUsed(args.q, of_queries);
     const std::vector<float> k = FetchUsed(args.k, of_keys);
     const int64_t hidden = args.q.cols;
-    const int64_t width = hidden / args.heads;
+    const int64_t width = args.head_width();
     double sum = 0;
     std::vector<double> scores;
     for (int i = 0; i < batch_.header->sequences; ++i) {
@@ -109,7 +109,8 @@ class Watcher final : public FeedRunner, public Observer {
         const float* query = &q[queries.first * hidden + at];
         scores.resize(args.causal ? at / hidden + 1 : keys.length);
         for (int64_t key = 0; key < std::ssize(scores); ++key) {
-          const float* other = &k[(keys.first + key) * hidden + at % hidden];
+          const float* other =
+              &k[(keys.first + key) * args.k.cols + at % hidden / width / args.group() * width];
           scores[key] = std::inner_product(query, query + width, other, 0.0F) / std::sqrt(width);
         }
         sum += Entropy(scores);

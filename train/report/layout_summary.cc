@@ -27,9 +27,10 @@ std::string DescribeStage(const ModelSpec& spec, Range units) {
 }
 
 void PrintModel(const World& world, const ModelSpec& spec, const std::string& norm) {
-  Say(world, "model     {}+{} layers, {}/{}/{}, {}, {} pieces, {} parameters, {}",
-      spec.depth.encoder, spec.depth.decoder, spec.hidden, spec.ffn, spec.heads, norm,
-      spec.vocabulary, CountParameters(spec), spec.PrecisionWord());
+  Say(world, "model     {}+{} layers, {}/{}/{}, {}{}, {} pieces, {} parameters, {}",
+      spec.depth.encoder, spec.depth.decoder, spec.hidden, spec.ffn, spec.heads,
+      spec.block.rotary ? "llama, " : "", norm, spec.vocabulary, CountParameters(spec),
+      spec.PrecisionWord());
   for (const Stack stack : kStacks) {
     if (spec.depth.of(stack) == 0) continue;
     Say(world, "{}   alpha {:.4f}, beta {:.5f}", NameOf(stack), spec.scheme(stack).alpha,

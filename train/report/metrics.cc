@@ -22,6 +22,8 @@ std::optional<int64_t> StepOf(const std::string& line) {
 void AddFigures(const Validation& valid, Json& line) {
   line["valid_nll"] = valid.nll;
   if (valid.nll_baseline) line["valid_nll_baseline"] = *valid.nll_baseline;
+  if (valid.perplexity) line["valid_perplexity"] = *valid.perplexity;
+  if (valid.bits_per_byte) line["valid_bits_per_byte"] = *valid.bits_per_byte;
   if (valid.source_gain) line["source_gain"] = *valid.source_gain;
   for (const auto& [pair, nll] : valid.nll_by_pair) line["valid_nll_by_pair"][pair] = nll;
   if (const auto chrf = valid.chrf()) line["valid_chrf"] = *chrf;

@@ -30,8 +30,10 @@ struct TranslationQuality {
 // The losses are in nats per target token.
 struct Validation {
   double nll = 0;
-  std::optional<double> nll_baseline;  // The piece counts'.
-  std::optional<double> source_gain;   // How much worse a translator does with the wrong sources.
+  std::optional<double> nll_baseline;   // The piece counts'.
+  std::optional<double> source_gain;    // How much worse a translator does with the wrong sources.
+  std::optional<double> perplexity;     // Of a language model.
+  std::optional<double> bits_per_byte;  // Of documents whose text is known.
   std::vector<std::pair<std::string, double>> nll_by_pair;  // If there are several.
   std::vector<TranslationQuality> translations;             // Empty unless validation translates.
 

@@ -23,6 +23,8 @@ std::string FormatDuration(double seconds) {
 std::string DescribeValidation(const Validation& valid) {
   std::string text = fmt::format("  valid nll {:.4f}", valid.nll);
   if (valid.nll_baseline) text += fmt::format(" (piece counts {:.4f})", *valid.nll_baseline);
+  if (valid.perplexity) text += fmt::format("  perplexity {:.2f}", *valid.perplexity);
+  if (valid.bits_per_byte) text += fmt::format("  bits a byte {:.4f}", *valid.bits_per_byte);
   if (valid.source_gain) text += fmt::format("  source gain {:.4f}", *valid.source_gain);
   if (const auto chrf = valid.chrf()) text += fmt::format("  chrF {:.2f}", *chrf);
   if (const auto bleu = valid.bleu()) text += fmt::format("  BLEU {:.2f}", *bleu);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 #include <random>
 
 #include "runtime/cuda/sizes.h"
@@ -76,10 +77,19 @@ std::vector<RowSpan> Sentences(int rows) {
   return spans;
 }
 
+std::vector<RowSpan> Sequences(int rows, int length) {
+  std::vector<RowSpan> spans;
+  for (int first = 0; first < rows; first += length)
+    spans.push_back({first, std::min(length, rows - first)});
+  return spans;
+}
+
 Operation BindAttention(Operands& memory, const Shape& shape, bool causal, bool backward) {
   const int rows = shape.tokens;
   const int hidden = shape.hidden;
-  const std::vector<RowSpan> sentences = Sentences(rows);
+  const bool is_long = shape.sequence_tokens > 0;
+  const std::vector<RowSpan> sentences =
+      is_long ? Sequences(rows, shape.sequence_tokens) : Sentences(rows);
   std::vector<int32_t> windows(WindowsIn(rows));
   IndexWindows(sentences, rows, windows.data());
   const Tensor qkv = memory.Input(kBf16, rows, 3 * hidden);
@@ -88,6 +98,7 @@ Operation BindAttention(Operands& memory, const Shape& shape, bool causal, bool 
                         .query_windows = memory.Put(windows),
                         .heads = shape.heads,
                         .causal = causal,
+                        .long_sequences = is_long,
                         .q = qkv.Cols(0, hidden),
                         .k = qkv.Cols(hidden, hidden),
                         .v = qkv.Cols(2 * hidden, hidden),
@@ -101,15 +112,35 @@ Operation BindAttention(Operands& memory, const Shape& shape, bool causal, bool 
   args.out = memory.Spare(kBf16, rows, hidden);
   memory.Compute(Call(&Backend::Attention, args));
   const Tensor d_qkv = memory.Output(kBf16, rows, 3 * hidden);
-  const Tensor d_bias = memory.Updated(kF32, 1, 3 * hidden);
+  const Tensor d_bias = is_long ? Tensor() : memory.Updated(kF32, 1, 3 * hidden);
   return Call(&Backend::AttentionBackward, {.forward = args,
                                             .d_out = memory.Input(kBf16, rows, hidden),
                                             .dq = d_qkv.Cols(0, hidden),
                                             .dk = d_qkv.Cols(hidden, hidden),
                                             .dv = d_qkv.Cols(2 * hidden, hidden),
+                                            .spare = memory.Spare(kF32, rows, shape.heads),
                                             .dq_bias = d_bias.Cols(0, hidden),
                                             .dk_bias = d_bias.Cols(hidden, hidden),
                                             .dv_bias = d_bias.Cols(2 * hidden, hidden)});
+}
+
+Operation BindRotate(Operands& memory, const Shape& shape) {
+  std::vector<int32_t> positions(shape.tokens);
+  std::iota(positions.begin(), positions.end(), 0);
+  return Call(&Backend::Rotate,
+              {.positions = memory.Put(positions),
+               .table = memory.Input(kF32, shape.tokens, shape.hidden / shape.heads),
+               .from = memory.Input(kBf16, shape.tokens, 2 * shape.hidden),
+               .to = memory.Output(kBf16, shape.tokens, 2 * shape.hidden)});
+}
+
+Operation BindSwiGlu(Operands& memory, const Shape& shape, bool backward) {
+  const int rows = shape.tokens;
+  return Call(&Backend::SwiGlu,
+              {.projected = memory.Input(kBf16, rows, 2 * shape.ffn),
+               .out = memory.Output(kBf16, rows, shape.ffn),
+               .d_out = backward ? memory.Input(kBf16, rows, shape.ffn) : Tensor(),
+               .d_projected = backward ? memory.Output(kBf16, rows, 2 * shape.ffn) : Tensor()});
 }
 
 Operation BindNorm(Operands& memory, int rows, int hidden) {
@@ -188,7 +219,7 @@ Extents ExtentsOf(const Shape& shape) {
           .rows = shape.tokens,
           .hidden = shape.hidden,
           .widest = std::max(3 * shape.hidden, shape.ffn),
-          .heads = shape.heads,
+          .heads = std::max(1, shape.heads / 2),  // For the widest that any case has.
           .logits = shape.vocabulary};
 }
 
@@ -224,6 +255,28 @@ std::vector<Case> AttentionCases(const Shape& shape) {
            .bind = [=](Operands& memory) {
              return BindAttention(memory, shape, causal, backward);
            }});
+    }
+  }
+  return cases;
+}
+
+std::vector<Case> LlamaCases(const Shape& shape) {
+  std::vector<Case> cases = {
+      {.name = "rotate", .bind = [=](Operands& memory) { return BindRotate(memory, shape); }}};
+  for (const bool backward : {false, true}) {
+    const char* pass = backward ? "B" : "F";
+    cases.push_back({.name = fmt::format("SwiGLU {}", pass), .bind = [=](Operands& memory) {
+                       return BindSwiGlu(memory, shape, backward);
+                     }});
+    // Heads of 64 at the shorter length, and of 128 at the longer.
+    for (const int length : kSequenceLengths) {
+      Shape own = shape;
+      own.sequence_tokens = std::min(length, shape.tokens);
+      if (length != kSequenceLengths[0]) own.heads = std::max(1, shape.heads / 2);
+      cases.push_back(
+          {fmt::format("attention over {} with {} heads {}", length, own.heads, pass),
+           (backward ? 5.0 : 2.0) * own.tokens * own.sequence_tokens * own.hidden,
+           [=](Operands& memory) { return BindAttention(memory, own, true, backward); }});
     }
   }
   return cases;

@@ -1,0 +1,276 @@
+#include "data/documents/token_reader.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <optional>
+#include <regex>
+#include <system_error>
+#include <utility>
+
+#include "data/documents/text_reader.h"
+#include "runtime/error.h"
+
+namespace deeppipe {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kMegatronMagic("MMIDIDX\0\0", 9);
+constexpr std::string_view kNumpyMagic = "\x93NUMPY";
+
+// Some tokens of a file.
+struct Stretch {
+  int64_t offset = 0;  // In bytes.
+  int64_t count = 0;
+  int width = 0;
+};
+
+// A file that keeps little of itself in memory, however much of it is read.
+class BinaryFile {
+ public:
+  explicit BinaryFile(fs::path path) : path_(std::move(path)), file_(Map()) {}
+
+  std::string name() const { return path_.string(); }
+  int64_t size() const { return static_cast<int64_t>(file_.size()); }
+
+  void Read(int64_t offset, std::span<std::byte> bytes) {
+    constexpr int64_t kMostResident = 64 << 20;
+    if (!file_.Read(offset, bytes)) CutOff(offset + std::ssize(bytes));
+    if ((resident_ += std::ssize(bytes)) < kMostResident) return;
+    file_.Release();
+    resident_ = 0;
+  }
+
+  template <typename T>
+  T At(int64_t offset) {
+    T value = {};
+    Read(offset, std::as_writable_bytes(std::span(&value, 1)));
+    return value;
+  }
+
+  // It is shorter than `count` if the file is.
+  std::string Start(int64_t count) {
+    std::string text(std::min(count, size()), '\0');
+    Read(0, std::as_writable_bytes(std::span(text)));
+    return text;
+  }
+
+  [[noreturn]] void CutOff(uint64_t needed) const {
+    throw UserError("{} is cut off: it ends at byte {}, and must reach byte {}; copy it again",
+                    name(), size(), needed);
+  }
+
+ private:
+  MappedFile Map() const {
+    try {
+      return MappedFile(path_);
+    } catch (const std::system_error& error) {
+      throw UserError("cannot read {}: {}; check the path", name(), error.code().message());
+    }
+  }
+
+  fs::path path_;
+  MappedFile file_;
+  int64_t resident_ = 0;
+};
+
+class TokenFile : public BinaryFile {
+ public:
+  TokenFile(const fs::path& path, int vocab_size) : BinaryFile(path), vocab_size_(vocab_size) {}
+
+  template <typename Take>
+  void ForEach(Stretch stretch, Take take) {
+    const auto [offset, count, width] = stretch;
+    const uint64_t mask = ~uint64_t{0} >> (64 - 8 * width);
+    for (int64_t done = 0; done < count; done += kBlockTokens) {
+      const int64_t tokens = std::min(kBlockTokens, count - done);
+      Read(offset + done * width, std::span(buffer_).first(tokens * width));
+      for (int64_t i = 0; i < tokens; ++i) {
+        uint64_t id = 0;
+        std::memcpy(&id, &buffer_[i * width], sizeof(id));
+        if ((id &= mask) >= vocab_size_) Outside(id, offset + (done + i) * width);
+        take(static_cast<int32_t>(id));
+        ++taken_;
+      }
+    }
+  }
+
+ private:
+  static constexpr int64_t kBlockTokens = 1 << 16;
+
+  [[noreturn]] void Outside(uint64_t id, int64_t offset) const {
+    throw UserError(
+        "{}: token {} (counted from 0, at byte {}) has the id {}, which is outside "
+        "--vocab_size={}; give the size of the tokeniser that made the file",
+        name(), taken_, offset, id, vocab_size_);
+  }
+
+  uint64_t vocab_size_;
+  int64_t taken_ = 0;
+  std::vector<std::byte> buffer_ = std::vector<std::byte>(kBlockTokens * sizeof(uint64_t));
+};
+
+void RequireSize(const BinaryFile& file, int64_t expected) {
+  if (file.size() < expected) file.CutOff(expected);
+  if (file.size() == expected) return;
+  throw UserError("{} has {} bytes, but its tokens end at byte {}; copy it again", file.name(),
+                  file.size(), expected);
+}
+
+std::optional<Stretch> AfterLlmcHeader(BinaryFile& file) {
+  constexpr int64_t kHeaderBytes = 1024;
+  const int32_t magic = file.size() < 4 ? 0 : file.At<int32_t>(0);
+  if (magic != 20240520 && magic != 20240801) return std::nullopt;
+  const bool narrow = magic == 20240520;
+  if (const auto version = file.At<int32_t>(4); version != (narrow ? 1 : 7)) {
+    throw UserError("{} has llm.c's header, but the unknown version {} at byte 4; make it again",
+                    file.name(), version);
+  }
+  return Stretch{kHeaderBytes, file.At<uint32_t>(8), narrow ? 2 : 4};
+}
+
+std::optional<Stretch> AfterNumpyHeader(BinaryFile& file) {
+  if (file.Start(kNumpyMagic.size()) != kNumpyMagic) return std::nullopt;
+  const std::string start = file.Start(256);
+  static const std::regex kVector(
+      R"('[<|][ui]([1248])', 'fortran_order': \w+, 'shape': \((\d{1,15}),\))");
+  std::smatch match;
+  if (!std::regex_search(start, match, kVector)) {
+    throw UserError("{} is not a NumPy vector of little-endian integers; save its tokens as one",
+                    file.name());
+  }
+  const int64_t offset =
+      start[6] == 1 ? 10 + int64_t{file.At<uint16_t>(8)} : 12 + int64_t{file.At<uint32_t>(8)};
+  return Stretch{offset, std::stoll(match[2]), std::stoi(match[1])};
+}
+
+// Four-byte tokens that are read as two would have a tiny id in every second place.
+Stretch BareTokens(BinaryFile& file, int width) {
+  constexpr int64_t kLeastEvidence = 64;
+  if (width == 0) {
+    throw UserError(
+        "{} has neither llm.c's header nor a Megatron .idx beside it. If it has bare tokens, give "
+        "their size as --token_bytes=2 or --token_bytes=4",
+        file.name());
+  }
+  if (file.size() % width != 0) file.CutOff(file.size() + width - file.size() % width);
+  std::vector<uint32_t> pairs(std::min<int64_t>(file.size() / 4, 4096));
+  file.Read(0, std::as_writable_bytes(std::span(pairs)));
+  const auto is_larger = [](uint32_t pair) { return pair > 1 && pair <= UINT16_MAX; };
+  if (width == 2 && std::ranges::count_if(pairs, is_larger) >= kLeastEvidence &&
+      std::ranges::max(pairs) < kMaxVocabSize / 4) {
+    throw UserError("{} seems to have four bytes a token; give --token_bytes=4", file.name());
+  }
+  return {0, file.size() / width, width};
+}
+
+// llm.c puts the end of sentence before each document, and others put it after.
+void CopyStream(const fs::path& path, const TokenOptions& options, DocumentWriter& to) {
+  TokenFile file(path, options.vocab_size);
+  std::optional<Stretch> tokens = AfterLlmcHeader(file);
+  if (!tokens) tokens = AfterNumpyHeader(file);
+  if (!tokens) tokens = BareTokens(file, options.bare_bytes);
+  RequireSize(file, tokens->offset + tokens->count * tokens->width);
+  bool first = true;
+  file.ForEach(*tokens, [&](int32_t id) {
+    if (std::exchange(first, false) && id == options.eos) return;
+    to.Add(id);
+    if (id == options.eos) to.EndDocument();
+  });
+  to.EndDocument();
+}
+
+struct MegatronIndex {
+  static constexpr int64_t kLengths = 34;
+
+  explicit MegatronIndex(BinaryFile& file) {
+    constexpr std::array kWidths = {0, 1, 0, 0, 4, 8, 0, 0, 2};
+    if (file.Start(kMegatronMagic.size()) != kMegatronMagic || file.At<uint64_t>(9) != 1) {
+      throw UserError("{} does not start as a Megatron index of version 1 does; copy it again",
+                      file.name());
+    }
+    const auto type = file.At<uint8_t>(17);
+    width = type < kWidths.size() ? kWidths[type] : 0;
+    if (width == 0) {
+      throw UserError(
+          "{} has the type {} at byte 17, which is not one for tokens; write uint16 or int32",
+          file.name(), type);
+    }
+    // No file is as large as this bound, which keeps the sums below from overflowing.
+    const auto count = [&](int offset) {
+      return static_cast<int64_t>(std::min(file.At<uint64_t>(offset), uint64_t{1} << 56));
+    };
+    sequences = count(18);
+    entries = count(26);
+    offsets = kLengths + 4 * sequences;
+    documents = offsets + 8 * sequences;
+    if (documents + 8 * entries > file.size()) file.CutOff(documents + 8 * entries);
+  }
+
+  int width = 0;
+  int64_t sequences = 0;
+  int64_t entries = 0;
+  int64_t offsets = 0;  // Where these two arrays start.
+  int64_t documents = 0;
+};
+
+// The index alone says where documents end, so an end of sentence inside one ends nothing.
+void CopyMegatron(const fs::path& path, const TokenOptions& options, DocumentWriter& to) {
+  BinaryFile file(path);
+  const MegatronIndex index(file);
+  TokenFile tokens(fs::path(path).replace_extension(".bin"), options.vocab_size);
+  int64_t sequence = 0;
+  int64_t end = 0;
+  for (int64_t entry = 0; entry <= index.entries; ++entry) {
+    const int64_t next =
+        entry < index.entries ? file.At<int64_t>(index.documents + 8 * entry) : index.sequences;
+    if (next < sequence || next > index.sequences) {
+      throw UserError(
+          "{}: document {} starts at sequence {}, which is out of order; copy the file again",
+          file.name(), entry, next);
+    }
+    for (; sequence < next; ++sequence) {
+      const Stretch own = {file.At<int64_t>(index.offsets + 8 * sequence),
+                           file.At<int32_t>(MegatronIndex::kLengths + 4 * sequence), index.width};
+      if (own.offset != end || own.count < 0) {
+        throw UserError(
+            "{}: sequence {} does not follow on from the one before; copy the file again",
+            file.name(), sequence);
+      }
+      tokens.ForEach(own, [&](int32_t id) { to.Add(id); });
+      end += own.count * own.width;
+    }
+    to.EndDocument();
+  }
+  RequireSize(tokens, end);
+}
+
+bool Exists(const fs::path& path) {
+  std::error_code absent;
+  return fs::exists(path, absent);
+}
+
+std::optional<fs::path> IndexOf(const fs::path& path) {
+  if (path.extension() == ".idx") return path;
+  const fs::path beside = fs::path(path).replace_extension(".idx");
+  return path.extension() == ".bin" && Exists(beside) ? std::optional(beside) : std::nullopt;
+}
+
+}  // namespace
+
+bool IsTokenFile(const fs::path& path) {
+  const fs::path extension = path.extension();
+  return extension == ".idx" || extension == ".npy" || (extension == ".bin" && !IndexOf(path));
+}
+
+void CopyTokens(const fs::path& path, const TokenOptions& options, DocumentWriter& to) {
+  if (IsCompressed(path)) throw UserError("{} is compressed; unpack it first", path.string());
+  if (IsJsonLines(path) || IsTextFile(path)) {
+    throw UserError("{} is text; give --documents in place of --tokens", path.string());
+  }
+  const std::optional<fs::path> index = IndexOf(path);
+  index ? CopyMegatron(*index, options, to) : CopyStream(path, options, to);
+}
+
+}  // namespace deeppipe

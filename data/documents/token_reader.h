@@ -1,0 +1,22 @@
+// Reads the token files of other trainers. docs/documents.md lists the formats.
+#pragma once
+
+#include <filesystem>
+
+#include "data/documents/document_writer.h"
+
+namespace deeppipe {
+
+struct TokenOptions {
+  int vocab_size = 0;
+  int32_t eos = 0;
+  int bare_bytes = 0;  // Of a token in a file without a header. With 0, such a file is refused.
+};
+
+// Whether a folder's file is one to read. Of a Megatron pair, that is the index.
+bool IsTokenFile(const std::filesystem::path& path);
+
+// Throws UserError, which names the place at fault.
+void CopyTokens(const std::filesystem::path& path, const TokenOptions& options, DocumentWriter& to);
+
+}  // namespace deeppipe
