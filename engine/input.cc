@@ -103,6 +103,13 @@ void CheckModelSuits(const proto::ModelConfig& users, const Input& input, const 
     throw UserError("model.vocab_size is {}, but {} has {} pieces; leave the key out",
                     users.vocab_size(), data, corpus.vocab_size());
   }
+  if (corpus.documents() && input.corpus.spm_model.empty() &&
+      input.config.model().decoder_layers() == 0) {
+    throw UserError(
+        "{} was made of token files, which have no piece to mask with; set model.encoder_layers=0 "
+        "and model.decoder_layers for a language model, or prepare text with --documents",
+        data);
+  }
   if (!corpus.parallel() && Translates(input.config.model())) {
     throw UserError(
         "{} has one language, but an encoder-decoder needs pairs; set model.encoder_layers=0 for a "
@@ -184,7 +191,12 @@ Input ResolveInput(const proto::Config& keys, const std::string& data, bool on_g
   const bool trained = start.resumes && start.stored->manifest().config().train().has_seed();
   if (on_gpu && !chosen && !trained) train.set_microbatch_tokens(kGpuMicrobatchTokens);
   input.corpus = OpenData(data, input.config, start.stored, window);
-  if (input.corpus.info.documents()) SuitDocuments(window, chosen, input.config);
+  if (input.corpus.info.documents()) {
+    // A resume with a new window fits the stored micro-batch to it.
+    const bool refits =
+        start.resumes && window != start.stored->manifest().config().train().sequence_tokens();
+    SuitDocuments(window, refits ? keys.train().has_microbatch_tokens() : chosen, input.config);
+  }
   if (start.stored != nullptr) CheckSameData(input.corpus, data, *start.stored, start.resumes);
   CheckModelSuits(keys.model(), input, data);
   FitCapacity(input.corpus, chosen, train);

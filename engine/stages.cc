@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "model/description.h"
-#include "model/positions.h"
+#include "model/input/positions.h"
 
 namespace deeppipe {
 namespace {

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "data/batching/shuffle.h"
+#include "data/documents/text_reader.h"
 #include "data/model_input.h"
 #include "data/text.h"
 #include "data/vocabulary.h"
@@ -95,8 +96,10 @@ class Prompts {
 
  private:
   std::string Place(size_t index) const {
-    return input_.file.empty() ? "--prompt"
-                               : fmt::format("{}:{}: the prompt", input_.file.string(), index + 1);
+    if (input_.file.empty()) return "--prompt";
+    if (IsJsonLines(input_.file))
+      return fmt::format("text {} of {}", index + 1, input_.file.string());
+    return fmt::format("{}:{}: the prompt", input_.file.string(), index + 1);
   }
 
   std::string Decode(std::span<const int32_t> ids) const {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "model/embedding.h"
 #include "model/head.h"
+#include "model/input/embedding.h"
 #include "model/junction.h"
 
 namespace deeppipe {

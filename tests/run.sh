@@ -6,4 +6,5 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 tools/build.sh all
 # shellcheck source=launch/mpi_env.sh
 source launch/mpi_env.sh
-ctest --test-dir build --output-on-failure --no-tests=error "$@"
+# Most tests spend half of their time waiting for programs to start and stop.
+ctest --test-dir build --parallel 2 --output-on-failure --no-tests=error "$@"

@@ -5,7 +5,7 @@ It takes any Hugging Face tokeniser, and reads .txt (one document a file), .json
 field named `text`). The first two may end in .gz or .zst. Each document is followed by the
 tokeniser's end of sentence, and the file has llm.c's header.
 
-Example: python3 tokenize_text.py --tokenizer=HuggingFaceTB/SmolLM2-135M --input=text --out=train.bin
+Example: python3 tokenize_text.py --tokenizer=openai-community/gpt2 --input=text --out=train.bin
 """
 
 import argparse
@@ -71,6 +71,8 @@ def find_files(names: str) -> list[Path]:
 def lines_of(path: Path) -> Iterator[tuple[str, str]]:
     """Each line's place, and its text with its ending."""
     source: Any
+    if path.suffix.lower() in COMPRESSED and path.stat().st_size == 0:
+        raise EOFError("the compressed file is cut off")
     if path.suffix.lower() == ".gz":
         source = gzip.open(path)  # noqa: SIM115
     elif path.suffix.lower() in COMPRESSED:

@@ -57,7 +57,8 @@ size_t ByteReader::ReadRaw(std::vector<char>& to, int64_t line) {
   if (status == Z_ERRNO) {
     throw UserError("cannot read {}: {}; check the path", path_.string(), std::strerror(errno));
   }
-  if (status != Z_OK) {
+  // zlib passes on whatever does not start as gzip does, even an empty file.
+  if (status != Z_OK || (ExtensionOf(path_) == ".gz" && gzdirect(file_.get()) != 0)) {
     throw UserError("{} is a damaged or cut-off gzip file, after line {}; copy it again",
                     path_.string(), line - 1);
   }
@@ -68,14 +69,14 @@ size_t ByteReader::Unpack(int64_t line) {
   ZSTD_outBuffer out = {plain_.data(), plain_.size(), 0};
   while (out.pos == 0) {
     if (unread_.empty()) unread_ = {packed_.data(), ReadRaw(packed_, line)};
-    if (unread_.empty() && !inside_frame_) break;
+    if (unread_.empty() && after_frame_) break;
     ZSTD_inBuffer in = {unread_.data(), unread_.size(), 0};
     const size_t wanted = ZSTD_decompressStream(zstd_.get(), &out, &in);
     if (ZSTD_isError(wanted) != 0 || (wanted > 0 && in.size == 0 && out.pos == 0)) {
       throw UserError("{} is a damaged or cut-off zstd file, after line {}; copy it again",
                       path_.string(), line - 1);
     }
-    inside_frame_ = wanted > 0;
+    after_frame_ = wanted == 0;
     unread_.remove_prefix(in.pos);
   }
   return out.pos;

@@ -35,8 +35,8 @@ class ByteReader {
   std::unique_ptr<ZSTD_DCtx_s, size_t (*)(ZSTD_DCtx_s*)> zstd_;
   std::vector<char> plain_;
   std::vector<char> packed_;
-  std::string_view unread_;  // Of `packed_`.
-  bool inside_frame_ = false;
+  std::string_view unread_;   // Of `packed_`.
+  bool after_frame_ = false;  // The only place at which the file may end.
 };
 
 }  // namespace deeppipe

@@ -25,9 +25,11 @@ std::vector<fs::path> FilesUnder(const fs::path& folder) {
   return files;
 }
 
-// Megatron's pairs are often named without their endings.
-fs::path WholeName(const std::string& name) {
-  return !fs::exists(name) && fs::exists(name + ".idx") ? name + ".idx" : name;
+// A Megatron pair goes by its index, though it is often named by its .bin or without an ending.
+fs::path WholeName(const fs::path& name) {
+  const fs::path index = name.extension() == ".bin" ? fs::path(name).replace_extension(".idx")
+                                                    : fs::path(name) += ".idx";
+  return (name.extension() == ".bin" || !fs::exists(name)) && fs::exists(index) ? index : name;
 }
 
 }  // namespace

@@ -146,7 +146,8 @@ std::optional<Stretch> AfterNumpyHeader(BinaryFile& file) {
 }
 
 // Four-byte tokens that are read as two would have a tiny id in every second place.
-Stretch BareTokens(BinaryFile& file, int width) {
+Stretch BareTokens(BinaryFile& file, const TokenOptions& options) {
+  const int width = options.bare_bytes;
   constexpr int64_t kLeastEvidence = 64;
   if (width == 0) {
     throw UserError(
@@ -159,7 +160,7 @@ Stretch BareTokens(BinaryFile& file, int width) {
   file.Read(0, std::as_writable_bytes(std::span(pairs)));
   const auto is_larger = [](uint32_t pair) { return pair > 1 && pair <= UINT16_MAX; };
   if (width == 2 && std::ranges::count_if(pairs, is_larger) >= kLeastEvidence &&
-      std::ranges::max(pairs) < kMaxVocabSize / 4) {
+      std::cmp_less(std::ranges::max(pairs), options.vocab_size)) {
     throw UserError("{} seems to have four bytes a token; give --token_bytes=4", file.name());
   }
   return {0, file.size() / width, width};
@@ -170,7 +171,7 @@ void CopyStream(const fs::path& path, const TokenOptions& options, DocumentWrite
   TokenFile file(path, options.vocab_size);
   std::optional<Stretch> tokens = AfterLlmcHeader(file);
   if (!tokens) tokens = AfterNumpyHeader(file);
-  if (!tokens) tokens = BareTokens(file, options.bare_bytes);
+  if (!tokens) tokens = BareTokens(file, options);
   RequireSize(file, tokens->offset + tokens->count * tokens->width);
   bool first = true;
   file.ForEach(*tokens, [&](int32_t id) {
@@ -246,22 +247,12 @@ void CopyMegatron(const fs::path& path, const TokenOptions& options, DocumentWri
   RequireSize(tokens, end);
 }
 
-bool Exists(const fs::path& path) {
-  std::error_code absent;
-  return fs::exists(path, absent);
-}
-
-std::optional<fs::path> IndexOf(const fs::path& path) {
-  if (path.extension() == ".idx") return path;
-  const fs::path beside = fs::path(path).replace_extension(".idx");
-  return path.extension() == ".bin" && Exists(beside) ? std::optional(beside) : std::nullopt;
-}
-
 }  // namespace
 
 bool IsTokenFile(const fs::path& path) {
   const fs::path extension = path.extension();
-  return extension == ".idx" || extension == ".npy" || (extension == ".bin" && !IndexOf(path));
+  return extension == ".idx" || extension == ".npy" ||
+         (extension == ".bin" && !fs::exists(fs::path(path).replace_extension(".idx")));
 }
 
 void CopyTokens(const fs::path& path, const TokenOptions& options, DocumentWriter& to) {
@@ -269,8 +260,7 @@ void CopyTokens(const fs::path& path, const TokenOptions& options, DocumentWrite
   if (IsJsonLines(path) || IsTextFile(path)) {
     throw UserError("{} is text; give --documents in place of --tokens", path.string());
   }
-  const std::optional<fs::path> index = IndexOf(path);
-  index ? CopyMegatron(*index, options, to) : CopyStream(path, options, to);
+  (path.extension() == ".idx" ? CopyMegatron : CopyStream)(path, options, to);
 }
 
 }  // namespace deeppipe

@@ -16,7 +16,7 @@ struct TokenOptions {
 // Whether a folder's file is one to read. Of a Megatron pair, that is the index.
 bool IsTokenFile(const std::filesystem::path& path);
 
-// Throws UserError, which names the place at fault.
+// A Megatron pair must be named by its index. Throws UserError, which names the place at fault.
 void CopyTokens(const std::filesystem::path& path, const TokenOptions& options, DocumentWriter& to);
 
 }  // namespace deeppipe

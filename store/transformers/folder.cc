@@ -8,7 +8,7 @@
 #include "data/vocabulary.h"
 #include "model/decoding.h"
 #include "model/description.h"
-#include "model/positions.h"
+#include "model/input/positions.h"
 #include "runtime/error.h"
 #include "runtime/io/checksum.h"
 #include "store/json_file.h"
@@ -59,6 +59,16 @@ Json GenerationConfig(const Target& target, const ModelSpec& spec, int longest_l
   return json;
 }
 
+// The model may since have been trained to end its documents with another id. Returns whether it
+// has.
+bool AddEndOfSentence(int32_t eos, Json& config) {
+  Json& ids = config["eos_token_id"];
+  if (ids.is_null() || std::find(ids.begin(), ids.end(), eos) != ids.end()) return false;
+  if (!ids.is_array()) ids = Json::array({ids});
+  ids.insert(ids.begin(), eos);
+  return true;
+}
+
 // An imported model leaves with its tokeniser, and with the special ids that go with that.
 void RestoreKeptFiles(const proto::Manifest& manifest, Json& config,
                       std::map<std::string, std::string>& texts) {
@@ -77,6 +87,11 @@ void RestoreKeptFiles(const proto::Manifest& manifest, Json& config,
     if (config[length] == 0) config.erase(length);
     config["decoder_start_token_id"] = nullptr;
   }
+  if (manifest.kept_files().empty()) return;
+  AddEndOfSentence(manifest.corpus().eos_id(), config);
+  std::string& text = texts["generation_config.json"];
+  Json generation = ParseJson(text, "the imported generation_config.json");
+  if (AddEndOfSentence(manifest.corpus().eos_id(), generation)) text = generation.dump(2) + "\n";
 }
 
 using Shard = std::span<const TargetTensor>;

@@ -38,9 +38,9 @@ class ConfigReader {
   explicit ConfigReader(const fs::path& path) : origin_(path), json_(ReadJson(path)) {}
 
   // A key that is null counts as missing.
-  Json Get(const std::string& pointer, Json otherwise = {}) const {
+  Json Get(const std::string& pointer, const Json& otherwise = {}) const {
     const Json::json_pointer place("/" + pointer);
-    return json_.contains(place) && !json_[place].is_null() ? json_[place] : std::move(otherwise);
+    return json_.contains(place) && !json_[place].is_null() ? json_[place] : otherwise;
   }
 
   // The key may also be missing.
@@ -52,8 +52,9 @@ class ConfigReader {
   }
 
   // Sets one of our keys from one of theirs, under that key's own rules.
-  void Take(const std::string& key, const char* ours, Json otherwise, proto::Config& config) const {
-    const Json value = Get(key, std::move(otherwise));
+  void Take(const std::string& key, const char* ours, const Json& otherwise,
+            proto::Config& config) const {
+    const Json value = Get(key, otherwise);
     if (value.is_null())
       throw UserError("{} lacks the key \"{}\"; copy the model again", origin_, key);
     try {

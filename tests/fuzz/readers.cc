@@ -126,10 +126,10 @@ proto::CorpusInfo DocumentsInfo() {
 
 void ReadTokenFile(const std::string& bytes, const fs::path& folder) {
   const size_t bar = bytes.find('|');
-  fs::remove(folder / "a.idx");
-  if (bar != std::string::npos) Put(folder / "a.idx", bytes.substr(bar + 1));
+  fs::path path = Put(folder / "a.bin", bytes.substr(0, bar));
+  if (bar != std::string::npos) path = Put(folder / "a.idx", bytes.substr(bar + 1));
   DocumentWriter writer(folder / "out", DocumentsInfo());
-  CopyTokens(Put(folder / "a.bin", bytes.substr(0, bar)), {kVocabSize, 2, 2}, writer);
+  CopyTokens(path, {kVocabSize, 2, 2}, writer);
   CHECK_LE(writer.tokens(), 2 * std::ssize(bytes));
 }
 

@@ -95,6 +95,8 @@ class TextTest(DocumentCase):
             ("wide.txt", "ab".encode("utf-16"), ["wide.txt:1", "UTF-8"]),
             ("cut.jsonl.gz", gzip.compress(good * 9)[:-9], ["cut.jsonl.gz", "cut-off"]),
             ("cut.jsonl.zst", zstd(good * 9)[:-14], ["cut.jsonl.zst", "cut-off"]),
+            ("none.jsonl.zst", b"", ["none.jsonl.zst", "cut-off"]),
+            ("one.txt.gz", b"\x1f", ["one.txt.gz", "cut-off"]),
             ("empty.txt", b"", ["empty.txt", "empty"]),
             ("table.parquet", b"PAR1", ["table.parquet", "tokenize_text.py"]),
         ]:
@@ -134,6 +136,11 @@ class TextTest(DocumentCase):
             self.assertIn(
                 f"{len(counts)} steps take", self.deeppipe(*plan, *keys, "--cluster=cluster").stdout
             )
+
+    def test_a_resume_with_a_longer_window_fits_its_microbatch_to_it(self):
+        self.train("longer", "train.steps=1", "train.microbatches=1")
+        self.train("longer", "train.steps=2", "train.microbatches=1", "train.sequence_tokens=400")
+        self.assertEqual([line["target_tokens"] for line in self.lines("longer")], [330, 400])
 
     def test_validation_reports_perplexity_and_bits_a_byte(self):
         self.train("bits", "train.sequence_tokens=600")
@@ -217,6 +224,14 @@ class TokenTest(DocumentCase):
         (self.folder / "again.bin").write_bytes(bare([[5, 6, 7], [8, 499]]))
         self.deeppipe(*TOKENS, "--train=again.bin", "--token_bytes=2", "--out=old")
 
+    def test_a_tiny_alphabet_is_not_taken_for_four_byte_tokens(self):
+        (self.folder / "bases.bin").write_bytes(array.array("H", [2, 0, 3, 1] * 100).tobytes())
+        flags = ["--train=bases.bin", "--vocab_size=5", "--eos=4", "--token_bytes=2"]
+        printed = self.deeppipe("prepare", "--tokens", *flags, "--out=bases").stdout
+        self.assertIn("401 tokens", printed)
+        masked = ["--data=bases", "model.encoder_layers=2", "model.decoder_layers=0"]
+        self.assert_refused(self.training("masked", *masked), "mask")
+
     def test_bad_files_are_refused_with_their_place(self):
         index, tokens = megatron(DOCUMENTS)
         for files, flags, words in [
@@ -228,6 +243,7 @@ class TokenTest(DocumentCase):
             ({"four.bin": bare(DOCUMENTS, "I")}, ["--token_bytes=2"], ["--token_bytes=4"]),
             ({"m.idx": index[:-3], "m.bin": tokens}, [], ["m.idx", "cut off"]),
             ({"n.idx": index, "n.bin": tokens[:-2]}, [], ["n.bin", "cut off"]),
+            ({"p.idx": index, "p.bin": tokens}, ["--train=p.bin,p.idx"], ["p.idx", "twice"]),
             ({"o.idx": index}, [], ["o.bin"]),
         ]:
             for name, data in files.items():

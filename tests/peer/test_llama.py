@@ -10,7 +10,7 @@ import sys
 import pyarrow.parquet
 import torch
 import transformers
-from documents import DocumentCase, random_documents, toy_documents, write_jsonl
+from documents import DocumentCase, llmc, random_documents, toy_documents, write_jsonl
 from safetensors.torch import load_file
 from torch.nn import functional
 
@@ -175,6 +175,24 @@ class SmallTest(PeerCase):
             self.assertEqual(tokenizer.decode(ids, skip_special_tokens=True), text)
             self.assertEqual(len(ids), count)
             self.assertAlmostEqual(log_probability(model, [*ids, 2]).item() / score, 1, places=5)
+
+    def test_a_model_that_is_tuned_with_another_end_of_sentence_leaves_with_both(self):
+        self.save_llama("ends")
+        self.deeppipe("import", "--from=ends", "--out=ends.in")
+        (self.folder / "ends.bin").write_bytes(llmc(DOCUMENTS))
+        flags = ["--train=ends.bin", f"--vocab_size={VOCABULARY}", "--eos=77", "--out=ends.data"]
+        self.deeppipe("prepare", "--tokens", *flags)
+        self.deeppipe(
+            "train",
+            "--data=ends.data",
+            "--out=ends.run",
+            "train.init_from=ends.in",
+            "train.steps=0",
+        )
+        model = self.open("ends.run")
+        self.assertEqual(
+            [model.config.eos_token_id, model.generation_config.eos_token_id], [[77, 2]] * 2
+        )
 
     def test_another_architecture_or_a_setting_that_we_lack_is_refused_by_name(self):
         self.save_llama("changed")

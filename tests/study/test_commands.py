@@ -125,7 +125,10 @@ class Plan(CommandTest):
         line += " model.decoder_layers=12 model.vocab_size=8000"
         short, long = self.json(line), self.json(f"{line} train.sequence_tokens=4000")
         self.assertEqual((round(short["target_length"]), long["target_length"]), (17, 4000))
-        self.assertGreater(long["step_seconds"], 2 * short["step_seconds"])
+        # Attention dropout rules out the kernels for long sequences.
+        untiled = self.json(f"{line} train.sequence_tokens=4000 model.attention_dropout=0.1")
+        self.assertGreater(untiled["step_seconds"], 2 * long["step_seconds"])
+        self.assertGreater(long["step_seconds"], 1.5 * short["step_seconds"])
         self.assertIn("assumed", self.command(line))
         self.assertIn("does not fit", self.command(f"{line} train.sequence_tokens=5000", status=2))
 

@@ -60,7 +60,7 @@ def make_norm(config: Config, width: int) -> nn.Module:
 def project(x: Tensor, *projections: nn.Linear) -> Any:
     """Several projections of one input, in one product."""
     weight = torch.cat([projection.weight for projection in projections])
-    biases = [projection.bias for projection in projections if projection.bias is not None]
+    biases: list[Tensor] = [one.bias for one in projections if one.bias is not None]
     result = functional.linear(x, weight, torch.cat(biases) if biases else None)
     return torch.split(result, [projection.out_features for projection in projections], dim=-1)
 

@@ -1,4 +1,4 @@
-#include "model/embedding.h"
+#include "model/input/embedding.h"
 
 #include <cmath>
 

@@ -1,7 +1,7 @@
 // The backward pass of causal attention over long sequences. One kernel finds the gradient of the
 // queries, and another those of the keys and values. Both recompute the weights, so every gradient
 // has one writer and one order of sums.
-#include "runtime/cuda/kernels/long_attention.cuh"
+#include "runtime/cuda/kernels/long_attention/tiling.cuh"
 
 namespace deeppipe::cuda {
 namespace long_attention {

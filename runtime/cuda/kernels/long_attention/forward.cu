@@ -1,7 +1,7 @@
 // The forward pass of causal attention over long sequences.
 #include <cfloat>
 
-#include "runtime/cuda/kernels/long_attention.cuh"
+#include "runtime/cuda/kernels/long_attention/tiling.cuh"
 
 namespace deeppipe::cuda {
 namespace long_attention {

@@ -1,4 +1,4 @@
-#include "model/positions.h"
+#include "model/input/positions.h"
 
 #include <cmath>
 
