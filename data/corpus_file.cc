@@ -4,19 +4,15 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
-#include <system_error>
 #include <utility>
 
+#include "data/shard_file.h"
 #include "data/vocabulary.h"
-#include "runtime/error.h"
 #include "runtime/io/checksum.h"
 #include "runtime/io/files.h"
 
 namespace deeppipe {
 namespace {
-
-static_assert(std::endian::native == std::endian::little, "Files are stored little-endian.");
 
 struct FileHeader {
   std::array<char, 8> magic = {'D', 'P', 'S', 'H', 'A', 'R', 'D', '\n'};
@@ -85,14 +81,14 @@ std::vector<proto::CorpusManifest::File> CorpusFileWriter::Finish() && {
 MappedCorpusFile::MappedCorpusFile(const std::filesystem::path& folder,
                                    const proto::CorpusManifest::File& listed, int vocab_size,
                                    Framing framing)
-    : path_(folder / listed.file()), vocab_size_(vocab_size), framing_(framing), file_(Map()) {
+    : path_(folder / listed.file()),
+      vocab_size_(vocab_size),
+      framing_(framing),
+      file_(MapShard(path_)) {
   FileHeader header;
   Read(0, std::as_writable_bytes(std::span(&header, 1)));
   if (header.magic != FileHeader().magic) Damaged("it is not a file of a corpus");
-  if (header.version > FileHeader().version) {
-    throw UserError("{} has format version {}, from a newer deeppipe; upgrade, or prepare again",
-                    path_.string(), header.version);
-  }
+  CheckShardVersion(path_, header.version, FileHeader().version);
   pairs_ = header.pairs;
   tokens_ = header.tokens;
   longest_ = static_cast<int>(std::min<uint32_t>(header.longest, kMaxSideTokens));
@@ -102,15 +98,6 @@ MappedCorpusFile::MappedCorpusFile(const std::filesystem::path& folder,
   }
   CheckIndex(Crc32(std::as_bytes(std::span(&header, 1))), listed.checksum());
   file_.Release();
-}
-
-MappedFile MappedCorpusFile::Map() const {
-  try {
-    return MappedFile(path_);
-  } catch (const std::system_error& error) {
-    if (error.code() != std::errc::not_enough_memory) Damaged(error.code().message());
-    throw std::system_error(error.code(), "cannot map " + path_.string());
-  }
 }
 
 void MappedCorpusFile::Read(size_t offset, std::span<std::byte> bytes) const {
@@ -188,9 +175,6 @@ void MappedCorpusFile::CheckPairs() const {
   file_.Release();
 }
 
-void MappedCorpusFile::Damaged(const std::string& how) const {
-  throw UserError("{} is damaged: {}; copy the corpus again, or rerun `deeppipe prepare`",
-                  path_.string(), how);
-}
+void MappedCorpusFile::Damaged(const std::string& how) const { RefuseDamagedShard(path_, how); }
 
 }  // namespace deeppipe

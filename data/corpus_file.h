@@ -74,7 +74,6 @@ class MappedCorpusFile final : public Examples {
 
  private:
   int AddedTags() const { return (framing_.tag ? 1 : 0) - (framing_.stored_with_tag ? 1 : 0); }
-  MappedFile Map() const;
   void Read(size_t offset, std::span<std::byte> bytes) const;
   void CheckIndex(uint32_t header_checksum, uint32_t expected) const;
   void CheckEntry(const IndexEntry& entry) const;

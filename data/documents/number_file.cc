@@ -2,19 +2,15 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstring>
-#include <system_error>
 #include <utility>
 
-#include "runtime/error.h"
+#include "data/shard_file.h"
 #include "runtime/io/checksum.h"
 #include "runtime/tensor.h"
 
 namespace deeppipe {
 namespace {
-
-static_assert(std::endian::native == std::endian::little, "Files are stored little-endian.");
 
 struct Header {
   std::array<char, 8> magic = {'D', 'P', 'A', 'R', 'R', 'A', 'Y', '\n'};
@@ -74,7 +70,10 @@ proto::CorpusManifest::File NumberWriter::Finish() && {
 
 NumberFile::NumberFile(const std::filesystem::path& folder,
                        const proto::CorpusManifest::File& listed, int width)
-    : path_(folder / listed.file()), size_(listed.entries()), width_(width), file_(Map()) {
+    : path_(folder / listed.file()),
+      size_(listed.entries()),
+      width_(width),
+      file_(MapShard(path_)) {
   Header header;
   uint32_t checksum = 0;
   const auto bytes = static_cast<int64_t>(file_.size());
@@ -82,10 +81,7 @@ NumberFile::NumberFile(const std::filesystem::path& folder,
       header.magic != Header().magic) {
     Damaged("it is not a file of a corpus");
   }
-  if (header.version > Header().version) {
-    throw UserError("{} has format version {}, from a newer deeppipe; upgrade, or prepare again",
-                    path_.string(), header.version);
-  }
+  CheckShardVersion(path_, header.version, Header().version);
   if (std::cmp_not_equal(header.width, width) || size_ < 1 || size_ > bytes ||
       bytes != kHeaderBytes + size_ * width +
                    (CeilDiv(size_ * width, kBlockBytes) + 1) * kChecksumBytes) {
@@ -94,15 +90,6 @@ NumberFile::NumberFile(const std::filesystem::path& folder,
   if (!file_.Read(bytes - kChecksumBytes, std::as_writable_bytes(std::span(&checksum, 1))) ||
       checksum != listed.checksum()) {
     Damaged("it is not the file that the corpus lists");
-  }
-}
-
-MappedFile NumberFile::Map() const {
-  try {
-    return MappedFile(path_);
-  } catch (const std::system_error& error) {
-    if (error.code() != std::errc::not_enough_memory) Damaged(error.code().message());
-    throw std::system_error(error.code(), "cannot map " + path_.string());
   }
 }
 
@@ -134,9 +121,6 @@ void NumberFile::Read(int64_t first, std::span<uint64_t> numbers) const {
   }
 }
 
-void NumberFile::Damaged(const std::string& how) const {
-  throw UserError("{} is damaged: {}; copy the corpus again, or rerun `deeppipe prepare`",
-                  path_.string(), how);
-}
+void NumberFile::Damaged(const std::string& how) const { RefuseDamagedShard(path_, how); }
 
 }  // namespace deeppipe

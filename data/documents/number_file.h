@@ -49,8 +49,6 @@ class NumberFile {
   [[noreturn]] void Damaged(const std::string& how) const;
 
  private:
-  MappedFile Map() const;
-
   std::filesystem::path path_;
   int64_t size_;
   int width_;
