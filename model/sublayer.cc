@@ -52,9 +52,12 @@ Sublayer::Sublayer(const SublayerPlace& place, std::unique_ptr<Branch> branch,
 }
 
 Sublayer::Views Sublayer::Bind(Binder memory) const {
-  // A braced list is evaluated in order, so each binder starts after the two tensors.
-  Views views = {memory.Operand(Lifetime::kFromForward, spec_.hidden),
-                 memory.Operand(Lifetime::kFromBackward, spec_.hidden), memory, memory};
+  using enum Lifetime;
+  const bool kept = residual_->passes_stream_on();
+  const Tensor input = memory.Operand(kept ? kFromForward : kWithinPass, spec_.hidden);
+  // A braced list is evaluated in order, so each binder starts after the tensors.
+  Views views = {input, kept ? input : memory.Operand(kFromBackward, spec_.hidden),
+                 memory.Operand(kFromBackward, spec_.hidden), memory, memory};
   residual_->Reserve(views.branch);
   return views;
 }
@@ -84,14 +87,15 @@ void Sublayer::Backward(const Pass& pass, Halves::Wanted wanted, const PartSlots
                             {slots.kept, slots.gradients, pass.scratch.within_pass}));
   Halves halves(pass.backend, wanted);
   const auto run = [&](const Tensor& d_input, bool accumulate) {
-    branch_->Backward(pass, views.branch, {views.input, views.d_output, d_input, accumulate},
-                      halves);
+    branch_->Backward(pass, views.branch,
+                      {views.backward_input, views.d_output, d_input, accumulate}, halves);
   };
   if (wanted == Halves::Wanted::kWeight) {
     run({}, false);
   } else {
     residual_->Backward(pass, views.residual,
-                        {.d_output = views.d_output,
+                        {.input = views.backward_input,
+                         .d_output = views.d_output,
                          .d_output_bias = branch_->OutputBiasGradient(pass),
                          .dropout = pass.DropoutAt(dropout_site_, spec_.dropout),
                          .run = run});

@@ -30,7 +30,8 @@ class Sublayer {
  private:
   // The tensors at the branch's two ends, and the memory that is left for its two owners.
   struct Views {
-    Tensor input;
+    Tensor input;           // As F reads it.
+    Tensor backward_input;  // As W reads it.
     Tensor d_output;
     Binder residual;
     Binder branch;

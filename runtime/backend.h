@@ -133,6 +133,7 @@ class Backend {
   virtual void SwiGlu(const SwiGluArgs& args) = 0;
   virtual void AddNorm(const AddNormArgs& args) = 0;
   virtual void AddNormBackward(const AddNormBackwardArgs& args) = 0;
+  virtual void ApplyGain(const ApplyGainArgs& args) = 0;
   virtual void Embed(const EmbedArgs& args) = 0;
   virtual void EmbedBackward(const EmbedBackwardArgs& args) = 0;
   virtual void Exponentiate(const ExponentiateArgs& args) = 0;

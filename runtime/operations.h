@@ -187,6 +187,14 @@ struct AddNormBackwardArgs {
   Tensor d_branch_bias;     // [1, hidden], optional. The rows of `d_branch` are added into it.
 };
 
+// out = normalized * gain + bias, which gives a norm's result again from what it kept.
+struct ApplyGainArgs {
+  Tensor normalized;  // Operand [rows, hidden].
+  Tensor gain;        // [1, hidden].
+  Tensor bias;        // [1, hidden], optional.
+  Tensor out;         // Operand [rows, hidden].
+};
+
 // out = dropout(scale * table[token] + position_table[position]), and 0 in padding rows.
 struct EmbedArgs {
   const int32_t* tokens = nullptr;  // One per row of `out`.

@@ -95,13 +95,29 @@ double TimedBackend::MeasureBandwidth() {
          BestSeconds(*inner_, [&] { inner_->Add(sum, sum + kCount, kCount); });
 }
 
-int64_t TimedBackend::Elements(const Segment* segments, int count) {
-  std::vector<Segment> host(count);
-  inner_->Download(host.data(), segments, count * int64_t{sizeof(Segment)});
+template <typename T>
+std::vector<T> TimedBackend::Fetch(const T* from, int count) {
+  std::vector<T> host(count);
+  inner_->Download(host.data(), from, count * int64_t{sizeof(T)});
   inner_->Synchronize();
+  return host;
+}
+
+int64_t TimedBackend::Elements(const Segment* segments, int count) {
   int64_t elements = 0;
-  for (const Segment& segment : host) elements += segment.size;
+  for (const Segment& segment : Fetch(segments, count)) elements += segment.size;
   return elements;
+}
+
+// Attention has two products forward, and five backward. This is 0 unless the sequences are long.
+int64_t TimedBackend::FlopsPerProduct(const AttentionArgs& args) {
+  if (!args.long_sequences) return 0;
+  int64_t pairs = 0;
+  for (const RowSpan& span : Fetch(args.queries, Fetch(args.batch, 1)[0].sequences)) {
+    const int64_t length = span.length;
+    pairs += args.causal ? length * (length + 1) / 2 : length * length;
+  }
+  return 2 * pairs * args.q.cols;
 }
 
 void TimedBackend::Copy(void* to, const void* from, int64_t bytes) {
@@ -127,12 +143,13 @@ void TimedBackend::LinearBackwardWeight(const LinearBackwardWeightArgs& args) {
 }
 
 void TimedBackend::Attention(const AttentionArgs& args) {
-  Time("Attention", {.bytes = Bytes({args.q, args.k, args.v, args.out})},
+  Time("Attention", {2 * FlopsPerProduct(args), Bytes({args.q, args.k, args.v, args.out})},
        [&] { inner_->Attention(args); });
 }
 
 void TimedBackend::AttentionBackward(const AttentionBackwardArgs& args) {
-  Time("AttentionBackward", {.bytes = Bytes({args.d_out}) + 2 * Bytes({args.dq, args.dk, args.dv})},
+  const int64_t bytes = Bytes({args.d_out}) + 2 * Bytes({args.dq, args.dk, args.dv});
+  Time("AttentionBackward", {5 * FlopsPerProduct(args.forward), bytes},
        [&] { inner_->AttentionBackward(args); });
 }
 
@@ -155,6 +172,11 @@ void TimedBackend::AddNormBackward(const AddNormBackwardArgs& args) {
   const int64_t bytes =
       Bytes({args.d_out, args.branch, args.normalized, args.d_residual, args.d_branch});
   Time("AddNormBackward", {.bytes = bytes}, [&] { inner_->AddNormBackward(args); });
+}
+
+void TimedBackend::ApplyGain(const ApplyGainArgs& args) {
+  Time("ApplyGain", {.bytes = Bytes({args.normalized, args.out})},
+       [&] { inner_->ApplyGain(args); });
 }
 
 void TimedBackend::Embed(const EmbedArgs& args) {

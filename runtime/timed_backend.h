@@ -66,6 +66,7 @@ class TimedBackend final : public Backend {
   void SwiGlu(const SwiGluArgs& args) override;
   void AddNorm(const AddNormArgs& args) override;
   void AddNormBackward(const AddNormBackwardArgs& args) override;
+  void ApplyGain(const ApplyGainArgs& args) override;
   void Embed(const EmbedArgs& args) override;
   void EmbedBackward(const EmbedBackwardArgs& args) override;
   void Exponentiate(const ExponentiateArgs& args) override;
@@ -81,7 +82,8 @@ class TimedBackend final : public Backend {
   static constexpr int kMostPending = 1024;
   static constexpr int kOwnMarks = 2 * kMostPending;
 
-  // A product is judged by its arithmetic, and the rest by the bytes of their arguments.
+  // Products and attention over long sequences are judged by their arithmetic, and the rest by the
+  // bytes of their arguments.
   struct Cost {
     int64_t flops = 0;
     int64_t bytes = 0;
@@ -97,7 +99,10 @@ class TimedBackend final : public Backend {
   void Time(std::string_view name, Cost cost, FunctionRef<void()> operation);
   void CollectPending();
   double MeasureBandwidth();
+  template <typename T>
+  std::vector<T> Fetch(const T* from, int count);
   int64_t Elements(const Segment* segments, int count);
+  int64_t FlopsPerProduct(const AttentionArgs& args);
 
   std::unique_ptr<Backend> inner_;
   DType precision_ = DType::kF32;

@@ -61,4 +61,11 @@ void LayerNorm::Backward(const Pass& pass, const LayerNormKept& kept,
   pass.backend.AddNormBackward(args);
 }
 
+void LayerNorm::Repeat(const Pass& pass, const LayerNormKept& kept, const Tensor& operand) const {
+  pass.backend.ApplyGain({.normalized = kept.normalized,
+                          .gain = pass.parameters.Weight(gain_),
+                          .bias = pass.parameters.Weight(bias_),
+                          .out = operand});
+}
+
 }  // namespace deeppipe

@@ -34,6 +34,7 @@ class PreNorm final : public Residual {
                                   .d_residual = d_stream,
                                   .d_branch = branch.d_output,
                                   .d_branch_bias = branch.d_output_bias});
+    norm_.Repeat(pass, views.norm, branch.input);
     branch.run(views.d_normed, /*accumulate=*/false);
     norm_.Backward(pass, views.norm,
                    {.d_out = views.d_normed, .d_residual = d_stream, .accumulate = true});

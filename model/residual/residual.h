@@ -21,6 +21,7 @@ struct BranchForward {
 
 // The branch as a scheme sees it in the backward pass.
 struct BranchBackward {
+  Tensor input;          // A scheme that makes the branch's input writes it here once more.
   Tensor d_output;       // The scheme writes this operand before it runs the branch.
   Tensor d_output_bias;  // It also adds that operand's rows into this.
   Dropout dropout;
@@ -35,7 +36,7 @@ class Residual {
   virtual ~Residual() = default;
 
   // Whether the branch's input is the stream itself. It is then already written when Forward
-  // starts.
+  // starts, and is kept for W. Otherwise the scheme writes it in both passes.
   virtual bool passes_stream_on() const { return true; }
   // Takes from `memory` exactly what the two passes take.
   virtual void Reserve(Binder& memory) const = 0;

@@ -52,7 +52,7 @@ struct Workspace {
 class CpuBackend final : public Backend {
  public:
   CpuBackend(int threads, GemmProvider gemm)
-      : isa_(ChooseIsa()), pool_(threads), gemm_(pool_, isa_, gemm) {}
+      : isa_(ChooseIsa()), pool_(threads), crew_(pool_), gemm_(pool_, isa_, gemm) {}
 
   std::string Describe() const override {
     constexpr const char* kNames[] = {"baseline", "AVX2", "AVX-512", "AVX-512 with bf16", "AMX"};
@@ -114,9 +114,9 @@ class CpuBackend final : public Backend {
   void LinearBackwardWeight(const LinearBackwardWeightArgs& args) override {
     gemm_.LinearBackwardWeight(args);
   }
-  void Attention(const AttentionArgs& args) override { cpu::Attention(args, pool_); }
+  void Attention(const AttentionArgs& args) override { cpu::Attention(args, crew_); }
   void AttentionBackward(const AttentionBackwardArgs& args) override {
-    cpu::AttentionBackward(args, pool_);
+    cpu::AttentionBackward(args, crew_);
   }
   void Rotate(const RotateArgs& args) override { cpu::Rotate(args, pool_); }
   void SwiGlu(const SwiGluArgs& args) override { cpu::SwiGlu(args, pool_); }
@@ -124,6 +124,7 @@ class CpuBackend final : public Backend {
   void AddNormBackward(const AddNormBackwardArgs& args) override {
     cpu::AddNormBackward(args, workspace_.partial_sums, pool_);
   }
+  void ApplyGain(const ApplyGainArgs& args) override { cpu::ApplyGain(args, pool_); }
   void Embed(const EmbedArgs& args) override { cpu::Embed(args, pool_); }
   void EmbedBackward(const EmbedBackwardArgs& args) override { cpu::EmbedBackward(args, pool_); }
   void Exponentiate(const ExponentiateArgs& args) override { cpu::Exponentiate(args, pool_); }
@@ -147,6 +148,7 @@ class CpuBackend final : public Backend {
  private:
   Isa isa_;
   ThreadPool pool_;
+  Crew crew_;
   Gemm gemm_;
   Buffer memory_;
   Workspace workspace_;

@@ -4,18 +4,20 @@
 #include <cstdint>
 
 #include "runtime/backend.h"
+#include "runtime/cpu/crew.h"
 #include "runtime/cpu/thread_pool.h"
 #include "runtime/operations.h"
 
 namespace deeppipe::cpu {
 
-void Attention(const AttentionArgs& args, ThreadPool& pool);
-void AttentionBackward(const AttentionBackwardArgs& args, ThreadPool& pool);
+void Attention(const AttentionArgs& args, Crew& crew);
+void AttentionBackward(const AttentionBackwardArgs& args, Crew& crew);
 void Rotate(const RotateArgs& args, ThreadPool& pool);
 void SwiGlu(const SwiGluArgs& args, ThreadPool& pool);
 void AddNorm(const AddNormArgs& args, ThreadPool& pool);
 // `partial_sums` holds AddNormPartialSums(extents) floats.
 void AddNormBackward(const AddNormBackwardArgs& args, float* partial_sums, ThreadPool& pool);
+void ApplyGain(const ApplyGainArgs& args, ThreadPool& pool);
 void Embed(const EmbedArgs& args, ThreadPool& pool);
 void EmbedBackward(const EmbedBackwardArgs& args, ThreadPool& pool);
 void Exponentiate(const ExponentiateArgs& args, ThreadPool& pool);

@@ -48,6 +48,10 @@ void Relax(int attempt) {
 
 }  // namespace
 
+void WaitUntil(FunctionRef<bool()> done) {
+  for (int attempt = 0; !done(); attempt = std::min(attempt + 1, kSpins)) Relax(attempt);
+}
+
 ThreadPool::ThreadPool(int threads) : threads_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
@@ -82,7 +86,7 @@ void ThreadPool::Run(int items, int64_t work, Task task) {
   unclaimed_.notify_all();
   // The caller takes whatever is left, so a helper that is asleep or has no core delays nothing.
   RunUnclaimed(0);
-  for (int attempt = 0; unfinished_ != 0; attempt = std::min(attempt + 1, kSpins)) Relax(attempt);
+  WaitUntil([&] { return unfinished_ == 0; });
 }
 
 void ThreadPool::Serve(int thread) {

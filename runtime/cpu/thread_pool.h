@@ -20,6 +20,9 @@ struct Share {
   std::span<std::byte> scratch;
 };
 
+// Spins, and then offers the core to others, until `done` returns true.
+void WaitUntil(FunctionRef<bool()> done);
+
 class ThreadPool {
  public:
   using Task = FunctionRef<void(const Share&)>;

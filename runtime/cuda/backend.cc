@@ -242,6 +242,7 @@ class CudaBackend final : public StreamBackend {
   void AddNormBackward(const AddNormBackwardArgs& args) override {
     cuda::AddNormBackward(queue_, args, sums_);
   }
+  void ApplyGain(const ApplyGainArgs& args) override { cuda::ApplyGain(queue_, args); }
   void Embed(const EmbedArgs& args) override { cuda::Embed(queue_, args); }
   void EmbedBackward(const EmbedBackwardArgs& args) override { cuda::EmbedBackward(queue_, args); }
   void Exponentiate(const ExponentiateArgs& args) override { cuda::Exponentiate(queue_, args); }

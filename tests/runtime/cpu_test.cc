@@ -6,6 +6,7 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <cstdlib>
 #include <fstream>
 #include <new>
@@ -14,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "runtime/cpu/crew.h"
 #include "runtime/cpu/gemm/onednn.h"
 #include "runtime/cpu/lookahead.h"
 #include "runtime/cpu/memory.h"
@@ -170,6 +172,57 @@ TEST(CpuThreadsTest, OneTwoAndThreeThreadsGiveEqualBits) {
       EXPECT_TRUE(shared.Results() == alone.Results()) << threads << " threads";
     }
   }
+}
+
+// One head of keys serves all queries, so the threads can share only its blocks.
+std::vector<std::byte> LongAttentionOn(int threads, DType type, bool causal) {
+  constexpr int kRows = 1100;
+  constexpr int kWidth = 24;
+  Device device(MakeCpuBackend(threads), {type, kRows, 2 * kWidth, 4 * kWidth, 2, 1});
+  BatchHeader header = suite::kHeader;
+  header.sequences = 3;
+  const RowSpan* spans = device.Put(suite::Pack({130, 20, 901}));
+  const auto random = [&](int heads) { return device.Random(type, kRows, heads * kWidth); };
+  const AttentionArgs forward = {.batch = device.Put(std::vector{header}),
+                                 .queries = spans,
+                                 .keys = spans,
+                                 .heads = 2,
+                                 .causal = causal,
+                                 .q = random(2),
+                                 .k = random(1),
+                                 .v = random(1),
+                                 .out = random(2),
+                                 .log_sum = device.Blank(kF32, kRows, 2)};
+  const AttentionBackwardArgs backward = {forward, random(2), random(2), random(1), random(1)};
+  const int64_t before = allocations;
+  device->Attention(forward);
+  device->AttentionBackward(backward);
+  EXPECT_EQ(allocations, before);
+  return device.Snapshot();
+}
+
+TEST(CpuThreadsTest, ThreadsThatShareALongHeadGiveTheBitsOfOne) {
+  for (const auto& [type, causal] : {std::pair(kF32, true), {kF32, false}, {DType::kBf16, true}}) {
+    const std::vector<std::byte> alone = LongAttentionOn(1, type, causal);
+    for (const int threads : {2, 3, 7}) {
+      EXPECT_TRUE(LongAttentionOn(threads, type, causal) == alone) << threads << " threads";
+    }
+  }
+}
+
+TEST(CpuCrewTest, AnIdleThreadTakesAPieceOfAnotherThreadsItem) {
+  cpu::ThreadPool pool(2);
+  cpu::Crew crew(pool);
+  std::array<std::atomic<int>, 2> runners = {-1, -1};
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(20);
+  crew.Run(1, [&](const cpu::Share& own) {
+    crew.Divide(own, 2, [&](const cpu::Share& piece) {
+      runners.at(piece.first) = piece.thread;
+      cpu::WaitUntil(
+          [&] { return runners[1] >= 0 || std::chrono::steady_clock::now() > deadline; });
+    });
+  });
+  EXPECT_EQ(runners[0] + runners[1], 1);
 }
 
 TEST(CpuThreadsTest, EveryThreadFlushesDenormalsAndTheCallerIsLeftAsItWas) {

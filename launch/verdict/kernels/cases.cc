@@ -143,6 +143,12 @@ Operation BindSwiGlu(Operands& memory, const Shape& shape, bool backward) {
                .d_projected = backward ? memory.Output(kBf16, rows, 2 * shape.ffn) : Tensor()});
 }
 
+Operation BindGain(Operands& memory, const Shape& shape) {
+  return Call(&Backend::ApplyGain, {.normalized = memory.Input(kBf16, shape.tokens, shape.hidden),
+                                    .gain = memory.Input(kF32, 1, shape.hidden),
+                                    .out = memory.Output(kBf16, shape.tokens, shape.hidden)});
+}
+
 Operation BindNorm(Operands& memory, int rows, int hidden) {
   const Tensor stream = memory.Updated(kF32, rows, hidden);
   return Call(&Backend::AddNorm, {.residual = stream,
@@ -262,7 +268,8 @@ std::vector<Case> AttentionCases(const Shape& shape) {
 
 std::vector<Case> LlamaCases(const Shape& shape) {
   std::vector<Case> cases = {
-      {.name = "rotate", .bind = [=](Operands& memory) { return BindRotate(memory, shape); }}};
+      {.name = "rotate", .bind = [=](Operands& memory) { return BindRotate(memory, shape); }},
+      {.name = "gain", .bind = [=](Operands& memory) { return BindGain(memory, shape); }}};
   for (const bool backward : {false, true}) {
     const char* pass = backward ? "B" : "F";
     cases.push_back({.name = fmt::format("SwiGLU {}", pass), .bind = [=](Operands& memory) {

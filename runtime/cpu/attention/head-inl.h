@@ -1,4 +1,4 @@
-// One head of one sequence, and the memory in which a thread works on it.
+// One head of one sequence.
 #if defined(DEEPPIPE_CPU_ATTENTION_HEAD_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef DEEPPIPE_CPU_ATTENTION_HEAD_INL_H
 #undef DEEPPIPE_CPU_ATTENTION_HEAD_INL_H
@@ -9,7 +9,6 @@
 #include <cmath>
 #include <limits>
 
-#include "runtime/arena.h"
 #include "runtime/cpu/simd-inl.h"
 #include "runtime/operations.h"
 
@@ -17,33 +16,6 @@ HWY_BEFORE_NAMESPACE();
 namespace deeppipe::cpu::HWY_NAMESPACE {
 
 inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
-
-// A long sequence's scores are worked on in tiles of this size, which stay in cache.
-inline constexpr int kTileQueries = 64;
-inline constexpr int kTileKeys = 96;
-
-// The `staged` arrays stand in for tensors that a tile cannot read or write as they are.
-struct Scratch {
-  Scratch(Arena& arena, int keys, int width) {
-    const int64_t padded = RoundUp(width, kMaxLanes);
-    for (float** array :
-         {&staged_queries, &staged_result, &staged_d_out, &query_columns, &d_out_columns}) {
-      *array = arena.Take<float>(kTileQueries * (padded + kMaxLanes));
-    }
-    for (float** array : {&weights, &d_weights, &key_words, &mask}) {
-      *array = arena.Take<float>(std::max(2 * kMaxLanes * keys, kTileQueries * kTileKeys));
-    }
-    for (float** array : {&staged_columns, &staged_k, &staged_v, &staged_dk, &staged_dv}) {
-      *array = arena.Take<float>(keys * padded);
-    }
-    draws = arena.Take<uint16_t>(DrawsPerRow(keys));
-  }
-
-  float *staged_queries, *staged_result, *staged_d_out, *query_columns, *d_out_columns;
-  float *weights, *d_weights, *key_words, *mask;  // A row for each key, and a lane for each query.
-  float *staged_columns, *staged_k, *staged_v, *staged_dk, *staged_dv;
-  uint16_t* draws;
-};
 
 struct Head {
   Head(const AttentionArgs& args, int item)

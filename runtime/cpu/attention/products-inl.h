@@ -64,8 +64,14 @@ HWY_NOINLINE void MultiplyTile(const Factors& factors, const Tensor& to, int fir
   Factors part = factors.FromRow(first_row);
   part.b += first_col;
   Tile<Term, kRows, kVectors> tile;
-  tile.Multiply(part);
   const int64_t stride = to.stride;
+  // What is added to may lie in another core's cache.
+  for (int row = 0; row < kRows && accumulate; ++row) {
+    for (int col = 0; col < kVectors * kLanes; col += kMaxLanes) {
+      __builtin_prefetch(to.Row<float>() + (first_row + row) * stride + first_col + col, 1);
+    }
+  }
+  tile.Multiply(part);
   if (kTermsPerWord<Term> == 2 && to.dtype == DType::kBf16) {
     Term* terms = to.Row<Term>(first_row) + first_col;
     const int cols = std::min(to.cols - first_col, kVectors * kLanes);

@@ -1,4 +1,4 @@
-// Attention for sentences and for decoding. A few queries meet all of their keys at once.
+// A block of short attention, in which a few queries meet all of their keys at once.
 #if defined(DEEPPIPE_CPU_ATTENTION_SHORT_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef DEEPPIPE_CPU_ATTENTION_SHORT_INL_H
 #undef DEEPPIPE_CPU_ATTENTION_SHORT_INL_H
@@ -8,12 +8,36 @@
 
 #include <hwy/contrib/math/math-inl.h>
 
+#include "runtime/arena.h"
 #include "runtime/cpu/attention/head-inl.h"
 #include "runtime/cpu/attention/products-inl.h"
 #include "runtime/cpu/dropout-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace deeppipe::cpu::HWY_NAMESPACE {
+
+// The `staged` arrays stand in for tensors that a tile cannot read or write as they are.
+struct ShortScratch {
+  ShortScratch(Arena& arena, int keys, int width) {
+    constexpr int64_t kMostQueries = 2 * int64_t{kMaxLanes};
+    const int64_t padded = RoundUp(width, kMaxLanes);
+    for (float** array : {&staged_queries, &staged_result}) {
+      *array = arena.Take<float>(kMostQueries * (padded + kMaxLanes));
+    }
+    for (float** array : {&weights, &d_weights, &key_words, &mask}) {
+      *array = arena.Take<float>(kMostQueries * keys);
+    }
+    for (float** array : {&staged_columns, &staged_k, &staged_v, &staged_dk, &staged_dv}) {
+      *array = arena.Take<float>(keys * padded);
+    }
+    draws = arena.Take<uint16_t>(DrawsPerRow(keys));
+  }
+
+  float *staged_queries, *staged_result;
+  float *weights, *d_weights, *key_words, *mask;  // A row for each key, and a lane for each query.
+  float *staged_columns, *staged_k, *staged_v, *staged_dk, *staged_dv;
+  uint16_t* draws;
+};
 
 // Up to kQueries queries of a head, and the keys that any of them sees.
 template <typename T>
@@ -23,7 +47,7 @@ class ShortBlock {
  public:
   static constexpr int kQueries = 2 * kLanes;
 
-  ShortBlock(const AttentionArgs& args, const Head& head, int first, const Scratch& scratch)
+  ShortBlock(const AttentionArgs& args, const Head& head, int first, const ShortScratch& scratch)
       : args_(args),
         head_(head),
         scratch_(scratch),
@@ -183,7 +207,7 @@ class ShortBlock {
 
   const AttentionArgs& args_;
   const Head& head_;
-  const Scratch& scratch_;
+  const ShortScratch& scratch_;
   RowSpan rows_;
   int seen_by_all_;
   int keys_;

@@ -12,7 +12,8 @@ namespace {
 constexpr int kPieceRows = 256;
 constexpr int kPieceCols = 512;
 // Our kernel packs b for each piece, which a piece much smaller than this would not repay.
-constexpr int kLeastPieceSide = 64;
+constexpr int kLeastPieceSide = 48;
+constexpr int kManyPieces = 6;
 
 struct Scratch {
   explicit Scratch(Arena& arena)
@@ -25,29 +26,46 @@ struct Scratch {
   std::byte* onednn;
 };
 
+// One side of c, in parts that are as equal as whole units can make them.
+struct Side {
+  Side(int length, int unit_length, int longest_part)
+      : size(length), unit(unit_length), parts(static_cast<int>(CeilDiv(length, longest_part))) {}
+
+  int Start(int part) const {
+    return static_cast<int>(std::min<int64_t>(CeilDiv(size, unit) * part / parts * unit, size));
+  }
+  int Length(int part) const { return Start(part + 1) - Start(part); }
+  int LengthWithOneMorePart() const { return size / (parts + 1); }
+
+  int size;
+  int unit;
+  int parts;
+};
+
 // The division of c into pieces.
 struct Grid {
-  Tensor c;
-  int rows = kPieceRows;
-  int cols = kPieceCols;
+  explicit Grid(const Tensor& c) : rows(c.rows, 16, kPieceRows), cols(c.cols, 32, kPieceCols) {}
 
-  int down() const { return static_cast<int>(CeilDiv(c.rows, rows)); }
-  int pieces() const { return down() * static_cast<int>(CeilDiv(c.cols, cols)); }
+  int pieces() const { return rows.parts * cols.parts; }
 
   Product Piece(const Product& product, int index) const {
-    const int row = index % down() * rows;
-    const int col = index / down() * cols;
-    return product.Rows(row, std::min(rows, c.rows - row)).Cols(col, std::min(cols, c.cols - col));
+    const int down = index % rows.parts;
+    const int across = index / rows.parts;
+    return product.Rows(rows.Start(down), rows.Length(down))
+        .Cols(cols.Start(across), cols.Length(across));
   }
 
-  // Halves the longer side until each thread has a piece.
+  // Cuts the longer side again until the threads have equal numbers of pieces, or many each.
   void DivideAmong(int threads) {
-    while (pieces() < threads) {
-      int& side = std::min(cols, c.cols) > std::min(rows, c.rows) ? cols : rows;
-      if (side <= kLeastPieceSide) return;
-      side /= 2;
+    while (pieces() % threads != 0 && pieces() < kManyPieces * threads) {
+      Side& side = cols.LengthWithOneMorePart() > rows.LengthWithOneMorePart() ? cols : rows;
+      if (side.LengthWithOneMorePart() < kLeastPieceSide) return;
+      ++side.parts;
     }
   }
+
+  Side rows;
+  Side cols;
 };
 
 }  // namespace
@@ -103,12 +121,11 @@ bool Gemm::PrefersOneDnn(const Product& product) const {
 }
 
 void Gemm::Run(const Product& product) {
+  if (product.c.rows == 0) return;
   const bool onednn = PrefersOneDnn(product);
   // oneDNN's order of summation depends on a piece's shape, so there the thread count has no say.
-  Grid grid = {product.c};
-  if (!onednn && pool_.threads() == 1 && IsFusable(product)) {
-    grid = {product.c, std::max(product.c.rows, 1), product.c.cols};
-  }
+  Grid grid(product.c);
+  if (!onednn && pool_.threads() == 1 && IsFusable(product)) grid.rows.parts = grid.cols.parts = 1;
   if (!onednn) grid.DivideAmong(pool_.threads());
   pool_.Run(grid.pieces(), product.c.size() * product.a.cols() / 32, [&](const Share& share) {
     for (int i = share.first; i < share.last; ++i) RunPiece(grid.Piece(product, i), onednn, share);

@@ -118,6 +118,17 @@ __global__ void __launch_bounds__(kBlock) SwiGluKernel(SwiGluArgs args) {
 }
 
 template <typename T>
+__global__ void __launch_bounds__(kBlock) ApplyGainKernel(ApplyGainArgs args) {
+  const Group group = OwnGroup(args.out);
+  const Floats normalized = Load<T>(args.normalized, group);
+  const Floats gain = Load<float>(args.gain, InRow(group, 0));
+  Floats out = Load<float>(args.bias, InRow(group, 0));
+#pragma unroll
+  for (int i = 0; i < kGroup; ++i) out.at[i] += normalized.at[i] * gain.at[i];
+  Store<T>(args.out, group, out);
+}
+
+template <typename T>
 struct FlatArgs {
   T* to;
   const float* from;
@@ -171,6 +182,11 @@ void AddRows(const Queue& queue, const Tensor& operand, const Tensor& sum, RowSu
 void SwiGlu(const Queue& queue, const SwiGluArgs& args) {
   Launch(queue, IsBf16(args.out) ? SwiGluKernel<Bf16> : SwiGluKernel<float>, GridOver(args.out),
          args);
+}
+
+void ApplyGain(const Queue& queue, const ApplyGainArgs& args) {
+  Launch(queue, IsBf16(args.out) ? ApplyGainKernel<Bf16> : ApplyGainKernel<float>,
+         GridOver(args.out), args);
 }
 
 void Convert(const Queue& queue, const Tensor& to, const Tensor& from) {

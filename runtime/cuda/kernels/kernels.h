@@ -68,6 +68,7 @@ void Rotate(const Queue& queue, const RotateArgs& args);
 void SwiGlu(const Queue& queue, const SwiGluArgs& args);
 void AddNorm(const Queue& queue, const AddNormArgs& args);
 void AddNormBackward(const Queue& queue, const AddNormBackwardArgs& args, RowSums& sums);
+void ApplyGain(const Queue& queue, const ApplyGainArgs& args);
 void Embed(const Queue& queue, const EmbedArgs& args);
 void EmbedBackward(const Queue& queue, const EmbedBackwardArgs& args);
 void Exponentiate(const Queue& queue, const ExponentiateArgs& args);

@@ -99,5 +99,19 @@ TEST_P(OperationTest, WithoutABiasTheNormSubtractsNoMean) {
   });
 }
 
+TEST_P(OperationTest, ApplyGainScalesAndShiftsEachColumn) {
+  for (const bool biased : {false, true}) {
+    ForRowShapes([&](int rows, int hidden) {
+      const ApplyGainArgs args = {.normalized = Operand(rows, hidden),
+                                  .gain = Floats(1, hidden),
+                                  .bias = biased ? Floats(1, hidden) : Tensor(),
+                                  .out = BlankOperand(rows, hidden)};
+      const Values expected = Expected(device(), args);
+      device()->ApplyGain(args);
+      Expect("out", args.out, expected);
+    });
+  }
+}
+
 }  // namespace
 }  // namespace deeppipe::suite

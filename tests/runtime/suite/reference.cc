@@ -288,6 +288,16 @@ AddNormGradients Expected(Device& device, const AddNormBackwardArgs& args) {
   return results;
 }
 
+Values Expected(Device& device, const ApplyGainArgs& args) {
+  const Values gain = device.Read(args.gain);
+  const Values bias = device.Read(args.bias);
+  Values out = device.Read(args.normalized);
+  ForEach(out, [&](int row, int col) {
+    out(row, col) = out(row, col) * gain(0, col) + (bias ? bias(0, col) : Real());
+  });
+  return out;
+}
+
 Values Expected(Device& device, const EmbedArgs& args) {
   const Values table = device.Read(args.table);
   const Values position_table = device.Read(args.position_table);

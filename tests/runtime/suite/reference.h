@@ -41,6 +41,7 @@ struct AddNormGradients {
 };
 AddNormGradients Expected(Device& device, const AddNormBackwardArgs& args);
 
+Values Expected(Device& device, const ApplyGainArgs& args);
 Values Expected(Device& device, const EmbedArgs& args);
 Values Expected(Device& device, const EmbedBackwardArgs& args);
 
