@@ -12,7 +12,7 @@ namespace {
 constexpr int kPieceRows = 256;
 constexpr int kPieceCols = 512;
 // Our kernel packs b for each piece, which a piece much smaller than this would not repay.
-constexpr int kLeastPieceSide = 48;
+constexpr int kLeastPieceSide = 32;
 constexpr int kManyPieces = 6;
 
 struct Scratch {

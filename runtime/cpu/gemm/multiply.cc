@@ -201,7 +201,11 @@ void MultiplyBlocksAs(const Product& product, const PackingSpace& space, Lookahe
   using Term = TermOf<T>;
   const int terms = product.a.cols();
   const int depth = product.c.dtype == DType::kF32 ? kBlockDepth * kTermsPerWord<Term> : terms;
-  const int cols = kBlockWords / PanelSize(WordsFor<Term>(std::min(depth, terms))) * kPanelCols;
+  // The blocks are equally wide, since a narrow last one would not repay reading all of a again.
+  const int64_t panels = CeilDiv(product.c.cols, kPanelCols);
+  const int64_t blocks =
+      CeilDiv(panels, kBlockWords / PanelSize(WordsFor<Term>(std::min(depth, terms))));
+  const int cols = static_cast<int>(CeilDiv(panels, blocks)) * kPanelCols;
   for (int col = 0; col < product.c.cols; col += cols) {
     const Product part = product.Cols(col, std::min(cols, product.c.cols - col));
     for (int k = 0; k < terms; k += depth) {
