@@ -49,7 +49,8 @@ find "$root/libexec" "$root/lib" -type f -exec patchelf --set-rpath '$ORIGIN/../
 cp tools/bundle_entry.sh "$root/libexec/entry"
 ln -s libexec/entry "$root/verdict"
 for program in deeppipe mpirun orted; do ln -s ../libexec/entry "$root/bin/$program"; done
-cp -r tools/deepnet tools/peer.py tools/benchmarks/{gpu_peer,peer_training,plain_peer,plain_batches}.py "$root/share/tools"
+cp -r tools/deepnet tools/peer.py tools/benchmarks/{gpu_peer,peer_training,plain_peer,plain_batches}.py \
+  tools/benchmarks/{language_model,timed_peer}.py "$root/share/tools"
 cp docs/gpu.md "$root/README.md"
 # A GPU machine often has PyTorch and seldom torchscale, which is small and all Python.
 for package in "${DEEPPIPE_VENV:-.venv}"/lib/python3*/site-packages/torchscale*; do

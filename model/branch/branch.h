@@ -53,7 +53,7 @@ class Halves {
 };
 
 struct BranchGradients {
-  Tensor input;             // The operand that the forward pass read.
+  Tensor input;             // The forward pass's operand, or the same within its rounding.
   Tensor d_output;          // An operand.
   Tensor d_input;           // In fp32. It is set only for B.
   bool accumulate = false;  // Whether to add into `d_input`.

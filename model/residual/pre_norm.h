@@ -53,14 +53,14 @@ class PreNorm final : public Residual {
   LayerNorm norm_;
 };
 
-// With no norm on the stream, every tensor acts through a branch, which is one of L that add up.
-// The branches start as in GPT-2, so that the stream's size at the top does not depend on L.
+// The branches start as in GPT-2, so that the stream's size at the top does not depend on L. That
+// does not shrink their updates, of which L add up in the stream at full strength.
 inline ResidualScheme PreLnScheme(int layers) {
   return {.make = MakeResidual<PreNorm>,
           .output_gain = 1 / std::sqrt(2.0 * layers),
           .ends_with_norm = true,
           .grows_from_zero = true,
-          .rate_powers = {.stream = 0.5, .branch = 0.5}};
+          .rate_powers = {.stream = 1, .branch = 1}};
 }
 
 }  // namespace deeppipe

@@ -30,7 +30,7 @@ class RateTest(Case):
             "deepnorm": (1, 0.5),
             "post_ln_init": (1, 0.5),
             "post_ln": (1, 1),
-            "pre_ln": (0.5, 0.5),
+            "pre_ln": (1, 1),
             "rezero": (0.5, 0.5),
         }
         for norm, (stream, branch) in powers.items():
@@ -60,12 +60,15 @@ class RateTest(Case):
             self.assertEqual(self.lines(f"wide{hidden}")[0]["lr"], rate)
 
     def test_the_first_step_moves_a_deep_model_no_further_than_a_shallow_one(self):
-        def update(layers):
+        def update(norm, layers):
             keys = ("train.steps=1", "train.probe_every=1", "train.save=false", "optimizer.lr=1e-4")
-            self.train(f"moved{layers}", *depth(layers, layers), *keys, *SMALL_STEPS)
-            return self.lines(f"moved{layers}", "probes.jsonl")[0]["model_update"]
+            run = f"moved_{norm}{layers}"
+            self.train(run, f"model.norm={norm}", *depth(layers, layers), *keys, *SMALL_STEPS)
+            return self.lines(run, "probes.jsonl")[0]["model_update"]
 
-        self.assertLess(update(500), 1.5 * update(6))
+        for norm, layers in (("deepnorm", 500), ("pre_ln", 100), ("rezero", 100)):
+            with self.subTest(norm):
+                self.assertLess(update(norm, layers), 1.5 * update(norm, 6))
 
 
 class ReportTest(Case):

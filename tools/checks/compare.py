@@ -187,7 +187,7 @@ def rate_scale(name: str, case: Case) -> float:
     """The depth-scaled rate, as the manual gives it."""
     if not case.optimizer.depth_scaled_lr or ".layers." not in name or re.search("[qk]_proj", name):
         return 1.0
-    powers = {"deepnorm": (1, 0.5), "pre_ln": (0.5, 0.5), "post_ln": (1, 1)}
+    powers = {"deepnorm": (1, 0.5), "pre_ln": (1, 1), "post_ln": (1, 1)}
     stream, branch = powers[case.model.norm]
     on_stream = re.search(r"layer_norm|(out_proj|fc2)\.bias", name)
     layers = case.model.encoder_layers if name.startswith("encoder.") else case.model.decoder_layers

@@ -18,7 +18,7 @@ from text_files import read_lines
 from experiments.points import SHALLOW, ExperimentError, Settings, overrides
 
 # It is part of each run's folder name. It rises when the same settings come to mean another run.
-RUNS_VERSION = 3
+RUNS_VERSION = 4
 
 
 @dataclasses.dataclass(frozen=True)

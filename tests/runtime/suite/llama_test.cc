@@ -41,6 +41,7 @@ TEST_P(OperationTest, LongAttentionAddsUpAGroupOfHeads) {
                   .group = 2,
                   .long_sequences = true});
   CheckAttention({.heads = 2, .width = 6, .queries = {97}, .keys = {201}, .group = 2});
+  CheckAttention({.heads = 2, .width = 7, .queries = {140, 4}, .keys = {3, 100}, .group = 2});
 }
 
 TEST_P(OperationTest, LongAttentionSurvivesScoresThatOverflowAnExponential) {
