@@ -204,6 +204,8 @@ def main() -> None:
     )
     parser.add_argument("--key", action="append", default=[], help="a key=value for deeppipe")
     options = parser.parse_args()
+    if options.steps < 2:
+        parser.error("give at least 2 steps, since the first one's memory lacks Adam's moments")
     print(
         "| Shape | Layout | deeppipe | Eager | Compiled | Ratio | Our GiB | The best peer's GiB |"
     )
