@@ -42,4 +42,4 @@ source launch/mpi_env.sh
 # The two hosts share this machine's cores.
 export OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader,tcp
 (($# > 0)) || set -- test_slurm test_hosts test_soak
-python3 -m unittest --verbose "$@"
+python3 tests/support/run_tests.py --verbose "$@"

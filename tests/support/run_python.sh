@@ -13,4 +13,4 @@ export PYTHONPATH=tools:tools/benchmarks:tools/checks:tests/support
 export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_hwloc_base_binding_policy=none
 # After a rank has failed, mpirun would otherwise sleep between the signals that it sends.
 export OMPI_MCA_odls_base_sigkill_timeout=0
-exec "$1" -m unittest "${@:2}"
+exec "$1" tests/support/run_tests.py "${@:2}"
