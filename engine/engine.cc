@@ -136,13 +136,11 @@ std::unique_ptr<Executor> Engine::MakeExecutor(const proto::Plan& plan,
                                                ExecutorOptions::ParameterMemory parameter_memory) {
   ExecutorOptions options = {.rank = place_.rank,
                              .poison_slots = config_.runtime().poison_slots(),
+                             .world_ranks = place_.OwnPipeline(),
                              .parameter_memory = std::move(parameter_memory)};
   const auto [own, replicas] = place_.replica;
   for (int offset = 0; offset < replicas; ++offset) {
     options.replica_ranks.push_back(place_.WorldRank((own + offset) % replicas, place_.rank));
-  }
-  for (int rank = 0; rank < place_.ranks; ++rank) {
-    options.world_ranks.push_back(place_.WorldRank(place_.replica.index, rank));
   }
   std::unique_ptr<Executor> executor;
   world_.Together(

@@ -26,9 +26,6 @@ class Evaluator {
   void Run(const Examples& examples, FunctionRef<void(const Losses&)> each);
   Losses Total(const Examples& examples);
 
-  // Others may run the plan for evaluation through it, between those calls.
-  Executor& executor() { return *executor_; }
-
  private:
   RankContext rank_;
   Stages& stages_;

@@ -1,6 +1,7 @@
 // Says which replica of the pipeline a rank belongs to, and which place it has in that pipeline.
 #pragma once
 
+#include <cstddef>
 #include <span>
 #include <string>
 #include <vector>
@@ -24,6 +25,11 @@ struct RankPlace {
 
   int WorldRank(int of_replica, int of_rank) const {
     return world_ranks[of_replica * ranks + of_rank];
+  }
+  // The world's ranks that hold this rank's replica, in the pipeline's order.
+  std::vector<int> OwnPipeline() const {
+    const auto first = world_ranks.begin() + std::ptrdiff_t{replica.index} * ranks;
+    return {first, first + ranks};
   }
 };
 

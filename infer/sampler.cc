@@ -33,8 +33,8 @@ Sampler::Sampler(OwnHead head, Sampling sampling, Backend& backend)
     : head_(std::move(head)), sampling_(sampling), destinations_(head_.spec.slices()) {
   for (const int slice : head_.slices) {
     Tensor& logits = destinations_[slice].host_logits;
-    logits =
-        Tensor::Dense(nullptr, DType::kF32, head_.spec.capacity, head_.spec.Slice(slice).count);
+    logits = Tensor::Dense(nullptr, DType::kF32, head_.spec.capacity,
+                           ModelSpec::PaddedTokens(head_.spec.Slice(slice)));
     logits_.push_back(backend.AllocateHost(logits.bytes(), "the logits to sample from"));
     logits.data = logits_.back().data();
   }

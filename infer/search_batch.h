@@ -9,6 +9,7 @@
 #include "engine/stages.h"
 #include "infer/beam_search.h"
 #include "infer/next_tokens.h"
+#include "infer/row_pool.h"
 #include "model/decoding.h"
 
 namespace deeppipe {
@@ -29,7 +30,16 @@ struct BatchOptions {
   int most_history_rows = 0;  // Of any prompt.
 };
 
+// A prompt, and where its result goes. Both must outlive the search.
+struct SearchOrder {
+  const Prompt* prompt;
+  SearchResult* result;
+};
+
 // Every rank runs the same searches on the same choices, so only those choices travel.
+//
+// A pass either reads the prompts of new searches, or adds a token to all of the batch's searches.
+// New ones join whenever half have ended.
 class SearchBatch {
  public:
   // What a batch needs to know of the model and of this rank's part of it.
@@ -47,10 +57,12 @@ class SearchBatch {
   // The batch must be idle.
   void Reserve(CacheRows rows);
 
-  // Starts a search that will write `result`, unless the batch is too full. It must be idle or not
-  // yet have run, and the arguments must outlive the search.
-  bool TryAdd(const Prompt& prompt, SearchResult& result);
-  bool idle() const { return searches_.empty(); }
+  // How much of a batch one search fills, from 0 to 1.
+  double ShareOf(const Prompt& prompt) const;
+
+  // Gives an idle batch its next searches, which must outlive them. It starts them in this order.
+  void Assign(std::span<const SearchOrder> lot) { waiting_ = lot; }
+  bool idle() const { return searches_.empty() && waiting_.empty(); }
 
   // One pass: upload it, run the stages on it, download, and advance by all ranks' choices.
   void Upload();
@@ -60,9 +72,7 @@ class SearchBatch {
   void Advance(World& world);
 
  private:
-  struct Search {
-    const Prompt* prompt;
-    SearchResult* result;
+  struct Search : SearchOrder {
     BeamSearch beam;
     int source_row;
     int history_row;
@@ -70,17 +80,19 @@ class SearchBatch {
   // The same layout on the host and on the back end.
   struct Input {
     Batch batch;
+    Decoding::Searches searches;
     RowSpan* histories = nullptr;
     RowMove* inherited = nullptr;
     RowMove* appended = nullptr;
+    RowMove* sources = nullptr;
 
     static Input Bind(Arena& arena, int capacity);
   };
-  struct Used {
-    int source_rows = 0;
-    int prefix_rows = 0;
-    int history_rows = 0;
-  };
+  void Refill();
+  // Those of the present pass.
+  std::span<Search> Passing() {
+    return std::span(searches_).last(new_ > 0 ? new_ : searches_.size());
+  }
   void PackSources();
   void PackHypotheses();
 
@@ -98,9 +110,12 @@ class SearchBatch {
   Input host_;
   Input device_;
   Decoding decoding_;
+  RowPool history_rows_;
+  RowPool source_rows_;
+  std::span<const SearchOrder> waiting_;
   std::vector<Search> searches_;
-  Used used_;
-  bool started_ = false;
+  size_t new_ = 0;        // The last of them, whose prompts the present pass reads.
+  size_t refill_at_ = 0;  // New searches join once no more than this many are left.
 };
 
 }  // namespace deeppipe

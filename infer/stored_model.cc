@@ -49,10 +49,8 @@ StoredModel::StoredModel(World& world, const CheckpointChoice& choice,
   });
 }
 
-DecoderRoom StoredModel::RoomToDecode() {
-  const proto::Plan& plan = engine_->evaluation().plan;
-  executor_ = engine_->MakeExecutor(plan);
-  return {*engine_, *executor_, plan.microbatches(), engine_->SpareBytes()};
+DecoderRoom StoredModel::RoomToDecode() const {
+  return {*engine_, engine_->evaluation().plan.microbatches(), engine_->SpareBytes()};
 }
 
 }  // namespace deeppipe

@@ -32,14 +32,13 @@ class StoredModel {
   Engine& engine() const { return *engine_; }
   // Of the checkpoints whose mean it is, newest first.
   const std::vector<int64_t>& steps() const { return steps_; }
-  // A collective, to be called once. It lets a decoder use all that the engine has.
-  DecoderRoom RoomToDecode();
+  // It lets a decoder use all that the engine has.
+  DecoderRoom RoomToDecode() const;
 
  private:
   proto::Manifest manifest_;
   proto::Config config_;
   std::unique_ptr<Engine> engine_;
-  std::unique_ptr<Executor> executor_;
   std::vector<int64_t> steps_;
 };
 

@@ -15,7 +15,8 @@ ModelDescription::ModelDescription(const ModelSpec& spec) : spec_(spec) {
               .hidden = spec.hidden,
               .widest = table.most_matrix_rows(),
               .heads = spec.heads,
-              .logits = spec.Slice(0).count};
+              .logits = spec.WidestSlice(),
+              .long_grouped_heads = spec.long_sequences && spec.head_group > 1};
 }
 
 CacheWidths ModelDescription::DecoderCacheWidths() const {

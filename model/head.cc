@@ -18,7 +18,7 @@ Head::Head(const ModelSpec& spec, Range slices, TensorTable& table)
 
 // Every slice but the last is as large as the first.
 Head::Exponentials Head::BindSlice(Arena& arena) const {
-  return {arena.Take(spec_.precision, spec_.capacity, spec_.Slice(0).count),
+  return {arena.Take(spec_.precision, spec_.capacity, spec_.WidestSlice()),
           arena.Take(DType::kF32, spec_.capacity, 1)};
 }
 
@@ -55,7 +55,7 @@ Head::Exponentials Head::ExponentialsOf(const Block& block, int slice) const {
   const Scratch& scratch = block.pass.scratch;
   const int first = ends() ? own * scratch.logits.rows : 0;
   return {Tensor::Dense(scratch.exponentials.Rows(first, 1).data, spec_.precision, block.rows.count,
-                        spec_.Slice(slice).count),
+                        weights_[own].rows),
           scratch.shifts.Rows(first, block.rows.count)};
 }
 
@@ -69,14 +69,13 @@ void Head::ForEachBlock(const Pass& pass, const Kept& kept, const Tensor& sums,
 }
 
 Tensor Head::Logits(const Block& block, int slice, const Tensor& room) const {
-  const Tensor logits =
-      Tensor::Dense(room.data, DType::kF32, block.rows.count, spec_.Slice(slice).count);
-  block.pass.backend.Linear(
-      {.x = block.Of(block.kept.input),
-       .weight = block.pass.parameters.Operand(weights_[slice - slices_.first]),
-       .y = logits});
+  const Parameter& weight = weights_[slice - slices_.first];
+  const Tensor logits = Tensor::Dense(room.data, DType::kF32, block.rows.count, weight.rows);
+  block.pass.backend.Linear({.x = block.Of(block.kept.input),
+                             .weight = block.pass.parameters.Operand(weight),
+                             .y = logits});
   block.pass.poll();
-  return logits;
+  return logits.Cols(0, spec_.Slice(slice).count);
 }
 
 void Head::Exponentiate(const Block& block, int slice, const Tensor& sums) const {
@@ -89,7 +88,7 @@ void Head::Exponentiate(const Block& block, int slice, const Tensor& sums) const
        .first_token = spec_.Slice(slice).first,
        .logits = Logits(block, slice, in_place ? out.values : pass.scratch.logits),
        .sums = sums,
-       .exponentials = out.values,
+       .exponentials = out.values.Cols(0, spec_.Slice(slice).count),
        .shifts = out.shifts});
 }
 
@@ -129,7 +128,8 @@ void Head::ChooseTokens(const Block& block, int slice) const {
   const Range tokens = spec_.Slice(slice);
   const Tensor logits = Logits(block, slice, block.pass.scratch.logits);
   if (choices.host_logits) {
-    block.pass.backend.Download(block.Of(choices.host_logits).data, logits.data, logits.bytes());
+    const Tensor rows = block.Of(choices.host_logits);
+    block.pass.backend.Download(rows.data, logits.data, rows.bytes());
     return;
   }
   block.pass.backend.TopTokens(

@@ -27,7 +27,7 @@ class Head : public Part {
 
  private:
   struct Exponentials {
-    Tensor values;  // Operand.
+    Tensor values;  // Operand, with the slice's padding.
     Tensor shifts;
   };
   struct Kept {
@@ -55,6 +55,7 @@ class Head : public Part {
   void ForEachBlock(const Pass& pass, const Kept& kept, const Tensor& sums,
                     FunctionRef<void(const Block&)> work) const;
 
+  // The result leaves out the slice's padding, which is in its stride.
   Tensor Logits(const Block& block, int slice, const Tensor& room) const;
   void Exponentiate(const Block& block, int slice, const Tensor& sums) const;
   CrossEntropyArgs LossArgs(const Block& block) const;

@@ -1,8 +1,19 @@
 #include "model/layers.h"
 
+#include <algorithm>
 #include <array>
 
 namespace deeppipe {
+namespace {
+
+// Of a sublayer's parameters. No cache would hold more.
+constexpr int64_t kMostPrefetched = 1 << 24;
+
+MemoryRange RangeOf(const Tensor& tensor) {
+  return {tensor.data, static_cast<size_t>(tensor.bytes())};
+}
+
+}  // namespace
 
 Layers::Layers(const ModelSpec& spec, Stack stack, Range layers, TensorTable& table)
     : spec_(spec), stack_(stack), layers_(layers), parameter_offsets_{table.size()} {
@@ -46,14 +57,23 @@ std::span<std::byte> Layers::Gradients(const PartSlots& slots, int sublayer) con
                                  gradient_offsets_[sublayer + 1] - gradient_offsets_[sublayer]);
 }
 
-// A deep stage is far larger than the cache, so each sublayer announces the next one's memory.
-void Layers::Prefetch(const Pass& pass, int sublayer, MemoryRange kept,
-                      MemoryRange gradients) const {
-  if (sublayer < 0 || sublayer >= std::ssize(sublayers_)) return;
+// A deep stage is far larger than the cache, so each sublayer announces the next one's memory. A
+// norm reads its parameters in fp32, and a product reads them as operands.
+void Layers::Prefetch(const Pass& pass, int sublayer, MemoryRange kept, MemoryRange written) const {
+  if (!Whole({}).sublayers.Contains(sublayer)) return;
+  const Parameter all = ParametersOf(sublayer);
+  const int64_t branch =
+      std::min(sublayers_[sublayer].branch_parameters_end() - all.first, all.size());
+  const MemoryRange norm = RangeOf(pass.parameters.Weight(all)).subspan(branch * kFloatBytes);
+  pass.backend.Prefetch(std::array{norm, RangeOf(pass.parameters.Operand(all)), kept, written});
+}
+
+// It is empty for a sublayer that this part lacks.
+Parameter Layers::ParametersOf(int sublayer) const {
+  if (!Whole({}).sublayers.Contains(sublayer)) return {};
   const int64_t first = parameter_offsets_[sublayer];
-  const Tensor start = pass.parameters.Operand({.first = first, .rows = 1, .cols = 1});
-  const size_t bytes = (parameter_offsets_[sublayer + 1] - first) * SizeOf(start.dtype);
-  pass.backend.Prefetch(std::array{MemoryRange(start.data, bytes), kept, gradients});
+  const int64_t count = std::min(parameter_offsets_[sublayer + 1] - first, kMostPrefetched);
+  return {.first = first, .rows = 1, .cols = static_cast<int>(count)};
 }
 
 void Layers::ForwardRun(const Pass& pass, const Run& run) const {
@@ -63,11 +83,13 @@ void Layers::ForwardRun(const Pass& pass, const Run& run) const {
   if (const Tensor first = stream_input(run.sublayers.first)) {
     pass.backend.Convert(first, pass.Stream(stack_));
   }
+  Unfinished unfinished;
   for (int i = run.sublayers.first; i < run.sublayers.end(); ++i) {
     Prefetch(pass, i + 1, Kept(run, i + 1));
-    sublayers_[i].Forward(pass, Kept(run, i), stream_input(i + 1));
+    sublayers_[i].Forward(pass, Kept(run, i), stream_input(i + 1), unfinished);
     pass.poll();
   }
+  unfinished.Finish(pass.backend);
 }
 
 void Layers::Forward(const Pass& pass, const PartSlots& slots) const {
@@ -94,30 +116,39 @@ void Layers::BeginBackward(const Pass& pass) const {
 void Layers::BackwardInput(const Pass& pass, const PartSlots& slots) const {
   BeginBackward(pass);
   const Run run = Whole(slots);
+  Unfinished unfinished;
   for (int i = run.sublayers.end() - 1; i >= 0; --i) {
     Prefetch(pass, i - 1, Kept(run, i - 1), Gradients(slots, i - 1));
-    sublayers_[i].Backward(pass, Halves::Wanted::kInput, {Kept(run, i), Gradients(slots, i)});
+    sublayers_[i].Backward(pass, Halves::Wanted::kInput, {Kept(run, i), Gradients(slots, i)},
+                           unfinished);
     pass.poll();
   }
+  unfinished.Finish(pass.backend);
 }
 
 void Layers::BackwardWeight(const Pass& pass, const PartSlots& slots) const {
   const Run run = Whole(slots);
+  Unfinished nothing;
   for (int i = 0; i < run.sublayers.end(); ++i) {
-    pass.backend.Prefetch(std::array<MemoryRange, 2>{Gradients(slots, i + 1), Kept(run, i + 1)});
-    sublayers_[i].Backward(pass, Halves::Wanted::kWeight, {Kept(run, i), Gradients(slots, i)});
+    pass.backend.Prefetch(
+        std::array<MemoryRange, 3>{Gradients(slots, i + 1), Kept(run, i + 1),
+                                   RangeOf(pass.parameters.Gradient(ParametersOf(i + 1)))});
+    sublayers_[i].Backward(pass, Halves::Wanted::kWeight, {Kept(run, i), Gradients(slots, i)},
+                           nothing);
     pass.poll();
   }
 }
 
 // Each sublayer's W follows its B at once, while the data is in cache.
 void Layers::BackwardRun(const Pass& pass, const Run& run) const {
+  Unfinished unfinished;
   for (int i = run.sublayers.end() - 1; i >= run.sublayers.first; --i) {
-    Prefetch(pass, i - 1, Kept(run, i - 1));
+    Prefetch(pass, i - 1, Kept(run, i - 1), RangeOf(pass.parameters.Gradient(ParametersOf(i - 1))));
     sublayers_[i].Backward(pass, Halves::Wanted::kBoth,
-                           {Kept(run, i), pass.scratch.sublayer_gradients});
+                           {Kept(run, i), pass.scratch.sublayer_gradients}, unfinished);
     pass.poll();
   }
+  unfinished.Finish(pass.backend);
 }
 
 void Layers::Backward(const Pass& pass, const PartSlots& slots) const {

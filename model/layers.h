@@ -32,7 +32,8 @@ class Layers : public Part {
   // A sublayer's share of the memory. It is empty for a sublayer outside the run.
   std::span<std::byte> Kept(const Run& run, int sublayer) const;
   std::span<std::byte> Gradients(const PartSlots& slots, int sublayer) const;
-  void Prefetch(const Pass& pass, int sublayer, MemoryRange kept, MemoryRange gradients = {}) const;
+  void Prefetch(const Pass& pass, int sublayer, MemoryRange kept, MemoryRange written = {}) const;
+  Parameter ParametersOf(int sublayer) const;
   int64_t InputBytes() const;
   void ForwardRun(const Pass& pass, const Run& run) const;
   void BackwardRun(const Pass& pass, const Run& run) const;

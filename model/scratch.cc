@@ -41,7 +41,7 @@ Scratch Scratch::Bind(Arena& arena, const ModelSpec& spec, const ScratchOptions&
   scratch.layer_kept = take_bytes(most.from_forward);
   // In fp32, exponentials overwrite their own logits.
   const bool in_place = options.backward && spec.precision == DType::kF32;
-  const int tokens = spec.Slice(0).count;
+  const int tokens = spec.WidestSlice();
   if (!in_place) scratch.logits = arena.Take(DType::kF32, options.logit_rows, tokens);
   scratch.losses = arena.Take(DType::kF32, spec.capacity, 2);
   scratch.position_table = arena.Take(DType::kF32, spec.capacity, PositionWidth(spec));

@@ -28,8 +28,8 @@ bool UsesBf16(const TrainConfig& train, bool native_bf16) {
 
 // A Llama language model that does not say, such as an imported one, will be given documents.
 bool ExpectsLongSequences(const proto::Config& config, const BlockTraits& block) {
-  constexpr int kLong = 128;
-  if (config.train().has_sequence_tokens()) return config.train().sequence_tokens() >= kLong;
+  if (config.train().has_sequence_tokens())
+    return config.train().sequence_tokens() >= kLongSequenceTokens;
   return block.rotary && config.model().encoder_layers() == 0;
 }
 

@@ -9,6 +9,9 @@
 
 namespace deeppipe {
 
+// From this length on, attention's kernels for long sequences are the faster.
+inline constexpr int kLongSequenceTokens = 128;
+
 // What a value of `model.block` stands for. The defaults are DeepNet's.
 struct BlockTraits {
   bool biases = true;  // Without them, every norm is RMSNorm.
@@ -61,6 +64,10 @@ struct ModelSpec {
   int slices() const { return static_cast<int>(CeilDiv(vocabulary, kMaxSliceTokens)); }
   // The tokens of one slice. No slice is larger than the first.
   Range Slice(int index) const;
+  // The columns of a slice's logits. The last slice is padded with tokens whose weights stay 0,
+  // because cuBLASLt's fast kernels need rows of whole 16-byte pieces.
+  static int PaddedTokens(Range slice) { return static_cast<int>(RoundUp(slice.count, 8)); }
+  int WidestSlice() const { return PaddedTokens(Slice(0)); }
 
   // A pipeline cuts between units. They are the first stack's embedding, each layer, and each
   // slice.

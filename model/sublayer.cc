@@ -44,6 +44,7 @@ Sublayer::Sublayer(const SublayerPlace& place, std::unique_ptr<Branch> branch,
       layer_(place.layer),
       dropout_site_(dropout_site),
       branch_(std::move(branch)),
+      branch_parameters_end_(place.table.size()),
       residual_(spec_.scheme(layer_.stack).make(place)),
       parameters_end_(place.table.size()) {
   Binder counter = Bind(Binder(spec_, layer_.stack)).branch;
@@ -55,11 +56,23 @@ Sublayer::Views Sublayer::Bind(Binder memory) const {
   using enum Lifetime;
   const bool kept = residual_->passes_stream_on();
   const Tensor input = memory.Operand(kept ? kFromForward : kWithinPass, spec_.hidden);
+  const int64_t mask_bytes =
+      spec_.dropout > 0 ? spec_.capacity * Dropout::MaskBytes(spec_.hidden) : 0;
   // A braced list is evaluated in order, so each binder starts after the tensors.
-  Views views = {input, kept ? input : memory.Operand(kFromBackward, spec_.hidden),
-                 memory.Operand(kFromBackward, spec_.hidden), memory, memory};
+  Views views = {input,
+                 kept ? input : memory.Operand(kFromBackward, spec_.hidden),
+                 memory.Operand(kFromBackward, spec_.hidden),
+                 memory.Bytes(kFromForward, mask_bytes),
+                 memory,
+                 memory};
   residual_->Reserve(views.branch);
   return views;
+}
+
+Dropout Sublayer::DropoutOf(const Pass& pass, const Views& views) const {
+  Dropout dropout = pass.DropoutAt(dropout_site_, spec_.dropout);
+  dropout.kept_mask = reinterpret_cast<uint8_t*>(views.mask.data());
+  return dropout;
 }
 
 Tensor Sublayer::StreamInput(const Pass& pass, std::span<std::byte> kept) const {
@@ -67,8 +80,8 @@ Tensor Sublayer::StreamInput(const Pass& pass, std::span<std::byte> kept) const 
   return Bind(Binder(spec_, layer_.stack, pass.batch, {kept})).input;
 }
 
-void Sublayer::Forward(const Pass& pass, std::span<std::byte> kept,
-                       const Tensor& next_input) const {
+void Sublayer::Forward(const Pass& pass, std::span<std::byte> kept, const Tensor& next_input,
+                       Unfinished& unfinished) const {
   Views views = Bind(Binder(spec_, layer_.stack, pass.batch, {kept, {}, pass.scratch.within_pass}));
   const auto run = [&](const Tensor& output) {
     branch_->Forward(pass, views.branch, views.input, output);
@@ -77,12 +90,16 @@ void Sublayer::Forward(const Pass& pass, std::span<std::byte> kept,
                      {.input = views.input,
                       .output = pass.RowsOf(pass.scratch.branch_output, layer_.stack),
                       .next_input = next_input,
-                      .dropout = pass.DropoutAt(dropout_site_, spec_.dropout),
-                      .run = run});
-  if (pass.observer != nullptr) pass.observer->AfterSublayer(layer_, pass.Stream(layer_.stack));
+                      .dropout = DropoutOf(pass, views),
+                      .run = run,
+                      .unfinished = unfinished});
+  if (pass.observer == nullptr) return;
+  unfinished.Finish(pass.backend);
+  pass.observer->AfterSublayer(layer_, pass.Stream(layer_.stack));
 }
 
-void Sublayer::Backward(const Pass& pass, Halves::Wanted wanted, const PartSlots& slots) const {
+void Sublayer::Backward(const Pass& pass, Halves::Wanted wanted, const PartSlots& slots,
+                        Unfinished& unfinished) const {
   Views views = Bind(Binder(spec_, layer_.stack, pass.batch,
                             {slots.kept, slots.gradients, pass.scratch.within_pass}));
   Halves halves(pass.backend, wanted);
@@ -97,8 +114,9 @@ void Sublayer::Backward(const Pass& pass, Halves::Wanted wanted, const PartSlots
                         {.input = views.backward_input,
                          .d_output = views.d_output,
                          .d_output_bias = branch_->OutputBiasGradient(pass),
-                         .dropout = pass.DropoutAt(dropout_site_, spec_.dropout),
-                         .run = run});
+                         .dropout = DropoutOf(pass, views),
+                         .run = run,
+                         .unfinished = unfinished});
   }
   // The next sublayer may reuse the memory of the gradients.
   if (wanted != Halves::Wanted::kInput) pass.backend.Rejoin();

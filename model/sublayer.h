@@ -17,15 +17,18 @@ class Sublayer {
 
   const Branch& branch() const { return *branch_; }
   const ByLifetime<int64_t>& bytes() const { return bytes_; }
-  // Where its parameters end in the flat buffers.
+  // Where its parameters end in the flat buffers. Those of the residual scheme come last.
+  int64_t branch_parameters_end() const { return branch_parameters_end_; }
   int64_t parameters_end() const { return parameters_end_; }
 
   // Where Forward expects the stream as an operand. It is empty if the residual scheme makes the
   // branch's input itself. The sublayer before writes it in passing, as its `next_input`.
   Tensor StreamInput(const Pass& pass, std::span<std::byte> kept) const;
 
-  void Forward(const Pass& pass, std::span<std::byte> kept, const Tensor& next_input) const;
-  void Backward(const Pass& pass, Halves::Wanted wanted, const PartSlots& slots) const;
+  void Forward(const Pass& pass, std::span<std::byte> kept, const Tensor& next_input,
+               Unfinished& unfinished) const;
+  void Backward(const Pass& pass, Halves::Wanted wanted, const PartSlots& slots,
+                Unfinished& unfinished) const;
 
  private:
   // The tensors at the branch's two ends, and the memory that is left for its two owners.
@@ -33,17 +36,20 @@ class Sublayer {
     Tensor input;           // As F reads it.
     Tensor backward_input;  // As W reads it.
     Tensor d_output;
+    std::span<std::byte> mask;  // Of the dropout after the branch.
     Binder residual;
     Binder branch;
   };
 
   Sublayer(const SublayerPlace& place, std::unique_ptr<Branch> branch, uint32_t dropout_site);
   Views Bind(Binder memory) const;
+  Dropout DropoutOf(const Pass& pass, const Views& views) const;
 
   const ModelSpec& spec_;
   LayerId layer_;
   uint32_t dropout_site_;
   std::unique_ptr<Branch> branch_;
+  int64_t branch_parameters_end_;
   std::unique_ptr<Residual> residual_;
   int64_t parameters_end_;
   ByLifetime<int64_t> bytes_;

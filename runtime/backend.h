@@ -49,6 +49,8 @@ struct Extents {
   int widest = 0;  // The most columns that a product inside a layer writes.
   int heads = 0;
   int logits = 0;  // The most tokens in one slice of the vocabulary.
+  bool long_grouped_heads =
+      false;  // Whether attention has both long sequences and groups of heads.
 };
 
 // Names a run of operations whose arguments are the same every time.

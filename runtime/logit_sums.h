@@ -41,6 +41,12 @@ R123_CUDA_DEVICE inline void WriteLosses(const CrossEntropyArgs& args, int row) 
   losses[1] = nll;
 }
 
+// The columns of `d_logits` that are not padding.
+R123_CUDA_DEVICE inline int TokensOfGradient(const CrossEntropyArgs& args) {
+  const int left = args.vocabulary - args.first_token;
+  return left < args.d_logits.cols ? left : args.d_logits.cols;
+}
+
 // A logit's gradient is slope * exponential + offset. The target's is a small difference, which a
 // rounded exponential would spoil, so it comes from the sums.
 struct LogitGradient {

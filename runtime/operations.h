@@ -49,6 +49,11 @@ struct Dropout {
   uint32_t site = 0;       // Differs for every use of dropout in the whole model.
   uint32_t threshold = 0;  // Below 65536. With 0, dropout is off and `batch` is not read.
   float scale = 1;         // 65536 / (65536 - threshold).
+  // Optional, and only for AddNorm: MaskBytes for each row, in which a back end may keep the mask.
+  // AddNormBackward may then read it there, and not draw it again.
+  uint8_t* kept_mask = nullptr;
+
+  static constexpr int64_t MaskBytes(int cols) { return RoundUp(cols, 64) / 8; }
 
   static Dropout WithRate(double rate, const BatchHeader* batch, uint32_t site);
 };
@@ -101,7 +106,8 @@ struct AttentionArgs {
   int heads = 1;
   // Query i sees keys up to i + (keys - queries) of its sequence, as a key-value cache needs.
   bool causal = false;
-  // A hint that sequences have hundreds of rows. With it, `keys` must be `queries`.
+  // A hint that sequences have hundreds of rows. With it, the backward pass needs `keys` to be
+  // `queries`.
   bool long_sequences = false;
   Dropout dropout;
   Tensor q;        // Operand [query rows, hidden], any stride.
@@ -153,6 +159,9 @@ struct SwiGluArgs {
 // result = LayerNorm(alpha * residual + gate * dropout(branch))
 // Without `branch` the sum has one term, and without `gain` there is no LayerNorm. With `gain` but
 // no `bias` the norm is RMSNorm, which subtracts no mean.
+//
+// In both passes, a sum and a norm give the same bits in one call as in two, if alpha is 1. So a
+// model may fuse them wherever no stage ends between them.
 struct AddNormArgs {
   Tensor residual;  // [rows, hidden].
   float alpha = 1;
@@ -161,6 +170,7 @@ struct AddNormArgs {
   Tensor gate;        // [1, 1], optional.
   Tensor gain;        // [1, hidden], optional.
   Tensor bias;        // [1, hidden], optional with `gain`.
+  Tensor sum;         // The sum before the norm, optional. It may be `residual`.
   Tensor out;         // The result, optional. It may be `residual`.
   Tensor operand;     // The result as an operand, optional: the bits that Convert(out) gives.
   Tensor normalized;  // Operand, given with `gain`: the result before gain and bias.
@@ -171,6 +181,8 @@ struct AddNormArgs {
 // With d the gradient of the sum: d_residual = alpha * d; d_branch = gate * dropout(d).
 struct AddNormBackwardArgs {
   Tensor d_out;  // [rows, hidden].
+  Tensor
+      d_sum;  // Optional with `gain`: the gradient of the forward pass's `sum`, which d includes.
   float alpha = 1;
   Dropout dropout;
   Tensor gate;    // Optional, and never combined with `gain`.
@@ -178,13 +190,12 @@ struct AddNormBackwardArgs {
   Tensor gain;    // Optional.
   Tensor normalized;
   Tensor inverse_deviation;
-  Tensor d_residual;        // Optional. It may be `d_out` unless `accumulate` is set.
-  bool accumulate = false;  // Add into `d_residual`.
-  Tensor d_branch;          // Operand, optional.
-  Tensor d_gate;            // Added into; given with `gate`.
-  Tensor d_gain;            // Added into; given with `gain`.
-  Tensor d_bias;            // Added into; given with `gain`, unless the norm is RMSNorm.
-  Tensor d_branch_bias;     // [1, hidden], optional. The rows of `d_branch` are added into it.
+  Tensor d_residual;     // Optional. It may be `d_out` or `d_sum`.
+  Tensor d_branch;       // Operand, optional.
+  Tensor d_gate;         // Added into; given with `gate`.
+  Tensor d_gain;         // Added into; given with `gain`.
+  Tensor d_bias;         // Added into; given with `gain`, unless the norm is RMSNorm.
+  Tensor d_branch_bias;  // [1, hidden], optional. The rows of `d_branch` are added into it.
 };
 
 // out = normalized * gain + bias, which gives a norm's result again from what it kept.
@@ -231,9 +242,9 @@ inline constexpr int kLogitSumsWidth = sizeof(LogitSums) / sizeof(float);
 struct ExponentiateArgs {
   const int32_t* targets = nullptr;
   int32_t first_token = 0;
-  Tensor logits;        // [rows, the slice's tokens].
+  Tensor logits;        // [rows, the slice's tokens], any stride.
   Tensor sums;          // [rows, kLogitSumsWidth], optional.
-  Tensor exponentials;  // Operand, optional: exp(logit - shift). It may be `logits`.
+  Tensor exponentials;  // Operand, optional, any stride: exp(logit - shift). It may be `logits`.
   Tensor shifts;        // [rows, 1], given with `exponentials`: the slice's largest logit.
 };
 
@@ -247,7 +258,7 @@ struct CrossEntropyArgs {
   Tensor sums;    // [rows, kLogitSumsWidth], over the whole vocabulary.
   Tensor losses;  // [rows, 2], optional: the loss, then -log p[target].
   // Operand, optional. It holds one slice's exponentials, and they are replaced by the gradient of
-  // loss_scale * loss.
+  // loss_scale * loss. It may have columns past the vocabulary's end, which become 0.
   Tensor d_logits;
   Tensor shifts;  // Given with `d_logits`, as is that slice's first token.
   int32_t first_token = 0;
@@ -256,7 +267,7 @@ struct CrossEntropyArgs {
 // The likeliest next tokens of each row. Column 0 is `first_token`, and the others are the best of
 // the rest, in falling order; of two equal logits, the lower token's comes first.
 struct TopTokensArgs {
-  Tensor logits;  // [rows, tokens].
+  Tensor logits;  // [rows, tokens], any stride.
   int32_t first_token = 0;
   Tensor tokens;     // int32 [rows, count], any stride, with count at most the logits' columns.
   Tensor log_probs;  // [rows, count], any stride.

@@ -164,13 +164,13 @@ void TimedBackend::SwiGlu(const SwiGluArgs& args) {
 
 void TimedBackend::AddNorm(const AddNormArgs& args) {
   const int64_t bytes =
-      Bytes({args.residual, args.branch, args.out, args.operand, args.normalized});
+      Bytes({args.residual, args.branch, args.sum, args.out, args.operand, args.normalized});
   Time("AddNorm", {.bytes = bytes}, [&] { inner_->AddNorm(args); });
 }
 
 void TimedBackend::AddNormBackward(const AddNormBackwardArgs& args) {
   const int64_t bytes =
-      Bytes({args.d_out, args.branch, args.normalized, args.d_residual, args.d_branch});
+      Bytes({args.d_out, args.d_sum, args.branch, args.normalized, args.d_residual, args.d_branch});
   Time("AddNormBackward", {.bytes = bytes}, [&] { inner_->AddNormBackward(args); });
 }
 

@@ -118,7 +118,6 @@ Validation Validator::Validate() {
   // A checkpoint's snapshot also lives in the spare memory, and is no larger than the model's
   // state.
   const DecoderRoom room = {.engine = engine_,
-                            .executor = evaluator_->executor(),
                             .batches = engine_.rank().place.ranks,
                             .spare_bytes = engine_.SpareBytes() - engine_.StateBytes(),
                             .one_is_planned = true,

@@ -76,7 +76,8 @@ class AttentionCore {
             .key_windows = pass.batch.side(key_stack_).windows,
             .heads = spec_.heads,
             .causal = causal(),
-            .long_sequences = spec_.long_sequences && causal() && pass.decoding == nullptr,
+            .long_sequences = causal() && (pass.decoding == nullptr ? spec_.long_sequences
+                                                                    : pass.decoding->long_prompts),
             .dropout = pass.DropoutAt(dropout_site_, spec_.attention_dropout),
             .q = inputs.queries,
             .k = inputs.keys(),
@@ -215,12 +216,21 @@ class CrossAttention final : public Branch {
                const Tensor& output) const override {
     Views views = Bind(memory);
     queries_.Forward(pass, {.x = input, .y = views.inputs.queries});
-    if (const LayerCache* cache = core_.CacheIn(pass)) views.inputs.pair = cache->source;
-    // After a search's first pass the encoder has no rows, and the cache has their keys and values.
-    if (pass.memory.rows > 0) {
-      pair_.Forward(pass, {.x = pass.memory, .y = views.inputs.pair.Rows(0, pass.memory.rows)});
-    }
-    core_.Forward(pass, core_.Args(pass, views.core, views.inputs), output);
+    Tensor& pair = views.inputs.pair;
+    if (pass.memory.rows > 0) pair_.Forward(pass, {.x = pass.memory, .y = pair});
+    const LayerCache* cache = core_.CacheIn(pass);
+    if (cache == nullptr)
+      return core_.Forward(pass, core_.Args(pass, views.core, views.inputs), output);
+
+    const Decoding& decoding = *pass.decoding;
+    pass.backend.CopyRows({decoding.sources.moves, decoding.sources.count, pair, cache->source});
+    // After a search's first pass the encoder has no rows.
+    if (pass.memory.rows == 0) pair = cache->source;
+    AttentionArgs args = core_.Args(pass, views.core, views.inputs);
+    args.batch = decoding.searches.header;
+    args.queries = decoding.searches.rows;
+    args.query_windows = decoding.searches.windows;
+    core_.Forward(pass, args, output);
   }
 
   void Backward(const Pass& pass, Binder& memory, const BranchGradients& gradients,

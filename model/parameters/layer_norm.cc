@@ -50,7 +50,12 @@ void LayerNorm::Forward(const Pass& pass, const LayerNormKept& kept, AddNormArgs
 }
 
 void LayerNorm::Backward(const Pass& pass, const LayerNormKept& kept,
-                         AddNormBackwardArgs args) const {
+                         const AddNormBackwardArgs& args) const {
+  pass.backend.AddNormBackward(BackwardArgs(pass, kept, args));
+}
+
+AddNormBackwardArgs LayerNorm::BackwardArgs(const Pass& pass, const LayerNormKept& kept,
+                                            AddNormBackwardArgs args) const {
   if (*this) {
     args.gain = pass.parameters.Weight(gain_);
     args.normalized = kept.normalized;
@@ -58,7 +63,7 @@ void LayerNorm::Backward(const Pass& pass, const LayerNormKept& kept,
     args.d_gain = pass.parameters.Gradient(gain_);
     args.d_bias = pass.parameters.Gradient(bias_);
   }
-  pass.backend.AddNormBackward(args);
+  return args;
 }
 
 void LayerNorm::Repeat(const Pass& pass, const LayerNormKept& kept, const Tensor& operand) const {

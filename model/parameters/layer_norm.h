@@ -33,7 +33,10 @@ class LayerNorm {
 
   // These run the fused operation, with this norm added to `args`.
   void Forward(const Pass& pass, const LayerNormKept& kept, AddNormArgs args) const;
-  void Backward(const Pass& pass, const LayerNormKept& kept, AddNormBackwardArgs args) const;
+  void Backward(const Pass& pass, const LayerNormKept& kept, const AddNormBackwardArgs& args) const;
+  // What Backward would run.
+  AddNormBackwardArgs BackwardArgs(const Pass& pass, const LayerNormKept& kept,
+                                   AddNormBackwardArgs args) const;
   // Writes the result of Forward again, as an operand.
   void Repeat(const Pass& pass, const LayerNormKept& kept, const Tensor& operand) const;
 

@@ -14,6 +14,8 @@ namespace {
 constexpr const char* kSharedEmbeddingsName = "embed_tokens.weight";
 // A stack of up to this many layers learns at the full rate.
 constexpr double kShallowLayers = 6;
+// In elements. The bf16 copy has the same offsets, and must be aligned too.
+constexpr int64_t kParameterAlignment = kAlignment / SizeOf(DType::kBf16);
 
 std::string InputName(Stack stack) { return std::string(NameOf(stack)) + ".embed_tokens.weight"; }
 
@@ -106,8 +108,7 @@ Parameter TensorTable::Add(std::optional<LayerId> layer,
     most_matrix_rows_ = std::max(most_matrix_rows_, parameter.rows);
   }
   parameter_count_ += elements;
-  // The bf16 copy has the same offsets, and must be aligned too.
-  size_ = RoundUp(size_, kAlignment / SizeOf(DType::kBf16));
+  size_ = RoundUp(size_, kParameterAlignment);
   return parameter;
 }
 
@@ -127,12 +128,14 @@ Parameter TensorTable::AddOutputRows(Range tokens) {
   }
   const int64_t offset = int64_t{tokens.first} * spec_.hidden;
   const bool follows_on = offset > 0 && FindOutput(offset - 1, 1) == size_ - 1;
-  const Parameter rows = Add(std::nullopt, {OutputRows(spec_, tokens.count)});
+  Parameter rows = Add(std::nullopt, {OutputRows(spec_, tokens.count)});
   tensors_.back().offset = offset;
   if (follows_on) {
     tensors_.pop_back();
     tensors_.back().shape[0] += tokens.count;
   }
+  rows.rows = ModelSpec::PaddedTokens(tokens);
+  size_ = RoundUp(rows.first + rows.size(), kParameterAlignment);
   return rows;
 }
 

@@ -80,7 +80,8 @@ class TensorTable {
   Parameter Add(std::optional<LayerId> layer, const std::vector<TensorDeclaration>& tensors);
   Parameter AddInputEmbeddings(Stack stack);
   // Some rows of the head's weights, which are the shared embeddings if the model has those. Rows
-  // that follow on from the last ones added join them as one tensor.
+  // that follow on from the last ones added join them as one tensor. The result includes the
+  // slice's padding, which belongs to no tensor and no segment.
   Parameter AddOutputRows(Range tokens);
 
   const std::vector<TensorInfo>& tensors() const { return tensors_; }

@@ -15,29 +15,30 @@ class PreNorm final : public Residual {
   bool passes_stream_on() const override { return false; }
   void Reserve(Binder& memory) const override { Bind(memory); }
 
+  // One operation adds the branch before to the stream, and normalises the sum for this branch.
   void Forward(const Pass& pass, Binder& memory, const BranchForward& branch) const override {
     const Tensor stream = pass.Stream(memory.stack());
-    norm_.Forward(pass, Bind(memory).norm, {.residual = stream, .operand = branch.input});
+    AddNormArgs first = branch.unfinished.forward.value_or(AddNormArgs{.residual = stream});
+    first.operand = branch.input;
+    norm_.Forward(pass, Bind(memory).norm, first);
     branch.run(branch.output);
-    pass.backend.AddNorm({.residual = stream,
-                          .branch = branch.output,
-                          .dropout = branch.dropout,
-                          .out = stream,
-                          .operand = branch.next_input});
+    branch.unfinished.forward = {
+        .residual = stream, .branch = branch.output, .dropout = branch.dropout, .sum = stream};
   }
 
   void Backward(const Pass& pass, Binder& memory, const BranchBackward& branch) const override {
     const Views views = Bind(memory);
     const Tensor d_stream = pass.StreamGradient(memory.stack());
-    pass.backend.AddNormBackward({.d_out = d_stream,
-                                  .dropout = branch.dropout,
-                                  .d_residual = d_stream,
-                                  .d_branch = branch.d_output,
-                                  .d_branch_bias = branch.d_output_bias});
+    AddNormBackwardArgs first =
+        branch.unfinished.backward.value_or(AddNormBackwardArgs{.d_out = d_stream});
+    first.dropout = branch.dropout;
+    first.d_branch = branch.d_output;
+    first.d_branch_bias = branch.d_output_bias;
+    pass.backend.AddNormBackward(first);
     norm_.Repeat(pass, views.norm, branch.input);
     branch.run(views.d_normed, /*accumulate=*/false);
-    norm_.Backward(pass, views.norm,
-                   {.d_out = views.d_normed, .d_residual = d_stream, .accumulate = true});
+    branch.unfinished.backward = norm_.BackwardArgs(
+        pass, views.norm, {.d_out = views.d_normed, .d_sum = d_stream, .d_residual = d_stream});
   }
 
  private:

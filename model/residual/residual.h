@@ -2,12 +2,26 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "model/binder.h"
 #include "model/part.h"
 #include "model/sublayer_place.h"
 
 namespace deeppipe {
+
+// A scheme may leave the last operation of a pass to the next sublayer, which fuses it with its own
+// first one. Whoever runs the sublayers finishes it after the last, or before it reads the stream.
+struct Unfinished {
+  std::optional<AddNormArgs> forward;
+  std::optional<AddNormBackwardArgs> backward;
+
+  void Finish(Backend& backend) {
+    if (forward) backend.AddNorm(*forward);
+    if (backward) backend.AddNormBackward(*backward);
+    *this = {};
+  }
+};
 
 // The branch as a scheme sees it in the forward pass. The three tensors are operands.
 struct BranchForward {
@@ -17,6 +31,7 @@ struct BranchForward {
   Tensor next_input;
   Dropout dropout;  // For the branch's output.
   FunctionRef<void(const Tensor& output)> run;
+  Unfinished& unfinished;
 };
 
 // The branch as a scheme sees it in the backward pass.
@@ -27,6 +42,7 @@ struct BranchBackward {
   Dropout dropout;
   // Writes the gradient of the branch's input into an fp32 tensor, or adds it there.
   FunctionRef<void(const Tensor& d_input, bool accumulate)> run;
+  Unfinished& unfinished;
 };
 
 // Both passes change the pass's stream, or its gradient, in place. The gradients of the scheme's

@@ -8,6 +8,7 @@
 #define HWY_TARGET_INCLUDE "runtime/cpu/add_norm.cc"
 #include <hwy/foreach_target.h>
 
+#include "runtime/cpu/blocks-inl.h"
 #include "runtime/cpu/dropout-inl.h"
 #include "runtime/cpu/simd-inl.h"
 
@@ -15,153 +16,199 @@ HWY_BEFORE_NAMESPACE();
 namespace deeppipe::cpu::HWY_NAMESPACE {
 namespace {
 
-// The rows of a group advance together, a vector of columns at a time. They are independent, so the
-// processor overlaps their long chains of sums, roots and quotients, and they share each branch.
-constexpr int kGroup = kAvx512 ? 8 : 4;
-constexpr int kLargestGroup = 8;
-// A block of rows has partial sums for d_gain, d_bias and d_branch_bias, whose vectors alternate.
-// Where there is a gate, there is no gain, and d_gate's sum is the first float.
+// A block's rows go through each pass together. They are independent, so the processor overlaps
+// their long chains of sums, roots and quotients.
+constexpr int kMostBlockRows = 32;
+// The rows whose sums across lanes are taken together.
+constexpr int kGroup = kAvx512 ? 8 : std::min(4, kLanes);
+// Rows have partial sums for d_gain, d_bias and d_branch_bias, whose vectors alternate. Where there
+// is a gate, there is no gain, and d_gate's sum is the first float.
 constexpr int kPartials = 3;
 
-// A group's rows, in the first level of cache.
-struct Group {
-  Group(Arena& arena, int width)
+// What a block of rows keeps in the first level of cache.
+struct Block {
+  Block(Arena& arena, int width)
       : hidden(width),
-        all_values(arena.Take<float>(kLargestGroup * RoundUp(width, kMaxLanes))),
-        all_draws(arena.Take<uint16_t>(kLargestGroup * DrawsPerRow(width))) {}
-
-  // Both are padded to whole vectors. The rows' vectors of values alternate.
-  float* Values(int row, int64_t col) const {
-    return all_values + col * kGroup + int64_t{row} * kLanes;
-  }
-  uint16_t* Draws(int row) const { return all_draws + row * DrawsPerRow(hidden); }
+        most_rows(std::clamp(2048 / std::max(width, 1) / 8 * 8, 8, kMostBlockRows)),
+        stride(RoundUp(width, kMaxLanes)),
+        values(arena.Take<float>(most_rows * stride)),
+        draws(arena.Take<uint16_t>(most_rows * DrawsPerRow(width))),
+        mask(arena.Take<uint8_t>(most_rows * Dropout::MaskBytes(width) + sizeof(uint64_t))) {}
 
   int hidden;
-  float* all_values;
-  uint16_t* all_draws;
-};
-
-// Calls body(first, rows) for whole groups and then for single rows, with `rows` a constant.
-template <typename Body>
-HWY_INLINE void ForEachGroup(const Share& share, const Body& body) {
-  int first = share.first;
-  for (; first + kGroup <= share.last; first += kGroup) {
-    body(first, std::integral_constant<int, kGroup>());
-  }
-  for (; first < share.last; ++first) body(first, std::integral_constant<int, 1>());
-}
-
-// A group's rows of a dense tensor, at one vector of columns.
-template <typename T, typename Count>
-struct Column {
-  HWY_INLINE Vector operator[](int row) const { return Read(data + row * stride, count); }
-  HWY_INLINE void Set(int row, Vector value) const { Write(value, data + row * stride, count); }
-
-  T* data;
+  int most_rows;
   int64_t stride;
-  Count count;
+  float* values;
+  uint16_t* draws;
+  uint8_t* mask;
 };
 
-// The rows from `first` of tensors that are `hidden` wide.
-struct Rows {
-  template <typename T, typename Count>
-  HWY_INLINE Column<T, Count> Of(const Tensor& tensor, int64_t col, Count count) const {
-    return {tensor.Row<T>() + first * hidden + col, hidden, count};
+// A number for each row of a block.
+struct ByRow {
+  HWY_INLINE Vector operator[](int row) const { return Splat(values[row]); }
+
+  // Sets each to finish(the mean of its row), given a vector of sums for each. It may change
+  // those after the last row.
+  template <typename Finish>
+  HWY_INLINE void Average(Vector* sums, int rows, int hidden, const Finish& finish) {
+    for (int row = rows; row % kGroup != 0; ++row) sums[row] = sums[0];
+    const Vector share = Splat(1 / static_cast<float>(hidden));
+    for (int row = 0; row < rows; row += kGroup) {
+      Write(finish(Totals<kGroup>(sums + row) * share), values + row);
+    }
+  }
+  HWY_INLINE void Average(Vector* sums, int rows, int hidden) {
+    Average(sums, rows, hidden, [](Vector mean) DEEPPIPE_INLINED { return mean; });
   }
 
-  int64_t first;
-  int64_t hidden;
+  float values[kMostBlockRows + kMaxLanes] = {};
 };
+
+// The bits of a block's dropout masks.
+class BlockMask {
+ public:
+  BlockMask(const Dropout& dropout, const Block& block)
+      : dropout_(dropout),
+        block_(block),
+        drawer_(dropout),
+        stride_(Dropout::MaskBytes(block.hidden)) {
+    if (dropout.threshold == 0) std::fill_n(block.mask, block.most_rows * stride_, 0xFF);
+  }
+
+  void Draw(RowSpan rows) {
+    if (dropout_.threshold == 0) return;
+    if (dropout_.kept_mask != nullptr) bits_ = dropout_.kept_mask + rows.first * stride_;
+    for (int row = 0; row < rows.length; row += 8) {
+      drawer_.Draw<8>(rows.first + row, block_.hidden, block_.draws + row * stride_ * 8);
+    }
+    PackMask(block_.draws, rows.length * stride_ * 8, dropout_.threshold, bits_);
+  }
+  // For the backward pass.
+  void Recall(RowSpan rows) {
+    if (dropout_.threshold == 0 || dropout_.kept_mask == nullptr) return Draw(rows);
+    bits_ = dropout_.kept_mask + rows.first * stride_;
+  }
+
+  const uint8_t* Row(int row) const { return bits_ + row * stride_; }
+  int64_t stride() const { return stride_; }
+
+ private:
+  Dropout dropout_;
+  const Block& block_;
+  Drawer drawer_;
+  int64_t stride_;
+  uint8_t* bits_ = block_.mask;
+};
+
+template <typename Body>
+HWY_INLINE void ForEachBlock(const Share& share, const Block& block, const Body& body) {
+  for (int first = share.first; first < share.last; first += block.most_rows) {
+    body(RowSpan{first, std::min(block.most_rows, share.last - first)});
+  }
+}
 
 HWY_INLINE float GateOf(const Tensor& gate) { return gate ? *gate.Row<float>() : 1; }
 
-HWY_INLINE Vector Mean(Vector sums, int count) {
-  return hn::SumOfLanes(kFloats, sums) * Splat(1 / static_cast<float>(count));
-}
-
-// Leaves the sums in the group's values, and the means that the norm subtracts in `means`.
-template <typename T, int kRows>
-HWY_INLINE void SumRows(const AddNormArgs& args, Rows rows, const Group& group, Vector* means) {
-  const Mask mask(args.dropout, GateOf(args.gate));
+// Leaves the rows' sums in the block's values, and a vector of each one's total in `totals`.
+template <typename T, bool kBranch>
+HWY_NOINLINE void SumRows(const AddNormArgs& args, RowSpan rows, const Block block,
+                          const BlockMask& mask, Vector* totals) {
   const Vector alpha = Splat(args.alpha);
-  Repeat<kRows>([&](int row) DEEPPIPE_INLINED { means[row] = Zeros(); });
-  ForEachVector(group.hidden, [&](int64_t i, auto count) DEEPPIPE_INLINED {
-    const auto residual = rows.Of<float>(args.residual, i, count);
-    Vector sums[kRows];
-    Repeat<kRows>([&](int row) DEEPPIPE_INLINED { sums[row] = alpha * residual[row]; });
-    if (args.branch) {
-      const auto branch = rows.Of<T>(args.branch, i, count);
-      Repeat<kRows>([&](int row) DEEPPIPE_INLINED {
-        sums[row] = hn::MulAdd(branch[row], mask.At(group.Draws(row) + i), sums[row]);
-      });
-    }
-    Repeat<kRows>([&](int row) DEEPPIPE_INLINED {
-      Write(sums[row], group.Values(row, i));
-      means[row] += sums[row];
+  const Vector scale = Splat(GateOf(args.gate) * args.dropout.scale);
+  const float* residual = args.residual.Row<float>(rows.first);
+  const T* branch = kBranch ? args.branch.Row<T>(rows.first) : nullptr;
+  for (int row = 0; row < rows.length; ++row) {
+    const uint8_t* bits = mask.Row(row);
+    float* values = block.values + row * block.stride;
+    Vector total = Zeros();
+    ForEachVector(block.hidden, [&](int64_t i, auto count) DEEPPIPE_INLINED {
+      Vector sum = alpha * Read(residual + i, count);
+      if constexpr (kBranch) {
+        sum = hn::IfThenElse(KeptLanes(bits, i), hn::MulAdd(Read(branch + i, count), scale, sum),
+                             sum);
+      }
+      Write(sum, values + i);
+      total += sum;
     });
-  });
-  Repeat<kRows>([&](int row) DEEPPIPE_INLINED {
-    means[row] = args.bias ? Mean(means[row], group.hidden) : Zeros();
-  });
-}
-
-template <int kRows>
-HWY_INLINE void InvertDeviations(const Group& group, float epsilon, const Vector* means,
-                                 Vector* inverses) {
-  Repeat<kRows>([&](int row) DEEPPIPE_INLINED { inverses[row] = Zeros(); });
-  ForEachVector(group.hidden, [&](int64_t i, auto count) DEEPPIPE_INLINED {
-    Repeat<kRows>([&](int row) DEEPPIPE_INLINED {
-      const Vector centred = FirstOf(Read(group.Values(row, i)) - means[row], count, Zeros());
-      inverses[row] = hn::MulAdd(centred, centred, inverses[row]);
-    });
-  });
-  Repeat<kRows>([&](int row) DEEPPIPE_INLINED {
-    inverses[row] = Splat(1) / hn::Sqrt(Mean(inverses[row], group.hidden) + Splat(epsilon));
-  });
-}
-
-template <typename T, int kRows>
-HWY_INLINE void ForwardGroup(const AddNormArgs& args, int first, const Group& group,
-                             const Drawer& drawer) {
-  const Rows rows = {first, group.hidden};
-  Vector means[kRows];
-  Vector inverses[kRows];
-  if (args.branch) drawer.Draw<kRows>(first, group.hidden, group.all_draws);
-  SumRows<T, kRows>(args, rows, group, means);
-  InvertDeviations<kRows>(group, args.epsilon, means, inverses);
-  if (args.gain) {
-    float* kept = args.inverse_deviation.Row<float>(first);
-    Repeat<kRows>([&](int row) DEEPPIPE_INLINED { kept[row] = hn::GetLane(inverses[row]); });
+    totals[row] = total;
+    residual += block.hidden;
+    if constexpr (kBranch) branch += block.hidden;
   }
-  ForEachVector(group.hidden, [&](int64_t i, auto count) DEEPPIPE_INLINED {
-    Vector results[kRows];
-    Repeat<kRows>([&](int row) DEEPPIPE_INLINED { results[row] = Read(group.Values(row, i)); });
-    if (args.gain) {
-      const Vector gain = Read(args.gain.Row<float>() + i, count);
-      const Vector bias = args.bias ? Read(args.bias.Row<float>() + i, count) : Zeros();
-      const auto normalized = rows.Of<T>(args.normalized, i, count);
-      Repeat<kRows>([&](int row) DEEPPIPE_INLINED {
-        const Vector value = (results[row] - means[row]) * inverses[row];
-        normalized.Set(row, value);
-        results[row] = hn::MulAdd(value, gain, bias);
-      });
-    }
-    const auto write = [&](const auto& to) DEEPPIPE_INLINED {
-      Repeat<kRows>([&](int row) DEEPPIPE_INLINED { to.Set(row, results[row]); });
-    };
-    if (args.out) write(rows.Of<float>(args.out, i, count));
-    if (args.operand) write(rows.Of<T>(args.operand, i, count));
-  });
 }
 
-// `args` is a copy, so that the compiler knows that no store changes it.
+HWY_NOINLINE void SumSquaredDeviations(int rows, const Block block, const ByRow& means,
+                                       Vector* squares) {
+  for (int row = 0; row < rows; ++row) {
+    const float* values = block.values + row * block.stride;
+    const Vector mean = means[row];
+    Vector sum = Zeros();
+    ForEachVector(block.hidden, [&](int64_t i, auto count) DEEPPIPE_INLINED {
+      const Vector centred = FirstOf(Read(values + i) - mean, count, Zeros());
+      sum = hn::MulAdd(centred, centred, sum);
+    });
+    squares[row] = sum;
+  }
+}
+
+// A row of a tensor that may be left out.
 template <typename T>
-void ForwardRowsAs(const AddNormArgs args, const Share& share) {
+HWY_INLINE T* RowOrNull(const Tensor& tensor, int row) {
+  return tensor ? tensor.Row<T>(row) : nullptr;
+}
+
+template <typename T>
+HWY_NOINLINE void Normalize(const AddNormArgs& args, RowSpan rows, const Block block,
+                            const ByRow& means, const ByRow& inverses) {
+  const float* gain = args.gain.Row<float>();
+  const float* bias = args.bias.Row<float>();
+  T* normalized = args.normalized.Row<T>(rows.first);
+  auto* out = RowOrNull<float>(args.out, rows.first);
+  T* operand = RowOrNull<T>(args.operand, rows.first);
+  for (int64_t row = 0, start = 0; row < rows.length; ++row, start += block.hidden) {
+    const float* values = block.values + row * block.stride;
+    const Vector mean = means[row];
+    const Vector inverse = inverses[row];
+    ForEachVector(block.hidden, [&](int64_t i, auto count) DEEPPIPE_INLINED {
+      const Vector value = (Read(values + i) - mean) * inverse;
+      const Vector result = hn::MulAdd(value, Read(gain + i, count),
+                                       bias != nullptr ? Read(bias + i, count) : Zeros());
+      Write(value, normalized + start + i, count);
+      if (out != nullptr) Write(result, out + start + i, count);
+      if (operand != nullptr) Write(result, operand + start + i, count);
+    });
+  }
+}
+
+template <typename T>
+void ForwardRowsAs(const AddNormArgs& args, const Share& share) {
   Arena arena(share.scratch);
-  const Group group(arena, args.residual.cols);
-  const Drawer drawer(args.dropout);
-  ForEachGroup(share, [&](int first, auto rows)
-                          DEEPPIPE_INLINED { ForwardGroup<T, rows>(args, first, group, drawer); });
+  const Block block(arena, args.residual.cols);
+  BlockMask mask(args.dropout, block);
+  ByRow means;
+  ByRow inverses;
+  Vector sums[kMostBlockRows];
+  ForEachBlock(share, block, [&](RowSpan rows) DEEPPIPE_INLINED {
+    const auto copy_sums = [&](const Tensor& to) DEEPPIPE_INLINED {
+      const Tensor values =
+          Tensor::Dense(block.values, DType::kF32, rows.length, static_cast<int>(block.stride));
+      if (to) CopyBlock(values.Cols(0, block.hidden), to.Rows(rows.first, rows.length));
+    };
+    if (args.branch) mask.Draw(rows);
+    (args.branch ? SumRows<T, true> : SumRows<T, false>)(args, rows, block, mask, sums);
+    copy_sums(args.sum);
+    if (!args.gain) {
+      copy_sums(args.out);
+      copy_sums(args.operand);
+      return;
+    }
+    if (args.bias) means.Average(sums, rows.length, block.hidden);
+    SumSquaredDeviations(rows.length, block, means, sums);
+    inverses.Average(sums, rows.length, block.hidden, [&](Vector variance) DEEPPIPE_INLINED {
+      return Splat(1) / hn::Sqrt(variance + Splat(args.epsilon));
+    });
+    std::copy_n(inverses.values, rows.length, args.inverse_deviation.Row<float>(rows.first));
+    Normalize<T>(args, rows, block, means, inverses);
+  });
 }
 
 void ForwardRows(const AddNormArgs& args, const Share& share) {
@@ -173,106 +220,128 @@ void ForwardRows(const AddNormArgs& args, const Share& share) {
 // With g = gain * d_out, the gradient of a row's sum is (g - mean - normalized * projection) times
 // its inverse deviation.
 struct RowMeans {
-  Vector mean;
-  Vector projection;
+  ByRow mean;
+  ByRow projection;
 };
 
 // Also adds the rows' terms of d_gain and d_bias to `partial`.
 template <typename T, int kRows>
-HWY_INLINE void ReduceRows(const AddNormBackwardArgs& args, Rows rows, float* partial,
-                           RowMeans* means) {
-  const int hidden = args.d_out.cols;
-  ForEachVector(hidden, [&](int64_t i, auto count) DEEPPIPE_INLINED {
-    const auto d_out = rows.Of<float>(args.d_out, i, count);
-    const auto normalized = rows.Of<T>(args.normalized, i, count);
-    const Vector gain = Read(args.gain.Row<float>() + i, count);
+HWY_INLINE void ReduceGroup(const AddNormBackwardArgs& args, int first, float* partial,
+                            Vector* all_sums, Vector* all_projections) {
+  const int64_t hidden = args.d_out.cols;
+  const float* d_out = args.d_out.Row<float>(first);
+  const T* normalized = args.normalized.Row<T>(first);
+  const float* gains = args.gain.Row<float>();
+  Vector sums[kRows];
+  Vector projections[kRows];
+  Repeat<kRows>([&](int row) DEEPPIPE_INLINED { sums[row] = projections[row] = Zeros(); });
+  ForEachVector(args.d_out.cols, [&](int64_t i, auto count) DEEPPIPE_INLINED {
+    const Vector gain = Read(gains + i, count);
     float* pair = partial + kPartials * i;
     Vector d_gain = Read(pair);
     Vector d_bias = Read(pair + kLanes);
+    int64_t at = i;
     Repeat<kRows>([&](int row) DEEPPIPE_INLINED {
-      const Vector d = d_out[row];
-      const Vector product = d * normalized[row];
-      means[row].mean = hn::MulAdd(d, gain, means[row].mean);
-      means[row].projection = hn::MulAdd(product, gain, means[row].projection);
+      // Otherwise the compiler keeps a pointer to each row of each tensor, in memory.
+      asm("" : "+r"(at));
+      const Vector d = Read(d_out + at, count);
+      const Vector product = d * Read(normalized + at, count);
+      sums[row] = hn::MulAdd(d, gain, sums[row]);
+      projections[row] = hn::MulAdd(product, gain, projections[row]);
       d_gain += product;
       d_bias += d;
+      at += hidden;
     });
     Write(d_gain, pair);
     Write(d_bias, pair + kLanes);
   });
   Repeat<kRows>([&](int row) DEEPPIPE_INLINED {
-    means[row] = {args.d_bias ? Mean(means[row].mean, hidden) : Zeros(),
-                  Mean(means[row].projection, hidden)};
+    all_sums[row] = sums[row];
+    all_projections[row] = projections[row];
   });
+}
+
+template <typename T>
+HWY_NOINLINE void ReduceRows(const AddNormBackwardArgs& args, RowSpan rows, float* partial,
+                             RowMeans& means) {
+  Vector sums[kMostBlockRows];
+  Vector projections[kMostBlockRows];
+  int row = 0;
+  for (; row + kGroup <= rows.length; row += kGroup) {
+    ReduceGroup<T, kGroup>(args, rows.first + row, partial, sums + row, projections + row);
+  }
+  for (; row < rows.length; ++row) {
+    ReduceGroup<T, 1>(args, rows.first + row, partial, sums + row, projections + row);
+  }
+  if (args.d_bias) means.mean.Average(sums, rows.length, args.d_out.cols);
+  means.projection.Average(projections, rows.length, args.d_out.cols);
 }
 
 // The row's term of d_gate.
 template <typename T>
-float GateTerm(const AddNormBackwardArgs& args, int row, const uint16_t* draws) {
+float GateTerm(const AddNormBackwardArgs& args, int row, const uint8_t* bits) {
   const auto* d_out = args.d_out.Row<float>(row);
   const T* branch = args.branch.Row<T>(row);
-  const Mask mask(args.dropout, 1);
   Vector sum = Zeros();
   ForEachVector(args.d_out.cols, [&](int64_t i, auto count) DEEPPIPE_INLINED {
-    sum = hn::MulAdd(Read(d_out + i, count) * mask.At(draws + i), Read(branch + i, count), sum);
+    const Vector d = Read(d_out + i, count) * Splat(args.dropout.scale);
+    sum = hn::MulAdd(hn::IfThenElseZero(KeptLanes(bits, i), d), Read(branch + i, count), sum);
   });
   return Total(sum);
 }
 
-template <typename T, int kRows>
-HWY_INLINE void BackwardGroup(const AddNormBackwardArgs& args, int first, const Group& group,
-                              const Drawer& drawer, float* partial) {
-  const Rows rows = {first, group.hidden};
-  if (args.d_branch || args.gate) drawer.Draw<kRows>(first, group.hidden, group.all_draws);
-  RowMeans means[kRows];
-  Repeat<kRows>([&](int row) DEEPPIPE_INLINED { means[row] = {Zeros(), Zeros()}; });
-  if (args.gain) ReduceRows<T, kRows>(args, rows, partial, means);
-  for (int row = 0; row < kRows && args.gate; ++row) {
-    *partial += GateTerm<T>(args, first + row, group.Draws(row));
-  }
-  const Mask mask(args.dropout, GateOf(args.gate));
-  ForEachVector(group.hidden, [&](int64_t i, auto count) DEEPPIPE_INLINED {
-    const auto d_out = rows.Of<float>(args.d_out, i, count);
-    Vector d[kRows];
-    Repeat<kRows>([&](int row) DEEPPIPE_INLINED { d[row] = d_out[row]; });
-    if (args.gain) {
-      const Vector gain = Read(args.gain.Row<float>() + i, count);
-      const auto normalized = rows.Of<T>(args.normalized, i, count);
-      const float* inverses = args.inverse_deviation.Row<float>(first);
-      Repeat<kRows>([&](int row) DEEPPIPE_INLINED {
-        d[row] = Splat(inverses[row]) * hn::NegMulAdd(normalized[row], means[row].projection,
-                                                      hn::MulSub(d[row], gain, means[row].mean));
-      });
+// Finds the gradient of each sum, and passes it on to the two terms.
+template <typename T, bool kNorm>
+HWY_NOINLINE void PassBack(const AddNormBackwardArgs& args, RowSpan rows, const RowMeans& means,
+                           const BlockMask& mask, float* partial) {
+  const int hidden = args.d_out.cols;
+  const Vector alpha = Splat(args.alpha);
+  const Vector scale = Splat(GateOf(args.gate) * args.dropout.scale);
+  const float* d_out = args.d_out.Row<float>(rows.first);
+  const float* gains = args.gain.Row<float>();
+  const float* inverses = RowOrNull<float>(args.inverse_deviation, rows.first);
+  const T* normalized = RowOrNull<T>(args.normalized, rows.first);
+  const float* d_sum = RowOrNull<float>(args.d_sum, rows.first);
+  auto* d_residual = RowOrNull<float>(args.d_residual, rows.first);
+  T* d_branch = RowOrNull<T>(args.d_branch, rows.first);
+  const int64_t mask_stride = mask.stride();
+  ForEachVector(hidden, [&](int64_t i, auto count) DEEPPIPE_INLINED {
+    const Vector gain = kNorm ? Read(gains + i, count) : Zeros();
+    const uint8_t* bits = mask.Row(0);
+    Vector total = Zeros();
+    for (int64_t row = 0, at = i; row < rows.length; ++row, at += hidden, bits += mask_stride) {
+      Vector d = Read(d_out + at, count);
+      if constexpr (kNorm) {
+        d = Splat(inverses[row]) * hn::NegMulAdd(Read(normalized + at, count),
+                                                 means.projection[row],
+                                                 hn::MulSub(d, gain, means.mean[row]));
+        if (d_sum != nullptr) d += Read(d_sum + at, count);
+      }
+      if (d_residual != nullptr) Write(d * alpha, d_residual + at, count);
+      if (d_branch == nullptr) continue;
+      const Vector value = hn::IfThenElseZero(KeptLanes(bits, i), d * scale);
+      Write(value, d_branch + at, count);
+      total += value;
     }
-    if (args.d_branch) {
-      const auto d_branch = rows.Of<T>(args.d_branch, i, count);
-      float* sum = partial + kPartials * i + 2 * int64_t{kLanes};
-      Vector total = Zeros();
-      Repeat<kRows>([&](int row) DEEPPIPE_INLINED {
-        const Vector value = d[row] * mask.At(group.Draws(row) + i);
-        d_branch.Set(row, value);
-        total += Rounded<T>(value);
-      });
-      Write(Read(sum) + total, sum);
-    }
-    if (!args.d_residual) return;
-    const auto d_residual = rows.Of<float>(args.d_residual, i, count);
-    Repeat<kRows>([&](int row) DEEPPIPE_INLINED { d[row] *= Splat(args.alpha); });
-    if (args.accumulate) {
-      Repeat<kRows>([&](int row) DEEPPIPE_INLINED { d[row] += d_residual[row]; });
-    }
-    Repeat<kRows>([&](int row) DEEPPIPE_INLINED { d_residual.Set(row, d[row]); });
+    float* sum = partial + kPartials * i + 2 * int64_t{kLanes};
+    Write(Read(sum) + total, sum);
   });
 }
 
 template <typename T>
-void BackwardRowsAs(const AddNormBackwardArgs args, const Share& share, float* partial) {
+void BackwardRowsAs(const AddNormBackwardArgs& args, const Share& share, float* partial) {
   Arena arena(share.scratch);
-  const Group group(arena, args.d_out.cols);
-  const Drawer drawer(args.dropout);
-  std::fill_n(partial, kPartials * RoundUp(group.hidden, kLanes), 0.0F);
-  ForEachGroup(share, [&](int first, auto rows) DEEPPIPE_INLINED {
-    BackwardGroup<T, rows>(args, first, group, drawer, partial);
+  const Block block(arena, args.d_out.cols);
+  BlockMask mask(args.dropout, block);
+  RowMeans means;
+  std::fill_n(partial, kPartials * RoundUp(block.hidden, kLanes), 0.0F);
+  ForEachBlock(share, block, [&](RowSpan rows) DEEPPIPE_INLINED {
+    if (args.d_branch || args.gate) mask.Recall(rows);
+    if (args.gain) ReduceRows<T>(args, rows, partial, means);
+    for (int row = 0; row < rows.length && args.gate; ++row) {
+      *partial += GateTerm<T>(args, rows.first + row, mask.Row(row));
+    }
+    (args.gain ? PassBack<T, true> : PassBack<T, false>)(args, rows, means, mask, partial);
   });
 }
 
@@ -315,7 +384,7 @@ int64_t PartialSize(int hidden) { return HWY_NAMESPACE::kPartials * RoundUp(hidd
 
 int64_t AddNormScratchBytes(const Extents& extents) {
   Arena counter;
-  const HWY_NAMESPACE::Group group(counter, extents.hidden);
+  const HWY_NAMESPACE::Block block(counter, extents.hidden);
   return counter.used();
 }
 

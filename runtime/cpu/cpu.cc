@@ -131,12 +131,14 @@ class CpuBackend final : public Backend {
   void CrossEntropy(const CrossEntropyArgs& args) override { cpu::CrossEntropy(args, pool_); }
   void TopTokens(const TopTokensArgs& args) override { cpu::TopTokens(args, pool_); }
   void CopyRows(const CopyRowsArgs& args) override {
-    for (const RowMove& move : std::span(args.moves, args.count)) {
-      for (int row = 0; row < move.rows; ++row) {
-        const Tensor to = args.to.Rows(move.to + row, 1);
-        std::memcpy(to.data, args.from.Rows(move.from + row, 1).data, to.bytes());
+    pool_.Run(args.count, int64_t{args.count} * args.to.cols, [&](const Share& share) {
+      for (const RowMove& move : std::span(args.moves + share.first, args.moves + share.last)) {
+        for (int row = 0; row < move.rows; ++row) {
+          const Tensor to = args.to.Rows(move.to + row, 1);
+          std::memcpy(to.data, args.from.Rows(move.from + row, 1).data, to.bytes());
+        }
       }
-    }
+    });
   }
   void SumSquares(const SumSquaresArgs& args) override { cpu::SumSquares(args, pool_); }
   void AdamW(const AdamWArgs& args) override { cpu::AdamW(args, pool_); }

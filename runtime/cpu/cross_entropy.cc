@@ -78,12 +78,10 @@ void ExponentiateRows(const ExponentiateArgs& args, const Share& share) {
 
 template <typename T>
 void GradientRow(const CrossEntropyArgs& args, int row) {
-  const int size = args.d_logits.cols;
+  const int size = args.targets[row] == kNoToken ? 0 : TokensOfGradient(args);
   T* values = args.d_logits.Row<T>(row);
-  if (args.targets[row] == kNoToken) {
-    std::fill_n(values, size, T{});
-    return;
-  }
+  std::fill(values + size, values + args.d_logits.cols, T{});
+  if (size == 0) return;
   const LogitGradient gradient = LogitGradientOf(args, row);
   ForEachVector(size, [&](int64_t i, auto count) DEEPPIPE_INLINED {
     Write(hn::MulAdd(Read(values + i, count), Splat(gradient.slope), Splat(gradient.offset)),

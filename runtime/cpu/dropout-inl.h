@@ -122,6 +122,27 @@ class Drawer {
 
 #endif
 
+// Writes a bit for each of `count` draws, a multiple of 64, which is set if its element is kept.
+HWY_INLINE void PackMask(const uint16_t* draws, int64_t count, uint32_t threshold, uint8_t* bits) {
+#if HWY_TARGET == HWY_SCALAR
+  std::fill_n(bits, count / 8, 0);
+  for (int64_t i = 0; i < count; ++i) bits[i / 8] |= (draws[i] >= threshold ? 1 : 0) << (i % 8);
+#else
+  const hn::Repartition<uint16_t, Floats> tag;
+  const auto dropped = hn::Set(tag, static_cast<uint16_t>(threshold - 1));
+  for (int64_t i = 0; i < count; i += int64_t{2} * kLanes) {
+    hn::StoreMaskBits(tag, hn::LoadU(tag, draws + i) > dropped, bits + i / 8);
+  }
+#endif
+}
+
+// The lanes that PackMask's bits keep, of the vector that starts at element i.
+HWY_INLINE auto KeptLanes(const uint8_t* bits, uint64_t i) {
+  if constexpr (kLanes >= 8) return hn::LoadMaskBits(kFloats, bits + i / 8);
+  const uint8_t shifted[8] = {static_cast<uint8_t>(bits[i / 8] >> (i % 8))};
+  return hn::LoadMaskBits(kFloats, shifted);
+}
+
 // Turns draws into factors: `scale` where an element is kept, and 0 where it is dropped.
 // A threshold of 0 keeps every element, whatever the draws hold.
 class Mask {

@@ -18,20 +18,31 @@ template <typename T>
 void AddRowsAs(const Tensor operand, float* sum) {
   const auto add = [&](int64_t col, auto vectors, auto count) DEEPPIPE_INLINED {
     constexpr int kVectors = decltype(vectors)::value;
+    // It takes fewer instructions to part the even columns from the odd than to widen each half.
+    constexpr bool kEvenAndOdd = kVectors == 2 && kLanes > 1 && std::is_same_v<T, Bf16>;
     Vector totals[2][2] = {{Zeros(), Zeros()}, {Zeros(), Zeros()}};
     const auto add_row = [&](int row, Vector* chain) DEEPPIPE_INLINED {
-      Repeat<kVectors>([&](int64_t v) DEEPPIPE_INLINED {
-        chain[v] += Read(operand.Row<T>(row) + col + v * kLanes, count);
-      });
+      const T* from = operand.Row<T>(row) + col;
+      if constexpr (kEvenAndOdd) {
+        const auto pairs = hn::LoadU(kInts, reinterpret_cast<const int32_t*>(from));
+        chain[0] += hn::BitCast(kFloats, hn::ShiftLeft<16>(pairs));
+        chain[1] += hn::BitCast(kFloats, hn::And(pairs, hn::Set(kInts, ~0xFFFF)));
+      } else {
+        Repeat<kVectors>([&](int64_t v)
+                             DEEPPIPE_INLINED { chain[v] += Read(from + v * kLanes, count); });
+      }
     };
     for (int row = 0; row + 1 < operand.rows; row += 2) {
       add_row(row, totals[0]);
       add_row(row + 1, totals[1]);
     }
     if (operand.rows % 2 != 0) add_row(operand.rows - 1, totals[0]);
+    float columns[2 * kLanes];
+    const Vector both[2] = {totals[0][0] + totals[1][0], totals[0][1] + totals[1][1]};
+    if constexpr (kEvenAndOdd) hn::StoreInterleaved2(both[0], both[1], kFloats, columns);
     Repeat<kVectors>([&](int64_t v) DEEPPIPE_INLINED {
       float* to = sum + col + v * kLanes;
-      Write(totals[0][v] + totals[1][v] + Read(to, count), to, count);
+      Write((kEvenAndOdd ? Read(columns + v * kLanes) : both[v]) + Read(to, count), to, count);
     });
   };
   int first = 0;

@@ -142,6 +142,37 @@ HWY_INLINE void Repeat(const Body& body) {
   for (int index = 0; index < kCount; ++index) body(index);
 }
 
+// Lane i of the result is Total(vectors[i]), with its very bits. The lanes from kCount on hold
+// other totals.
+template <int kCount>
+HWY_INLINE Vector Totals(const Vector* vectors) {
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX3_DL
+  if constexpr (kCount == 8) {
+    // Each step halves the lanes of two vectors' sums, and packs them into one vector.
+    const auto halves = [&](int i) DEEPPIPE_INLINED {
+      const __m512 a = vectors[i].raw;
+      const __m512 b = vectors[i + 1].raw;
+      return _mm512_shuffle_f32x4(a, b, 0x44) + _mm512_shuffle_f32x4(a, b, 0xEE);
+    };
+    const auto quarters = [&](int i) DEEPPIPE_INLINED {
+      const __m512 a = halves(i);
+      const __m512 b = halves(i + 2);
+      return _mm512_shuffle_f32x4(a, b, 0x88) + _mm512_shuffle_f32x4(a, b, 0xDD);
+    };
+    const __m512 low = quarters(0);
+    const __m512 high = quarters(4);
+    const __m512 pairs = _mm512_shuffle_ps(low, high, 0x44) + _mm512_shuffle_ps(low, high, 0xEE);
+    const __m512i even = _mm512_setr_epi32(0, 4, 8, 12, 2, 6, 10, 14, 0, 0, 0, 0, 0, 0, 0, 0);
+    return Vector{_mm512_permutexvar_ps(even, pairs + _mm512_movehdup_ps(pairs))};
+  }
+#endif
+  Vector totals = hn::SumOfLanes(kFloats, vectors[0]);
+  Repeat<kCount - 1>([&](int i) DEEPPIPE_INLINED {
+    totals = FirstOf(totals, i + 1, hn::SumOfLanes(kFloats, vectors[i + 1]));
+  });
+  return totals;
+}
+
 // 2^x for x < 128, within 3e-7 of itself. It is 0 below the normal range, and a NaN stays a NaN.
 HWY_INLINE Vector Exp2(Vector x) {
   // Within 1e-7 of 2^fraction, from -1/2 to 1/2.

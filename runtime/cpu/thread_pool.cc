@@ -6,6 +6,7 @@
 #include <system_error>
 
 #include "runtime/error.h"
+#include "runtime/tensor.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -52,7 +53,7 @@ void WaitUntil(FunctionRef<bool()> done) {
   for (int attempt = 0; !done(); attempt = std::min(attempt + 1, kSpins)) Relax(attempt);
 }
 
-ThreadPool::ThreadPool(int threads) : threads_(threads) {
+ThreadPool::ThreadPool(int threads) : threads_(threads), queues_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
       helpers_.emplace_back([this, thread] { Serve(thread); });
@@ -81,6 +82,11 @@ void ThreadPool::Run(int items, int64_t work, Task task) {
     RunShare(0, 0);
     return;
   }
+  for (int thread = 0; thread < threads_; ++thread) {
+    queues_[thread].next.store(static_cast<int>(CeilDiv(int64_t{shares_} * thread, threads_)),
+                               std::memory_order_relaxed);
+    queues_[thread].end = static_cast<int>(CeilDiv(int64_t{shares_} * (thread + 1), threads_));
+  }
   unfinished_ = shares_;
   unclaimed_ = shares_;
   unclaimed_.notify_all();
@@ -100,8 +106,16 @@ void ThreadPool::Serve(int thread) {
 void ThreadPool::RunUnclaimed(int thread) {
   for (int left = unclaimed_; left > 0; left = unclaimed_) {
     if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-    RunShare(shares_ - left, thread);
+    RunShare(Claim(thread), thread);
     --unfinished_;
+  }
+}
+
+// The caller has taken one from `unclaimed_`, so some queue has a share for it.
+int ThreadPool::Claim(int thread) {
+  for (;; thread = (thread + 1) % threads_) {
+    Queue& queue = queues_[thread];
+    if (const int share = queue.next++; share < queue.end) return share;
   }
 }
 

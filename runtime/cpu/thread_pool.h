@@ -43,9 +43,17 @@ class ThreadPool {
   void Run(int items, int64_t work, Task task);
 
  private:
+  // The shares that a thread takes before any other's. They are the same part of each operation,
+  // so their data is likely to be in its core's cache.
+  struct alignas(64) Queue {
+    std::atomic<int> next = 0;
+    int end = 0;
+  };
+
   void Serve(int thread);
   void Stop();
   void RunUnclaimed(int thread);
+  int Claim(int thread);
   void RunShare(int index, int thread) const;
 
   const int threads_;
@@ -54,6 +62,7 @@ class ThreadPool {
   const Task* task_ = nullptr;
   int items_ = 0;
   int shares_ = 0;
+  std::vector<Queue> queues_;       // By thread.
   std::atomic<int> unclaimed_ = 0;  // Negative tells the helpers to stop.
   std::atomic<int> unfinished_ = 0;
   std::vector<std::thread> helpers_;

@@ -129,7 +129,10 @@ class CudaBackend final : public StreamBackend {
     workspace_ = Allocate(WorkspaceBytes(extents), "the workspace");
     gemm_ = MakeGemm(properties_.multiProcessorCount - kTransferMultiprocessors, options_.trial);
     Arena arena(workspace_.span());
-    queue_ = {stream_.get(), arena.TakeBytes(kGemmWorkspaceBytes)};
+    const int64_t parts = HeadPartsBytes(extents);
+    queue_ = {stream_.get(),
+              arena.TakeBytes(kGemmWorkspaceBytes),
+              {arena.TakeBytes(parts), static_cast<size_t>(parts)}};
     side_queue_ = {side_stream_.get(), arena.TakeBytes(kGemmWorkspaceBytes)};
     sums_ = RowSums(stream_.get(), workspace_.span().subspan(arena.used()));
     // Loads the kernels that steps use outside their replays.

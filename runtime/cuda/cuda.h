@@ -1,4 +1,12 @@
 // The entry to the CUDA back end. It needs no CUDA header, and exists in every build.
+//
+// Before the first step, every CUDA graph is recorded and uploaded, which also loads the kernels.
+// There is one for each stage, kind of pass and slot of memory. After that a step allocates
+// nothing, and the host waits for the GPU only once, for the losses and the gradient's norm.
+//
+// No kernel uses floating-point atomics, and the order of a sum never depends on timing or on the
+// size of the GPU. cuBLASLt's own gradients of biases and of ReLU were slower on an H100 than our
+// kernels after a plain product, so it fuses only the forward pass's bias and ReLU.
 #pragma once
 
 #include <memory>

@@ -38,9 +38,15 @@ inline int64_t PartialSumBytes(const Extents& extents) {
          kMaxSumsAtOnce * kAlignment;
 }
 
+// Room for each query head's part of the gradients of the keys and values that its group shares.
+inline int64_t HeadPartsBytes(const Extents& extents) {
+  if (!extents.long_grouped_heads || extents.precision != DType::kBf16) return 0;
+  return 2 * RoundUp(int64_t{extents.rows} * extents.hidden * kFloatBytes, kAlignment);
+}
+
 // Each of the two compute streams has its own workspace for products.
 inline int64_t WorkspaceBytes(const Extents& extents) {
-  return 2 * kGemmWorkspaceBytes + PartialSumBytes(extents);
+  return 2 * kGemmWorkspaceBytes + HeadPartsBytes(extents) + PartialSumBytes(extents);
 }
 
 }  // namespace deeppipe::cuda

@@ -42,6 +42,14 @@ class DecodingTest(Case):
         self.assertEqual(self.translate("", *flags, ranks=3).stdout, alone)
         self.assertEqual(self.translate(self.german, *flags[1:], ranks=2).stdout, alone)
 
+    def test_a_search_that_joins_a_running_batch_gives_its_usual_translation(self):
+        alone = self.translate(self.german, "--nbest=2").stdout.splitlines()
+        expected = [line.split("\t")[2] for line in alone] * 20
+        for ranks in (1, 3):
+            flags = ["--nbest=2", "train.microbatch_tokens=96"]
+            lines = self.translate(self.german * 20, *flags, ranks=ranks).stdout.splitlines()
+            self.assertEqual([line.split("\t")[2] for line in lines], expected)
+
     def test_one_line_comes_out_for_each_line_in(self):
         line = self.german.splitlines()[0]
         expected = self.translate(line + "\n").stdout

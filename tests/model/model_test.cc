@@ -286,6 +286,18 @@ TEST(Slices, CoverTheVocabularyOnceAndStartAligned) {
   }
 }
 
+TEST(Slices, ArePaddedWithRowsThatNoTensorOrSegmentHolds) {
+  ModelSpec spec = SpecOf(ModelConfig::DEEPNORM, {0, 1});
+  spec.vocabulary = 50257;
+  spec.hidden = 768;
+  TensorTable table(spec);
+  const Parameter last = table.AddOutputRows(spec.Slice(spec.slices() - 1));
+  EXPECT_EQ(last.rows, 6488);
+  EXPECT_GE(table.size(), last.size());
+  EXPECT_EQ(table.parameter_count(), 6481 * 768);
+  EXPECT_EQ(table.segments().back().first + table.segments().back().size, 6481 * 768);
+}
+
 TEST(DropoutSites, AreDistinctForAnyKindOfSublayerAtAnyDepth) {
   std::set<uint32_t> sites = {EmbeddingSite(Stack::kEncoder), EmbeddingSite(Stack::kDecoder)};
   for (const Stack stack : kStacks) {

@@ -3,6 +3,7 @@
 #include "runtime/cpu/cpu.h"
 
 #include <gtest/gtest.h>
+#include <hwy/targets.h>
 
 #include <array>
 #include <atomic>
@@ -24,6 +25,7 @@
 #include "tests/runtime/operation_suite.h"
 #include "tests/runtime/suite/device.h"
 #include "tests/runtime/suite/fixture.h"
+#include "tests/support/skipped.h"
 #include "tests/support/temp_folder.h"
 
 namespace {
@@ -51,6 +53,38 @@ GemmProvider ProviderUnderTest() {
   if (name == nullptr) return GemmProvider::kByShape;
   return std::string_view(name) == "own" ? GemmProvider::kOwnKernel : GemmProvider::kOneDnn;
 }
+
+// It asks the processor itself, and not the libraries through which the back end chooses.
+bool ProcessorHas(std::string_view isa) {
+#if defined(__x86_64__)
+  if (isa == "AVX2") return __builtin_cpu_supports("avx2");
+  if (isa == "AVX-512") return __builtin_cpu_supports("avx512bw");
+  if (isa == "AVX-512 with bf16") {
+    return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi2");
+  }
+#endif
+  return isa == "baseline";
+}
+
+// With TEST_ISA, the program tests those instructions or nothing.
+class InstructionSet : public testing::Environment {
+  void SetUp() override {
+    const char* name = std::getenv("TEST_ISA");  // NOLINT(concurrency-mt-unsafe)
+    if (name == nullptr) return;
+    const std::string_view isa = name;
+    if (!ProcessorHas(isa)) std::exit(kExitSkipped);  // NOLINT(concurrency-mt-unsafe)
+    ASSERT_EQ(MakeCpuBackend(1)->Describe(), fmt::format("cpu ({}, 1 thread)", isa));
+    const int64_t widest = isa == "AVX2"       ? HWY_AVX2
+                           : isa == "AVX-512"  ? HWY_AVX3
+                           : isa == "baseline" ? 0
+                                               : HWY_AVX3_DL;
+    // Highway takes the lowest bit, which is the best target.
+    const int64_t usable = hwy::SupportedTargets() & (HWY_AVX3_DL | HWY_AVX3 | HWY_AVX2);
+    ASSERT_EQ(usable & -usable, widest);
+  }
+};
+const testing::Environment* const kInstructionSet =
+    testing::AddGlobalTestEnvironment(new InstructionSet);
 
 // Every operation, each feeding the next, on enough rows that threads share all of them.
 class Workload {
@@ -93,29 +127,33 @@ class Workload {
     device_->Convert(x_, stream_);
     device_->Linear({x_, weight_, bias_, Activation::kRelu, wide_});
     device_->Attention(attention);
-    device_->AddNorm(
-        {stream_, 2, branch_, dropout, {}, gain_, gain_, stream_, x_, normalized_, inverse_});
+    device_->AddNorm({.residual = stream_,
+                      .alpha = 2,
+                      .branch = branch_,
+                      .dropout = dropout,
+                      .gain = gain_,
+                      .bias = gain_,
+                      .out = stream_,
+                      .operand = x_,
+                      .normalized = normalized_,
+                      .inverse_deviation = inverse_});
     device_->Linear({.x = x_, .weight = weight_, .y = logits_});
     device_->Exponentiate({tokens_, 0, logits_, logit_sums_, d_wide_, shifts_});
     device_->CrossEntropy({batch_, tokens_, 0.1F, kWide, logit_sums_, losses_, d_wide_, shifts_});
     device_->LinearBackwardWeight({x_, d_wide_, d_table_});
     device_->LinearBackwardInput(
         {.dy = d_wide_, .weight = weight_, .dx = stream_, .accumulate = true});
-    device_->AddNormBackward({stream_,
-                              2,
-                              dropout,
-                              {},
-                              {},
-                              gain_,
-                              normalized_,
-                              inverse_,
-                              stream_,
-                              false,
-                              x_,
-                              {},
-                              d_gain_,
-                              d_shift_,
-                              Part(d_bias_, 0)});
+    device_->AddNormBackward({.d_out = stream_,
+                              .alpha = 2,
+                              .dropout = dropout,
+                              .gain = gain_,
+                              .normalized = normalized_,
+                              .inverse_deviation = inverse_,
+                              .d_residual = stream_,
+                              .d_branch = x_,
+                              .d_gain = d_gain_,
+                              .d_bias = d_shift_,
+                              .d_branch_bias = Part(d_bias_, 0)});
     device_->AttentionBackward({attention, x_, Part(d_wide_, 0), Part(d_wide_, 1), Part(d_wide_, 2),
                                 Part(d_bias_, 0), Part(d_bias_, 1), Part(d_bias_, 2)});
     device_->EmbedBackward({tokens_, nullptr, 2, dropout, stream_, d_table_});
@@ -347,6 +385,34 @@ TEST_P(OperationTest, CpuProductsCrossTheirBlocks) {
     Check(LinearBackwardInputArgs{
         x, Operand(in, out), Activation::kNone, {}, BlankOperand(rows, out)});
     Check(LinearBackwardWeightArgs{x, Operand(rows, out), Floats(out, in)});
+  }
+}
+
+// Thin factors of whole panels are packed during the product, and an odd last row before it.
+TEST_P(OperationTest, CpuProductsPackThinFactorsOnTheSide) {
+  for (const auto [rows, in, out] :
+       {LinearShape{33, 64, 192}, {6, 128, 96}, {1, 64, 64}, {7, 64, 33}, {531, 64, 32}}) {
+    const Tensor dy = Operand(rows, out);
+    Check(LinearBackwardInputArgs{
+        dy, Operand(out, in), Activation::kNone, {}, BlankOperand(rows, in)});
+    Check(LinearBackwardWeightArgs{Operand(rows, in), dy, Floats(out, in)});
+  }
+}
+
+// A lone query has a kernel of its own.
+TEST_P(OperationTest, CpuAttentionGivesAQueryTheSameBitsInAnyCompany) {
+  for (const auto [heads, width, group] : {std::array{7, 32, 1}, {6, 16, 3}, {2, 5, 1}}) {
+    AttentionArgs args = MakeAttention(
+        {.heads = heads, .width = width, .queries = {3}, .keys = {37}, .group = group});
+    const auto first_row = [&](const Tensor& tensor) {
+      return device().Get(tensor.data, tensor.Rows(0, 1).bytes());
+    };
+    device()->Attention(args);
+    const auto together = std::pair(first_row(args.out), first_row(args.log_sum));
+    device()->Fill(args.out.data, 0, args.out.bytes());
+    args.queries = device().Put<RowSpan>({{0, 1}});
+    device()->Attention(args);
+    EXPECT_TRUE(std::pair(first_row(args.out), first_row(args.log_sum)) == together) << heads;
   }
 }
 

@@ -23,6 +23,25 @@ bool AnyIsLong(const AttentionArgs& args) {
                              [&](RowSpan queries) { return IsLong(args, queries); });
 }
 
+// The share's items are heads of queries.
+void ForwardWithoutCrew(const AttentionArgs& args, const Share& share) {
+  const auto is_single = [&](int item) {
+    return args.queries[item / args.heads].length == 1 && args.dropout.threshold == 0;
+  };
+  const auto end_of_sequence = [&](int item) {
+    return std::min(share.last, (item / args.heads + 1) * args.heads);
+  };
+  for (Share part = share; part.first < share.last; part.first = part.last) {
+    part.last = end_of_sequence(part.first);
+    if (is_single(part.first)) {
+      SingleForward(args, part);
+      continue;
+    }
+    while (part.last < share.last && !is_single(part.last)) part.last = end_of_sequence(part.last);
+    ShortForward(args, part);
+  }
+}
+
 // Runs one of the two tasks on each head of keys.
 void ShareKeyHeads(const AttentionArgs& args, Crew& crew, ThreadPool::Task short_head,
                    ThreadPool::Task long_head) {
@@ -52,13 +71,13 @@ void Attention(const AttentionArgs& args, Crew& crew) {
     const auto short_head = [&](Share share) {
       share.first *= args.group();
       share.last *= args.group();
-      ShortForward(args, share);
+      ForwardWithoutCrew(args, share);
     };
     ShareKeyHeads(args, crew, short_head,
                   [&](const Share& share) { LongForward(args, share, crew); });
   } else {
     crew.pool().Run(sequences * args.heads, args.q.size() + args.k.size(),
-                    [&](const Share& share) { ShortForward(args, share); });
+                    [&](const Share& share) { ForwardWithoutCrew(args, share); });
   }
   ClearPadding(args.out, args.queries, sequences);
   ClearPadding(args.log_sum, args.queries, sequences);

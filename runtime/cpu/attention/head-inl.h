@@ -6,6 +6,8 @@
 #define DEEPPIPE_CPU_ATTENTION_HEAD_INL_H
 #endif
 
+#include <hwy/contrib/math/math-inl.h>
+
 #include <cmath>
 #include <limits>
 
@@ -22,21 +24,29 @@ struct Head {
       : queries(args.queries[item / args.heads]),
         keys(args.keys[item / args.heads]),
         index(item % args.heads),
-        key_index(index / args.group()),
+        group(args.group()),
+        key_index(index / group),
         width(args.head_width()),
         scale(1 / std::sqrt(static_cast<float>(width))) {}
 
-  // The head's part of a tensor that is shaped as the queries, or as the keys.
-  Tensor Of(const Tensor& tensor, RowSpan rows) const {
-    return tensor.Rows(rows.first, rows.length).Cols(index * width, width);
+  // Moves on to the sequence's next head.
+  void Next() {
+    if (++index == (key_index + 1) * group) ++key_index;
   }
-  Tensor KeysOf(const Tensor& tensor) const {
-    return tensor.Rows(keys.first, keys.length).Cols(key_index * width, width);
+
+  // The part that `heads` heads from this one on have of a tensor that is shaped as the queries, or
+  // as the keys.
+  Tensor Of(const Tensor& tensor, RowSpan rows, int heads = 1) const {
+    return tensor.Rows(rows.first, rows.length).Cols(index * width, heads * width);
+  }
+  Tensor KeysOf(const Tensor& tensor, int heads = 1) const {
+    return tensor.Rows(keys.first, keys.length).Cols(key_index * width, heads * width);
   }
 
   RowSpan queries;
   RowSpan keys;
   int index;
+  int group;
   int key_index;
   int width;
   float scale;

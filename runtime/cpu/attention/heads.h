@@ -1,7 +1,8 @@
-// Attention's two kernels. Each computes some heads, and picks its instruction set at run time.
+// Attention's kernels. Each computes some heads, and picks its instruction set at run time.
 //
-// Both hold scores transposed, a key to a row and a query to a lane, so a softmax needs no sum
-// across lanes. A block has a fixed number of queries, which keeps memory linear in the length.
+// The short and the long one hold scores transposed, a key to a row and a query to a lane, so a
+// softmax needs no sum across lanes. A block has a fixed number of queries, which keeps memory
+// linear in the length.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +16,9 @@ namespace deeppipe::cpu {
 // ShortForward. Elsewhere each is a head of keys, with its group of query heads.
 void ShortForward(const AttentionArgs& args, const Share& share);
 void ShortBackward(const AttentionBackwardArgs& args, const Share& share);
+// For heads of queries, all of one sequence. That has one query, and no dropout. It needs less
+// scratch than ShortForward.
+void SingleForward(const AttentionArgs& args, const Share& share);
 // These two take a share from `crew`, and no dropout.
 void LongForward(const AttentionArgs& args, const Share& share, Crew& crew);
 void LongBackward(const AttentionBackwardArgs& args, const Share& share, Crew& crew);

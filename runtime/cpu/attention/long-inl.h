@@ -7,8 +7,6 @@
 #define DEEPPIPE_CPU_ATTENTION_LONG_INL_H
 #endif
 
-#include <hwy/contrib/math/math-inl.h>
-
 #include <atomic>
 #include <cfloat>
 
@@ -128,9 +126,9 @@ class LongBlock {
 
   // to[key][query] = by_key[key] . packed[query]
   void DotWithKeys(const float* packed, const Tensor& by_key, RowSpan tile, float* to) const {
-    Multiply<Term>({by_key.Rows(tile.first, 1).data, RowBytes(by_key), kWord, packed, kStride,
-                    WordsFor<Term>(head_.width)},
-                   Tensor::Dense(to, DType::kF32, tile.length, kStride).Cols(0, rows_.length));
+    Multiply<Term>({{by_key.Rows(tile.first, 1).data, RowBytes(by_key), kWord, packed, kStride,
+                     WordsFor<Term>(head_.width)},
+                    Tensor::Dense(to, DType::kF32, tile.length, kStride).Cols(0, rows_.length)});
   }
 
   // Where the words that pair the rows of `weights` go. With one term to a word, they are the same.
@@ -141,17 +139,19 @@ class LongBlock {
   // result[query] += the sum over the tile of weights[key][query] * by_key[key]
   void MixKeys(const Tensor& by_key, float* weights, RowSpan tile) const {
     Multiply<Term>(
-        {KeyWords(weights), kWord, kStride * kWord, by_key.Row<float>(WordsFor<Term>(tile.first)),
-         by_key.stride, WordsFor<Term>(tile.length)},
-        result_, /*accumulate=*/tile.first > 0);
+        {{KeyWords(weights), kWord, kStride * kWord, by_key.Row<float>(WordsFor<Term>(tile.first)),
+          by_key.stride, WordsFor<Term>(tile.length)},
+         result_,
+         /*accumulate=*/tile.first > 0});
   }
 
   // to[key] = the sum over queries of weights[key][query] * columns[query]
   void MixQueries(const float* weights, const Tensor& columns, const Tensor& to,
                   bool accumulate) const {
-    Multiply<Term>({weights, kStride * kWord, kWord, columns.Row<float>(), columns.stride,
-                    WordsFor<Term>(rows_.length)},
-                   to, accumulate);
+    Multiply<Term>({{weights, kStride * kWord, kWord, columns.Row<float>(), columns.stride,
+                     WordsFor<Term>(rows_.length)},
+                    to,
+                    accumulate});
   }
 
   // Leaves unscaled scores in `weights`, with minus infinity for a key that a query may not see.
@@ -180,7 +180,7 @@ class LongBlock {
     const Vector factor = Exp2((before - largest) * scale);
     Vector sum = Zeros();
     WriteKeyWords<Term, kStride>(KeyWords(scratch_.weights), tile.length, lane,
-                                 [&](int64_t i) DEEPPIPE_INLINED {
+                                 [&](int64_t i, int /*head*/) DEEPPIPE_INLINED {
                                    const Vector weight = Exp2((Read(scores + i) - largest) * scale);
                                    sum += weight;
                                    return weight;
@@ -242,7 +242,7 @@ class LongBlock {
     const Vector scale = Splat(head_.scale);
     const Vector to_base_two = Splat(head_.scale * kLog2E);
     WriteKeyWords<Term, kStride>(
-        KeyWords(gradients), tile.length, lane, [&](int64_t i) DEEPPIPE_INLINED {
+        KeyWords(gradients), tile.length, lane, [&](int64_t i, int /*head*/) DEEPPIPE_INLINED {
           // A weight is at most 1, whatever the rounding of a huge score.
           const Vector weight =
               Exp2(hn::Min(Zeros(), hn::MulSub(Read(scores + i), to_base_two, log_sum)));

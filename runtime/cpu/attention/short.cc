@@ -24,6 +24,26 @@ ShortScratch ScratchFor(const AttentionArgs& args, const Share& share, int per_s
   return {arena, longest, args.head_width()};
 }
 
+// Whether the head goes together with the next one, which the share must have.
+bool Pairs(const AttentionArgs& args, const Head& head, int heads_left) {
+  return heads_left > 1 && head.index + 1 < args.heads && head.group == 1 &&
+         head.width % kLanes == 0 && head.keys.length <= kMostPairedKeys &&
+         args.dropout.threshold == 0;
+}
+
+// The heads of a group keep `k` and `v` from the first of them, which is `fresh`.
+template <typename T, int kHeads>
+void ForwardBlocks(const AttentionArgs& args, const Head& head, const ShortScratch& scratch,
+                   bool fresh, Tensor& k, Tensor& v) {
+  if (fresh) {
+    k = RowWords<T>(head.KeysOf(args.k, kHeads), scratch.staged_k);
+    v = ColumnWords<T>(head.KeysOf(args.v, kHeads), scratch.staged_columns);
+  }
+  for (int first = 0; first < head.queries.length; first += kShortQueries) {
+    ShortBlock<T, kHeads>(args, head, first, scratch).Forward(k, v);
+  }
+}
+
 template <typename T>
 void ForwardHeadsAs(const AttentionArgs& args, const Share& share) {
   const ShortScratch scratch = ScratchFor(args, share, args.heads);
@@ -31,49 +51,53 @@ void ForwardHeadsAs(const AttentionArgs& args, const Share& share) {
   Tensor v;
   for (int item = share.first; item < share.last; ++item) {
     const Head head(args, item);
-    if (item == share.first || item % args.group() == 0) {
-      k = RowWords<T>(head.KeysOf(args.k), scratch.staged_k);
-      v = ColumnWords<T>(head.KeysOf(args.v), scratch.staged_columns);
-    }
-    for (int first = 0; first < head.queries.length; first += ShortBlock<T>::kQueries) {
-      ShortBlock<T>(args, head, first, scratch).Forward(k, v);
+    const bool fresh = item == share.first || head.index == head.key_index * head.group;
+    if (Pairs(args, head, share.last - item)) {
+      ForwardBlocks<T, 2>(args, head, scratch, fresh, k, v);
+      ++item;
+    } else {
+      ForwardBlocks<T, 1>(args, head, scratch, fresh, k, v);
     }
   }
 }
 
-// The last block sees every key, so that of a group's first head writes what the others add to.
-template <typename T>
-void BackwardGroup(const AttentionBackwardArgs& args, int first_item, const ShortScratch& scratch,
-                   const BackwardKeys& keys) {
-  constexpr int kQueries = ShortBlock<T>::kQueries;
-  for (int item = first_item; item < first_item + args.forward.group(); ++item) {
-    const Head head(args.forward, item);
-    const int last = (head.queries.length - 1) / kQueries * kQueries;
-    for (int first = last; first >= 0; first -= kQueries) {
-      ShortBlock<T>(args.forward, head, first, scratch)
-          .Backward(args, keys, item != first_item || first != last);
+// `head` is the first of its group. The last block sees every key, so that head's writes what the
+// others add to.
+template <typename T, int kHeads>
+void BackwardGroup(const AttentionBackwardArgs& args, Head head, const ShortScratch& scratch) {
+  const bool accumulates = head.group > 1 || head.queries.length > kShortQueries;
+  const Tensor k = head.KeysOf(args.forward.k, kHeads);
+  const Tensor dk = head.KeysOf(args.dk, kHeads);
+  const Tensor dv = head.KeysOf(args.dv, kHeads);
+  const BackwardKeys keys = {
+      .k_rows = RowWords<T>(k, scratch.staged_k),
+      .k_columns = ColumnWords<T>(k, scratch.staged_columns),
+      .v_rows = RowWords<T>(head.KeysOf(args.forward.v, kHeads), scratch.staged_v),
+      .dk = Writable(dk, scratch.staged_dk, accumulates),
+      .dv = Writable(dv, scratch.staged_dv, accumulates)};
+  const int last = (head.queries.length - 1) / kShortQueries * kShortQueries;
+  for (int member = 0; member < head.group; ++member, head.Next()) {
+    for (int first = last; first >= 0; first -= kShortQueries) {
+      ShortBlock<T, kHeads>(args.forward, head, first, scratch)
+          .Backward(args, keys, member > 0 || first != last);
     }
   }
+  WriteBack(keys.dk, dk);
+  WriteBack(keys.dv, dv);
 }
 
 template <typename T>
 void BackwardHeadsAs(const AttentionBackwardArgs& args, const Share& share) {
   const int group = args.forward.group();
   const ShortScratch scratch = ScratchFor(args.forward, share, args.forward.heads / group);
-  for (int item = share.first * group; item < share.last * group; item += group) {
-    const Head head(args.forward, item);
-    const bool accumulates = group > 1 || head.queries.length > ShortBlock<T>::kQueries;
-    const Tensor k = head.KeysOf(args.forward.k);
-    const Tensor dk = head.KeysOf(args.dk);
-    const Tensor dv = head.KeysOf(args.dv);
-    const BackwardKeys keys = {.k_rows = RowWords<T>(k, scratch.staged_k),
-                               .k_columns = ColumnWords<T>(k, scratch.staged_columns),
-                               .v_rows = RowWords<T>(head.KeysOf(args.forward.v), scratch.staged_v),
-                               .dk = Writable(dk, scratch.staged_dk, accumulates),
-                               .dv = Writable(dv, scratch.staged_dv, accumulates)};
-    BackwardGroup<T>(args, item, scratch, keys);
-    WriteBack(keys.dk, dk);
-    WriteBack(keys.dv, dv);
+  for (int item = share.first; item < share.last; ++item) {
+    const Head head(args.forward, item * group);
+    if (Pairs(args.forward, head, share.last - item)) {
+      BackwardGroup<T, 2>(args, head, scratch);
+      ++item;
+    } else {
+      BackwardGroup<T, 1>(args, head, scratch);
+    }
   }
 }
 

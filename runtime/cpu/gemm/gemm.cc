@@ -48,9 +48,10 @@ struct Grid {
 
   int pieces() const { return rows.parts * cols.parts; }
 
+  // The pieces go in the order of the rows, by which every other operation divides its work.
   Product Piece(const Product& product, int index) const {
-    const int down = index % rows.parts;
-    const int across = index / rows.parts;
+    const int down = index / cols.parts;
+    const int across = index % cols.parts;
     return product.Rows(rows.Start(down), rows.Length(down))
         .Cols(cols.Start(across), cols.Length(across));
   }

@@ -3,6 +3,8 @@
 // A block of b is packed into panels that stay in the second level of cache. Strips of a's rows
 // then pass over it, so that a is read and c is written in the order of memory.
 
+#include <utility>
+
 #include "runtime/arena.h"
 #include "runtime/cpu/gemm/product.h"
 #include "runtime/cpu/targets.h"
@@ -49,8 +51,43 @@ HWY_NOINLINE void PackTransposed(const Tensor& a, float* to) {
   PackColumns<T>(a, to, kPackedStride);
 }
 
-// Some rows of a product: where their sums go, and what happens to them on the way.
-struct Strip {
+// Packing a thin factor takes a tenth as long as its product, and all of that is waiting for the
+// cache. So a tile packs some columns on the side, a word in each turn.
+template <typename T, int kPackedCols>
+struct SidePacking {
+  static constexpr int kCols = kPackedCols;
+
+  HWY_INLINE void Turn() {
+    Repeat<kCols / (2 * kLanes)>([&](int64_t i) DEEPPIPE_INLINED {
+      PackTwoVectors(from + i * 2 * kLanes, from_stride, to + i * 2 * kLanes);
+    });
+    from += kTermsPerWord<TermOf<T>> * from_stride;
+    to += to_stride;
+  }
+
+  const T* from = nullptr;
+  int64_t from_stride = 0;
+  float* to = nullptr;
+  int64_t to_stride = 0;
+  int words = 0;  // Those that have all their terms.
+  // If this is set, each tile of a strip packs its own panel. Otherwise only the first one packs.
+  int64_t panel_size = 0;
+};
+
+// Starts to pack `from` as PackColumns does. An odd last row is packed at once.
+template <typename T, int kCols>
+SidePacking<T, kCols> PackOnTheSide(const Tensor& from, float* to, int64_t stride,
+                                    int64_t panel_size = 0) {
+  const int words = from.rows / kTermsPerWord<TermOf<T>>;
+  const int terms = words * kTermsPerWord<TermOf<T>>;
+  PackColumns<T>(from.Rows(terms, from.rows - terms), to + words * stride, stride, panel_size);
+  return {from.Row<T>(), from.stride, to, stride, words, panel_size};
+}
+
+using NoPacking = SidePacking<float, 0>;
+
+// A product's sums: where they go, and what happens to them on the way.
+struct Sums {
   Factors factors;
   Tensor c;
   bool accumulate;
@@ -61,13 +98,14 @@ struct Strip {
   int lookahead_step;
 };
 
-// Completes the columns from `first`, of which lanes(col) gives the count in each vector.
-template <typename Term, int kRows, int kVectors, typename Lanes>
-HWY_INLINE void MultiplyTile(const Factors& factors, const Strip& strip, int64_t first,
-                             const Lanes& lanes) {
-  const bool narrow = kTermsPerWord<Term> == 2 && strip.c.dtype == DType::kBf16;
-  const int64_t stride = strip.c.stride;
-  float* floats = strip.c.Row<float>() + first;
+// Completes a tile of c. lanes(col) gives the count of columns in each of its vectors.
+template <typename Term, int kRows, int kVectors, typename Lanes, typename Packing = NoPacking>
+HWY_INLINE void MultiplyTile(Factors factors, const Sums& sums, int64_t first_row, int64_t first,
+                             const Lanes& lanes, Packing packing = {}) {
+  const bool narrow = kTermsPerWord<Term> == 2 && sums.c.dtype == DType::kBf16;
+  const int64_t stride = sums.c.stride;
+  float* floats = sums.c.Row<float>(first_row) + first;
+  Term* terms = sums.c.Row<Term>(first_row) + first;
   Tile<Term, kRows, kVectors> tile;
   const auto prefetch = [&](const auto* from, int64_t from_stride) DEEPPIPE_INLINED {
     tile.ForEach([&](Vector& /*sum*/, int row, int col) DEEPPIPE_INLINED {
@@ -75,27 +113,36 @@ HWY_INLINE void MultiplyTile(const Factors& factors, const Strip& strip, int64_t
     });
   };
   if (narrow) {
-    prefetch(strip.c.Row<Term>() + first, stride);
+    prefetch(terms, stride);
   } else {
     prefetch(floats, stride);
   }
-  if (strip.kept) prefetch(strip.kept.Row<Term>() + first, strip.kept.stride);
-  tile.Multiply(factors, strip.lookahead.Take(factors.depth, strip.lookahead_step));
-  if (strip.accumulate) {
+  if (sums.kept) prefetch(sums.kept.Row<Term>(first_row) + first, sums.kept.stride);
+  tile.Clear();
+  if constexpr (Packing::kCols > 0) {
+    tile.Add(factors, packing.words, [&]() DEEPPIPE_INLINED { packing.Turn(); });
+  }
+  // The walk goes into the second level of cache.
+  Walk walk = sums.lookahead.Take(factors.depth, sums.lookahead_step);
+  tile.Add(factors, factors.depth, [&]() DEEPPIPE_INLINED {
+    __builtin_prefetch(reinterpret_cast<const void*>(walk.address), 0, 2);
+    walk.address += walk.step;
+  });
+  if (sums.accumulate) {
     tile.ForEach([&](Vector& sum, int row, int col)
                      DEEPPIPE_INLINED { sum += Read(floats + row * stride + col, lanes(col)); });
-  } else if (strip.bias != nullptr) {
-    const Term* bias = static_cast<const Term*>(strip.bias) + first;
+  } else if (sums.bias != nullptr) {
+    const Term* bias = static_cast<const Term*>(sums.bias) + first;
     tile.ForEach([&](Vector& sum, int /*row*/, int col)
                      DEEPPIPE_INLINED { sum += Read(bias + col, lanes(col)); });
   }
-  if (strip.relu) {
+  if (sums.relu) {
     tile.ForEach([&](Vector& sum, int /*row*/, int /*col*/)
                      DEEPPIPE_INLINED { sum = hn::IfThenZeroElse(sum < Zeros(), sum); });
   }
-  if (strip.kept) {
+  if (sums.kept) {
     tile.ForEach([&](Vector& sum, int row, int col) DEEPPIPE_INLINED {
-      const Vector kept = Read(strip.kept.Row<Term>(row) + first + col, lanes(col));
+      const Vector kept = Read(sums.kept.Row<Term>(first_row + row) + first + col, lanes(col));
       sum = hn::IfThenElseZero(kept > Zeros(), sum);
     });
   }
@@ -104,7 +151,6 @@ HWY_INLINE void MultiplyTile(const Factors& factors, const Strip& strip, int64_t
                      DEEPPIPE_INLINED { Write(sum, floats + row * stride + col, lanes(col)); });
     return;
   }
-  Term* terms = strip.c.Row<Term>() + first;
   tile.ForEach([&](Vector& sum, int row, int col) DEEPPIPE_INLINED {
     Term* to = terms + row * stride + col;
     if constexpr (kTermsPerWord<Term> == 2) {
@@ -116,43 +162,79 @@ HWY_INLINE void MultiplyTile(const Factors& factors, const Strip& strip, int64_t
 
 // The columns after the last whole panel, half a panel at a time.
 template <typename Term, int kRows>
-HWY_NOINLINE void MultiplyEdge(Factors factors, const Strip& strip, int first) {
-  for (; first < strip.c.cols; first += kPanelCols / 2, factors.b += kPanelCols / 2) {
-    const int left = strip.c.cols - first;
+HWY_NOINLINE void MultiplyEdge(const Sums& sums, int row) {
+  const int panels = sums.c.cols / kPanelCols;
+  Factors factors = sums.factors.FromRow(row);
+  factors.b += int64_t{panels} * PanelSize(factors.depth);
+  for (int col = panels * kPanelCols; col < sums.c.cols; col += kPanelCols / 2) {
+    const int left = sums.c.cols - col;
     MultiplyTile<Term, kRows, kTileVectors / 2>(
-        factors, strip, first, [left](int col) { return std::clamp(left - col, 0, kLanes); });
+        factors, sums, row, col, [left](int lane) { return std::clamp(left - lane, 0, kLanes); });
+    factors.b += kPanelCols / 2;
   }
 }
 
-template <typename Term, int kRows>
-HWY_NOINLINE void MultiplyStrip(const Strip& strip) {
-  Factors factors = strip.factors;
+// The strip of kRows rows from `row`.
+template <typename Term, int kRows, typename Packing = NoPacking>
+HWY_NOINLINE void MultiplyStrip(const Sums& sums, int row, Packing packing = {}) {
+  Factors factors = sums.factors.FromRow(row);
   factors.b_step = kPanelCols;
   int col = 0;
-  for (; col + kPanelCols <= strip.c.cols; col += kPanelCols) {
-    MultiplyTile<Term, kRows, kTileVectors>(factors, strip, col,
-                                            [](int /*col*/) { return Whole{}; });
+  for (; col + kPanelCols <= sums.c.cols; col += kPanelCols) {
+    MultiplyTile<Term, kRows, kTileVectors>(
+        factors, sums, row, col, [](int /*col*/) { return Whole{}; }, packing);
     factors.b += PanelSize(factors.depth);
+    if constexpr (Packing::kCols > 0) {
+      packing.from += kPanelCols;
+      packing.to += packing.panel_size;
+      if (packing.panel_size == 0) packing.words = 0;
+    }
   }
-  if (col < strip.c.cols) MultiplyEdge<Term, kRows>(factors, strip, col);
+  if (col < sums.c.cols) MultiplyEdge<Term, kRows>(sums, row);
 }
 
-template <typename Term>
-void MultiplyStrips(const Product& block, const Factors& factors, Lookahead& lookahead) {
+// Where the strips are to pack the factors, if those are not packed yet.
+struct Unpacked {
+  float* a = nullptr;  // Its first kSideCols rows are packed already.
+  float* b = nullptr;
+};
+constexpr int kSideCols = 2 * kLanes;
+
+template <typename T>
+void MultiplyStrips(const Product& block, const Factors& factors, Unpacked unpacked,
+                    Lookahead& lookahead) {
+  using Term = TermOf<T>;
   // A thin layer has little arithmetic for each byte that the next one needs, and a turn's
   // arithmetic grows with the panel.
   const bool thin = std::min(block.a.cols(), block.c.cols) <= 64;
-  Strip strip = {.accumulate = block.accumulate,
-                 .bias = block.bias.data,
-                 .relu = block.activation == Activation::kRelu && !block.kept,
-                 .lookahead = lookahead,
-                 .lookahead_step = thin ? kPanelCols : kPanelCols / 2};
-  for (int row = 0; row < block.c.rows; row += strip.c.rows) {
+  const Sums sums = {.factors = factors,
+                     .c = block.c,
+                     .accumulate = block.accumulate,
+                     .bias = block.bias.data,
+                     .relu = block.activation == Activation::kRelu && !block.kept,
+                     .kept = block.kept,
+                     .lookahead = lookahead,
+                     .lookahead_step = thin ? kPanelCols : kPanelCols / 2};
+  int row = 0;
+  if (unpacked.b != nullptr) {
+    MultiplyStrip<Term, kTileRows>(
+        sums, row,
+        PackOnTheSide<T, kPanelCols>(block.b.stored, unpacked.b, kPanelCols,
+                                     PanelSize(factors.depth)));
+    row += kTileRows;
+  }
+  for (int first = kSideCols; unpacked.a != nullptr && first + kSideCols <= block.c.rows;
+       first += kSideCols, row += kTileRows) {
+    MultiplyStrip<Term, kTileRows>(
+        sums, row,
+        PackOnTheSide<T, kSideCols>(block.a.stored.Cols(first, kSideCols), unpacked.a + first,
+                                    kPackedStride));
+  }
+  while (row < block.c.rows) {
     const int rows = NextTileRows(block.c.rows - row);
-    strip.factors = factors.FromRow(row);
-    strip.c = block.c.Rows(row, rows);
-    strip.kept = block.kept.Rows(row, rows);
-    WithTileRows(rows, [&](auto height) DEEPPIPE_INLINED { MultiplyStrip<Term, height>(strip); });
+    WithTileRows(rows,
+                 [&](auto height) DEEPPIPE_INLINED { MultiplyStrip<Term, height>(sums, row); });
+    row += rows;
   }
 }
 
@@ -160,11 +242,21 @@ template <typename T>
 void MultiplyBlock(const Product& block, const PackingSpace& space, Lookahead& lookahead) {
   using Term = TermOf<T>;
   constexpr int64_t kWord = sizeof(float);
-  PackPanels<T>(block.b, space.b);
   const Matrix& a = block.a;
+  // A wide factor comes from further away, and is better read in the order of memory.
+  const auto on_the_side = [&](const Tensor& factor) {
+    return kLanes >= kTileRows && factor.stride <= kLongestDirectStride &&
+           block.c.cols % kPanelCols == 0 && block.c.rows >= kTileRows;
+  };
+  Unpacked unpacked;
+  if (!block.b.transposed && on_the_side(block.b.stored)) {
+    unpacked.b = space.b;
+  } else {
+    PackPanels<T>(block.b, space.b);
+  }
   const auto multiply = [&](const Product& rows, const void* words, int64_t a_row, int64_t a_step) {
-    MultiplyStrips<Term>(
-        rows, {words, a_row, a_step, space.b, kPanelCols, WordsFor<Term>(a.cols())}, lookahead);
+    MultiplyStrips<T>(rows, {words, a_row, a_step, space.b, kPanelCols, WordsFor<Term>(a.cols())},
+                      std::exchange(unpacked, {}), lookahead);
   };
   if (!a.transposed && RowsAreWords<Term>(a.stored)) {
     return multiply(block, a.stored.data, RowBytes(a.stored), kWord);
@@ -175,7 +267,9 @@ void MultiplyBlock(const Product& block, const PackingSpace& space, Lookahead& l
   for (int row = 0; row < block.c.rows; row += kBlockRows) {
     const Product part = block.Rows(row, std::min(kBlockRows, block.c.rows - row));
     if (a.transposed) {
-      PackTransposed<T>(part.a.stored, space.a);
+      const Tensor& stored = part.a.stored;
+      if (on_the_side(stored) && stored.cols % kSideCols == 0) unpacked.a = space.a;
+      PackTransposed<T>(stored.Cols(0, unpacked.a != nullptr ? kSideCols : stored.cols), space.a);
       multiply(part, space.a, kWord, kPackedStride * kWord);
     } else {
       multiply(part, space.a, RowBytes(CopyAsWords<T>(part.a.stored, space.a)), kWord);

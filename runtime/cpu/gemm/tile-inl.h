@@ -7,7 +7,6 @@
 #endif
 
 #include "runtime/cpu/gemm/words-inl.h"
-#include "runtime/cpu/lookahead.h"
 #include "runtime/cpu/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -47,36 +46,32 @@ struct Tile {
     }
   }
 
-  // Calls each_turn() once for each k.
-  template <typename EachTurn>
-  HWY_INLINE void Multiply(const Factors& factors, const EachTurn& each_turn) {
+  HWY_INLINE void Clear() {
     ForEach([](Vector& sum, int /*row*/, int /*col*/) DEEPPIPE_INLINED { sum = Zeros(); });
-    const auto* a = static_cast<const std::byte*>(factors.a);
-    const float* b = factors.b;
-    for (int left = factors.depth; left > 0; --left) {
-      Vector right[kVectors];
-      Repeat<kVectors>([&](int64_t v) DEEPPIPE_INLINED { right[v] = Read(b + v * kLanes); });
-      ForEach([&](Vector& sum, int row, int col) DEEPPIPE_INLINED {
-        const std::byte* word = a + row * factors.a_row;
-        sum = kVectors == 1 ? MulAddWordAt<Term>(word, right[0], sum)
-                            : MulAddWords<Term>(SplatWord(word), right[col / kLanes], sum);
-      });
-      each_turn();
-      a += factors.a_step;
-      b += factors.b_step;
-    }
   }
 
-  HWY_INLINE void Multiply(const Factors& factors) {
-    Multiply(factors, [] {});
-  }
-
-  // Prefetches along `walk`, into the second level of cache.
-  HWY_INLINE void Multiply(const Factors& factors, Walk walk) {
-    Multiply(factors, [&]() DEEPPIPE_INLINED {
-      __builtin_prefetch(reinterpret_cast<const void*>(walk.address), 0, 2);
-      walk.address += walk.step;
+  // Adds the terms of one k.
+  HWY_INLINE void Step(const std::byte* a, int64_t a_row, const float* b) {
+    Vector right[kVectors];
+    Repeat<kVectors>([&](int64_t v) DEEPPIPE_INLINED { right[v] = Read(b + v * kLanes); });
+    ForEach([&](Vector& sum, int row, int col) DEEPPIPE_INLINED {
+      const std::byte* word = a + row * a_row;
+      sum = kVectors == 1 ? MulAddWordAt<Term>(word, right[0], sum)
+                          : MulAddWords<Term>(SplatWord(word), right[col / kLanes], sum);
     });
+  }
+
+  // Adds the terms of the next `depth` values of k, and moves `factors` past them. It calls
+  // each_turn() before each.
+  template <typename EachTurn>
+  HWY_INLINE void Add(Factors& factors, int depth, const EachTurn& each_turn) {
+    const auto* a = static_cast<const std::byte*>(factors.a);
+    for (int left = depth; left > 0; --left, a += factors.a_step, factors.b += factors.b_step) {
+      each_turn();
+      Step(a, factors.a_row, factors.b);
+    }
+    factors.a = a;
+    factors.depth -= depth;
   }
 };
 

@@ -76,6 +76,7 @@ __global__ void __launch_bounds__(kMaxTeam) AddNormKernel(ForwardArgs args) {
     for (int i = 0; i < kGroup; ++i) {
       sums[g].at[i] = args.alpha * sums[g].at[i] + gate * branch.at[i];
     }
+    Store<float>(args.sum, groups[g], sums[g]);
   }
 
   if (Given(args.gain)) {
@@ -149,9 +150,10 @@ __device__ __forceinline__ void NormalizeBackward(const BackwardArgs& args,
 #pragma unroll
   for (int g = 0; g < kOwnGroups; ++g) {
     const Floats normalized = Widen(kept[g]);
+    const Floats d_sum = Load<float>(args.d_sum, groups[g]);
 #pragma unroll
     for (int i = 0; i < kGroup; ++i) {
-      d[g].at[i] = scale * (d[g].at[i] - mean - normalized.at[i] * mean_dot);
+      d[g].at[i] = fmaf(scale, d[g].at[i] - mean - normalized.at[i] * mean_dot, d_sum.at[i]);
     }
   }
 }
@@ -160,9 +162,9 @@ __device__ __forceinline__ void NormalizeBackward(const BackwardArgs& args,
 template <typename T>
 __device__ __forceinline__ void AddBackward(const BackwardArgs& args, Group group, Floats d,
                                             ParameterSums& sums) {
-  Floats d_residual = args.accumulate ? Load<float>(args.d_residual, group) : Floats{};
+  Floats d_residual;
 #pragma unroll
-  for (int i = 0; i < kGroup; ++i) d_residual.at[i] += args.alpha * d.at[i];
+  for (int i = 0; i < kGroup; ++i) d_residual.at[i] = args.alpha * d.at[i];
   Store<float>(args.d_residual, group, d_residual);
 
   ApplyDropout(args.dropout, group, d);

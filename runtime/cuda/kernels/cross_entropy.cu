@@ -69,6 +69,7 @@ __global__ void __launch_bounds__(kBlock) CrossEntropyKernel(CrossEntropyArgs ar
 
   const bool has_loss = args.targets[row] != kNoToken;
   const int target = args.targets[row] - args.first_token;
+  const int tokens = TokensOfGradient(args);
   const LogitGradient gradient = has_loss ? LogitGradientOf(args, row) : LogitGradient{};
   for (int col = Thread() * kGroup; col < args.d_logits.cols; col += kBlock * kGroup) {
     const Group group = GroupAt(args.d_logits, row, col);
@@ -77,6 +78,7 @@ __global__ void __launch_bounds__(kBlock) CrossEntropyKernel(CrossEntropyArgs ar
     for (int i = 0; i < kGroup; ++i) {
       values.at[i] =
           col + i == target ? gradient.of_target : gradient.slope * values.at[i] + gradient.offset;
+      if (col + i >= tokens) values.at[i] = 0;
     }
     Store<T>(args.d_logits, group, values);
   }

@@ -17,6 +17,15 @@ cudaError_t StartKernel(void (*kernel)(Args), dim3 blocks, dim3 threads, size_t 
                           shared_bytes, stream);
 }
 
+// Whether a kernel may be held to the registers that just suffice for it on an H100. Another
+// release of nvcc might need one more, and the spill would fail the build.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900 && __CUDACC_VER_MAJOR__ == 13 && \
+    __CUDACC_VER_MINOR__ == 0
+inline constexpr bool kTightRegisters = true;
+#else
+inline constexpr bool kTightRegisters = false;
+#endif
+
 // The block's dynamic shared memory.
 template <typename T>
 __device__ __forceinline__ T* SharedMemory() {
@@ -31,6 +40,13 @@ __device__ __forceinline__ uint32_t PackBf16(float low, float high) {
   return pair;
 }
 
+// 2^x within 2 ulp, in one instruction. exp2f takes three more, to keep denormal results.
+__device__ __forceinline__ float Exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
 __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -40,6 +56,15 @@ __device__ __forceinline__ void CopyAsync(void* shared, const void* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
                :
                : "r"(SharedAddress(shared)), "l"(__cvta_generic_to_global(global))
+               : "memory");
+}
+
+// The same if `wanted`. Otherwise it reads nothing, and zeros arrive.
+__device__ __forceinline__ void CopyAsyncOrZero(void* shared, const void* global, bool wanted) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(SharedAddress(shared)), "l"(__cvta_generic_to_global(global)),
+                 "r"(wanted ? 16 : 0)
                : "memory");
 }
 

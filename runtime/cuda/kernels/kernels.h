@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <span>
 
@@ -13,10 +14,11 @@ namespace deeppipe::cuda {
 
 class RowSums;
 
-// A stream, and the memory that its products share.
+// A stream, and the memory that its kernels share.
 struct Queue {
   cudaStream_t stream = nullptr;
   void* gemm_workspace = nullptr;
+  std::span<std::byte> head_parts;  // Of HeadPartsBytes. Only the main stream has it.
 };
 
 // result = relu(left right + bias), or result += left right. All are row-major.

@@ -26,6 +26,13 @@ __device__ __forceinline__ int ColOf(int element) {
 }
 inline constexpr int kLanesPerRow = 4;
 
+__device__ __forceinline__ void StorePair(Bf16* to, float first, float second) {
+  *reinterpret_cast<uint32_t*>(to) = PackBf16(first, second);
+}
+__device__ __forceinline__ void StorePair(float* to, float first, float second) {
+  *reinterpret_cast<float2*>(to) = float2{first, second};
+}
+
 // A lane's share of 16 rows by up to 64 columns. Wider heads take several panels, so that no
 // kernel's registers depend on the width.
 inline constexpr int kPanelFragments = 4;
@@ -108,12 +115,7 @@ class Tile {
       if (first_col + f * kTile >= width_) break;
 #pragma unroll
       for (int e = 0; e < kFragmentSize; e += 2) {
-        T* pair = At(RowOf(e), f * kTile + ColOf(e));
-        if constexpr (kIsBf16<T>) {
-          *reinterpret_cast<uint32_t*>(pair) = PackBf16(panel.at[f].at[e], panel.at[f].at[e + 1]);
-        } else {
-          *reinterpret_cast<float2*>(pair) = float2{panel.at[f].at[e], panel.at[f].at[e + 1]};
-        }
+        StorePair(At(RowOf(e), f * kTile + ColOf(e)), panel.at[f].at[e], panel.at[f].at[e + 1]);
       }
     }
     __syncwarp();

@@ -64,7 +64,8 @@ class OperationTest : public testing::TestWithParam<DType> {
                                                                    .hidden = 1100,
                                                                    .widest = 3300,
                                                                    .heads = 4,
-                                                                   .logits = 5003});
+                                                                   .logits = 5003,
+                                                                   .long_grouped_heads = true});
   }
 
   Device& device() { return *device_; }
@@ -208,6 +209,7 @@ class OperationTest : public testing::TestWithParam<DType> {
   void Check(const AddNormArgs& args) {
     const AddNormResults expected = Expected(device(), args);
     device()->AddNorm(args);
+    Expect("sum", args.sum, expected.sum);
     Expect("out", args.out, expected.out);
     Expect("operand", args.operand, expected.out);
     Expect("normalized", args.normalized, expected.normalized);

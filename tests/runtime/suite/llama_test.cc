@@ -40,8 +40,29 @@ TEST_P(OperationTest, LongAttentionAddsUpAGroupOfHeads) {
                   .causal = true,
                   .group = 2,
                   .long_sequences = true});
+  CheckAttention({.heads = 3,
+                  .width = 128,
+                  .queries = {70, 3},
+                  .causal = true,
+                  .padding = 9,
+                  .gap = 8,
+                  .group = 3,
+                  .long_sequences = true});
   CheckAttention({.heads = 2, .width = 6, .queries = {97}, .keys = {201}, .group = 2});
   CheckAttention({.heads = 2, .width = 7, .queries = {140, 4}, .keys = {3, 100}, .group = 2});
+}
+
+TEST_P(OperationTest, LongAttentionReadsItsKeysFromACache) {
+  for (const int width : {64, 128}) {
+    AttentionArgs args = MakeAttention({.width = width,
+                                        .queries = {131, 2},
+                                        .keys = {160, 120},
+                                        .causal = true,
+                                        .padding = 5,
+                                        .long_sequences = true});
+    args.keys = device().Put(std::vector<RowSpan>{{110, 168}, {7, 66}});
+    Check({.forward = args});
+  }
 }
 
 TEST_P(OperationTest, LongAttentionSurvivesScoresThatOverflowAnExponential) {

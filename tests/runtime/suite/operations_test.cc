@@ -1,9 +1,11 @@
 // Compares every operation of the back end under test with its reference, in both precisions.
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <utility>
 #include <vector>
 
 #include "runtime/bf16.h"
@@ -132,6 +134,17 @@ TEST_P(OperationTest, AttentionReadsACacheWhoseSpansOverlapAndLeaveGaps) {
   Check({.forward = args});
 }
 
+TEST_P(OperationTest, AttentionTakesLoneQueriesInAnyHeads) {
+  for (const auto [heads, width, group] : {std::array{5, 32, 1}, {6, 10, 3}, {2, 7, 1}}) {
+    CheckAttention({.heads = heads,
+                    .width = width,
+                    .queries = {1, 1, 4, 1},
+                    .keys = {17, 1, 9, 70},
+                    .causal = true,
+                    .group = group});
+  }
+}
+
 TEST_P(OperationTest, AttentionSurvivesScoresThatOverflowAnExponential) {
   AttentionArgs args = MakeAttention({.width = 16, .queries = {20}});
   args.q = device().Random(GetParam(), 20, 16, 100);
@@ -202,9 +215,77 @@ TEST_P(OperationTest, AddNormBackwardSplitsTheGradientInPlace) {
 TEST_P(OperationTest, LayerNormBackwardAddsIntoTheStream) {
   ForRowShapes([&](int rows, int hidden) {
     AddNormBackwardArgs args = MakeLayerNormBackward(rows, hidden);
-    args.d_residual = Floats(rows, hidden);
-    args.accumulate = true;
+    args.d_residual = args.d_sum = Floats(rows, hidden);
+    args.dropout = device().MakeDropout(0.25);
+    args.d_branch = BlankOperand(rows, hidden);
+    args.d_branch_bias = Floats(1, hidden);
     Check(args);
+  });
+}
+
+TEST_P(OperationTest, ASumAndANormHaveTheSameBitsInOneCallAsInTwo) {
+  ForRowShapes([&](int rows, int hidden) {
+    const Dropout dropout = device().MakeDropout(0.25);
+    const AddNormArgs norm = MakeLayerNorm(rows, hidden);
+    const Tensor branch = Operand(rows, hidden);
+    const Tensor d_out = Floats(rows, hidden);
+    const auto results = [&](bool fused) {
+      const Tensor stream = BlankFloats(rows, hidden);
+      const Tensor d_stream = BlankFloats(rows, hidden);
+      const Tensor sums = Floats(3, hidden);
+      device()->Fill(sums.data, 0, sums.bytes());
+      AddNormArgs forward = norm;
+      forward.operand = BlankOperand(rows, hidden);
+      forward.branch = branch;
+      forward.dropout = dropout;
+      forward.sum = stream;
+      const Tensor d_branch = BlankOperand(rows, hidden);
+      AddNormBackwardArgs backward = {.d_out = d_out,
+                                      .d_sum = norm.residual,
+                                      .dropout = dropout,
+                                      .gain = norm.gain,
+                                      .normalized = norm.normalized,
+                                      .inverse_deviation = norm.inverse_deviation,
+                                      .d_residual = d_stream,
+                                      .d_branch = d_branch,
+                                      .d_gain = sums.Rows(0, 1),
+                                      .d_bias = sums.Rows(1, 1),
+                                      .d_branch_bias = sums.Rows(2, 1)};
+      if (!fused) {
+        Check(AddNormArgs{.residual = std::exchange(forward.residual, stream),
+                          .branch = std::exchange(forward.branch, {}),
+                          .dropout = std::exchange(forward.dropout, {}),
+                          .sum = std::exchange(forward.sum, {})});
+        backward.d_branch = backward.d_branch_bias = {};
+      }
+      Check(forward);
+      device()->AddNormBackward(backward);
+      if (!fused) {
+        device()->AddNormBackward({.d_out = d_stream,
+                                   .dropout = dropout,
+                                   .d_branch = d_branch,
+                                   .d_branch_bias = sums.Rows(2, 1)});
+      }
+      std::vector<std::vector<std::byte>> bytes;
+      for (const Tensor& tensor : {stream, forward.operand, d_stream, d_branch, sums}) {
+        bytes.push_back(device().Get(tensor.data, tensor.bytes()));
+      }
+      return bytes;
+    };
+    EXPECT_TRUE(results(true) == results(false));
+  });
+}
+
+TEST_P(OperationTest, AddNormMayKeepItsMaskForTheBackwardPass) {
+  ForRowShapes([&](int rows, int hidden) {
+    Dropout dropout = device().MakeDropout(0.25);
+    dropout.kept_mask = device().Put(std::vector<uint8_t>(rows * Dropout::MaskBytes(hidden)));
+    Check(AddNormArgs{.residual = Floats(rows, hidden),
+                      .branch = Operand(rows, hidden),
+                      .dropout = dropout,
+                      .out = BlankFloats(rows, hidden)});
+    Check(AddNormBackwardArgs{
+        .d_out = Floats(rows, hidden), .dropout = dropout, .d_branch = BlankOperand(rows, hidden)});
   });
 }
 
@@ -284,6 +365,29 @@ TEST_P(OperationTest, CrossEntropySmoothsAndSkipsRowsWithoutATargetInAnySlices) 
   }
 }
 
+TEST_P(OperationTest, CrossEntropyIgnoresASlicesPaddingAndClearsItsGradient) {
+  constexpr int kTokens = 37;
+  const SlicedLogits logits = {.targets = {0, kNoToken, kTokens - 1, 5},
+                               .smoothing = 0.1F,
+                               .slices = {device().Random(kF32, 4, kTokens, 3, /*gap=*/3)}};
+  const std::vector<Values> expected = Expected(device(), logits, GetParam());
+  const CrossEntropyArgs args = {.batch = device().Put(std::vector{kHeader}),
+                                 .targets = device().Put(logits.targets),
+                                 .smoothing = logits.smoothing,
+                                 .vocabulary = kTokens,
+                                 .sums = BlankFloats(4, kLogitSumsWidth),
+                                 .losses = BlankFloats(4, 2),
+                                 .d_logits = BlankOperand(4, 40),
+                                 .shifts = BlankFloats(4, 1)};
+  device()->Exponentiate(
+      {args.targets, 0, logits.slices[0], args.sums, args.d_logits.Cols(0, kTokens), args.shifts});
+  device()->CrossEntropy(args);
+  Values padded(4, 40);
+  for (int i = 0; i < 4 * kTokens; ++i) padded(i / kTokens, i % kTokens) = expected[1].elements[i];
+  Expect("losses", args.losses, expected[0]);
+  Expect("d_logits", args.d_logits, padded);
+}
+
 TEST_P(OperationTest, CrossEntropyScoresHugeLogitsWithoutAGradient) {
   Check(MakeLogits({77}, 200), false);
   Check(MakeLogits({3, 77, 2}, 200), false);
@@ -322,7 +426,7 @@ TEST_P(OperationTest, SumOfSquaresDependsOnItsSegmentAlone) {
 
 TEST_P(OperationTest, TopTokensFollowTheFirstInFallingOrder) {
   for (const auto& [vocabulary, count] : {std::pair{5, 5}, {37, 1}, {37, 2}, {5003, 6}}) {
-    const Tensor logits = Floats(3, vocabulary);
+    const Tensor logits = device().Random(kF32, 3, vocabulary, 1, /*gap=*/count % 4);
     Values values = device().Read(logits);
     values(1, 1) = values(1, 4) = values(2, 2) = 9;
     device().Write(logits, values);

@@ -232,7 +232,7 @@ AddNormResults Expected(Device& device, const AddNormArgs& args) {
     sum(row, col) = sum(row, col) * args.alpha;
     if (branch) sum(row, col) += branch(row, col) * gate * MaskAt(args.dropout, row, col);
   });
-  AddNormResults results = {sum, sum, Values(sum.rows, 1)};
+  AddNormResults results = {sum, sum, sum, Values(sum.rows, 1)};
   if (!gain) return results;
   for (int row = 0; row < sum.rows; ++row) {
     Real mean;
@@ -256,14 +256,14 @@ AddNormResults Expected(Device& device, const AddNormArgs& args) {
 
 AddNormGradients Expected(Device& device, const AddNormBackwardArgs& args) {
   const Values d_out = device.Read(args.d_out);
+  const Values d_sum = device.Read(args.d_sum);
   const Values branch = device.Read(args.branch);
   const Values gain = device.Read(args.gain);
   const Values normalized = device.Read(args.normalized);
   const Values inverse = device.Read(args.inverse_deviation);
   const double gate = GateOf(device, args.gate);
   const Values zeros(d_out.rows, d_out.cols);
-  AddNormGradients results = {args.accumulate ? device.Read(args.d_residual) : zeros, zeros,
-                              device.Read(args.d_gate), device.Read(args.d_gain),
+  AddNormGradients results = {zeros, zeros, device.Read(args.d_gate), device.Read(args.d_gain),
                               device.Read(args.d_bias)};
   Values mean(d_out.rows, 1);
   Values projection(d_out.rows, 1);
@@ -280,6 +280,7 @@ AddNormGradients Expected(Device& device, const AddNormBackwardArgs& args) {
       d = (d * gain(0, col) - mean(row, 0) - normalized(row, col) * projection(row, 0)) *
           inverse(row, 0);
     }
+    if (d_sum) d += d_sum(row, col);
     const Real masked = d * MaskAt(args.dropout, row, col);
     results.d_residual(row, col) += d * args.alpha;
     results.d_branch(row, col) = masked * gate;

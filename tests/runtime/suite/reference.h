@@ -32,7 +32,7 @@ struct SwiGluResults {
 SwiGluResults Expected(Device& device, const SwiGluArgs& args);
 
 struct AddNormResults {
-  Values out, normalized, inverse_deviation;
+  Values sum, out, normalized, inverse_deviation;
 };
 AddNormResults Expected(Device& device, const AddNormArgs& args);
 

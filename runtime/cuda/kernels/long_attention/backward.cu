@@ -1,6 +1,10 @@
 // The backward pass of causal attention over long sequences. One kernel finds the gradient of the
 // queries, and another those of the keys and values. Both recompute the weights, so every gradient
 // has one writer and one order of sums.
+//
+// Both have a block for each head of queries, since a few heads of keys would not fill a GPU. Where
+// a group shares its keys, each head writes parts in fp32, and a third kernel adds those in order.
+#include "runtime/arena.h"
 #include "runtime/cuda/kernels/long_attention/tiling.cuh"
 
 namespace deeppipe::cuda {
@@ -16,7 +20,7 @@ struct QueryTerms {
 // Turns a score into its weight, and the weight's gradient into the score's.
 template <typename Shape>
 __device__ __forceinline__ void Differentiate(QueryTerms terms, float& score, float& gradient) {
-  score = exp2f(score * (Shape::kScale * kLog2E) - terms.log_sum);
+  score = Exp2(fmaf(score, Shape::kScale * kLog2E, -terms.log_sum));
   gradient = Shape::kScale * score * (gradient - terms.delta);
 }
 
@@ -47,38 +51,39 @@ __device__ __forceinline__ QueryTerms FindTerms(const AttentionBackwardArgs& arg
 }
 
 template <typename Shape>
-__device__ __forceinline__ void QueryTile(const AttentionBackwardArgs& args, RowSpan sequence,
+__device__ __forceinline__ void QueryTile(const AttentionBackwardArgs& args, int index,
                                           int offset) {
+  const RowSpan sequence = args.forward.queries[index];
   const auto head = static_cast<int>(blockIdx.x);
   const int own = offset + Warp() * Shape::kWarpRows;
   Fetch<Shape, Shape::kTileRows>(Shape::Own(0), args.forward.q, sequence, offset, head);
   Fetch<Shape, Shape::kTileRows>(Shape::Own(1), args.d_out, sequence, offset, head);
+  KeyStream<Shape> stream(args.forward, index, offset);
   QueryTerms terms[Shape::kStrips][2];
 #pragma unroll
   for (int i = 0; i < 2 * Shape::kStrips; ++i) {
     terms[i / 2][i % 2] = FindTerms<Shape>(args, sequence, own + i / 2 * kTile + RowOfHalf(i % 2));
   }
   typename Shape::Sums dq = {};
-  StreamKeys<Shape>(
-      args.forward, sequence, offset, [&](const Bf16* keys, const Bf16* values, int key) {
-        typename Shape::Scores scores = {};
-        typename Shape::Scores gradients = {};
-        AddScores<Shape>(scores, Shape::Own(0), keys);
-        AddScores<Shape>(gradients, Shape::Own(1), values);
-        Mask<Shape, false>(scores, own - key);
-        ForEachElement(scores, [&](int s, int q, int e) {
-          Differentiate<Shape>(terms[s][HalfOf(e)], scores[s][q].at[e], gradients[s][q].at[e]);
-        });
-        AddWeighted<Shape>(dq, gradients, keys);
-      });
+  stream.ForEachStage([&](const Bf16* keys, const Bf16* values, int lead) {
+    typename Shape::Scores scores = {};
+    typename Shape::Scores gradients = {};
+    AddScores<Shape>(scores, SharedRows<Shape>{Shape::Own(0)}, keys);
+    AddScores<Shape>(gradients, SharedRows<Shape>{Shape::Own(1)}, values);
+    Mask<Shape, false>(scores, lead);
+    ForEachElement(scores, [&](int s, int q, int e) {
+      Differentiate<Shape>(terms[s][HalfOf(e)], scores[s][q].at[e], gradients[s][q].at[e]);
+    });
+    AddWeighted<Shape>(dq, gradients, keys);
+  });
   Emit<Shape>(dq, args.dq, sequence, own, head);
 }
 
 template <typename Shape>
 __global__ void __launch_bounds__(kThreads) LongQueriesKernel(AttentionBackwardArgs args) {
-  const RowSpan padding = ForTilesIn<Shape>(
-      args.forward, FromTheEnd(blockIdx.y, gridDim.y),
-      [&](RowSpan sequence, int offset) { QueryTile<Shape>(args, sequence, offset); });
+  const RowSpan padding =
+      ForTilesIn<Shape>(args.forward, FromTheEnd(blockIdx.y, gridDim.y),
+                        [&](int index, int offset) { QueryTile<Shape>(args, index, offset); });
   Clear<Shape>(args.dq, padding, static_cast<int>(blockIdx.x));
 }
 
@@ -101,39 +106,37 @@ __device__ __forceinline__ QueryTerms FetchQueries(const AttentionBackwardArgs& 
   return {*At<float>(args.forward.log_sum, row, head), *At<float>(args.spare, row, head)};
 }
 
-// The stages go through the queries that see the tile, for each head of the group in turn.
+struct KeysArgs : AttentionBackwardArgs {
+  // Given only with groups of heads. They are shaped as the queries, in fp32.
+  Tensor dk_parts;
+  Tensor dv_parts;
+};
+
+// The stages go through the queries that see the tile.
 template <typename Shape>
-__device__ __forceinline__ void KeyTile(const AttentionBackwardArgs& args, RowSpan sequence,
-                                        int offset) {
-  const auto key_head = static_cast<int>(blockIdx.x);
-  const int group = args.forward.heads / static_cast<int>(gridDim.x);
+__device__ __forceinline__ void KeyTile(const KeysArgs& args, RowSpan sequence, int offset) {
+  const auto head = static_cast<int>(blockIdx.x);
+  const int key_head = KeyHeadOf(args.forward, blockIdx.x);
   const int own = offset + Warp() * Shape::kWarpRows;
   Fetch<Shape, Shape::kTileRows>(Shape::Own(0), args.forward.k, sequence, offset, key_head);
   Fetch<Shape, Shape::kTileRows>(Shape::Own(1), args.forward.v, sequence, offset, key_head);
   typename Shape::Sums dk = {};
   typename Shape::Sums dv = {};
-  int head = key_head * group;
-  int next = offset;
-  QueryTerms arriving = FetchQueries<Shape>(args, sequence, 0, next, head);
+  QueryTerms arriving = FetchQueries<Shape>(args, sequence, 0, offset, head);
 #pragma unroll 1
-  for (int turn = 0; head < (key_head + 1) * group; ++turn) {
+  for (int turn = 0, query = offset; query < sequence.length; ++turn, query += Shape::kStageRows) {
     QueryTerms* terms = StageTerms<Shape>(turn);
     if (Thread() < Shape::kStageRows) terms[Thread()] = {arriving.log_sum * kLog2E, arriving.delta};
     AwaitStage();
-    const int query = next;
-    next += Shape::kStageRows;
-    if (next >= sequence.length) {
-      next = offset;
-      ++head;
-    }
-    if (head < (key_head + 1) * group)
+    const int next = query + Shape::kStageRows;
+    if (next < sequence.length)
       arriving = FetchQueries<Shape>(args, sequence, turn + 1, next, head);
-    if (own >= Min(query + Shape::kStageRows, sequence.length)) continue;
+    if (own >= Min(next, sequence.length)) continue;
 
     typename Shape::Scores scores = {};
     typename Shape::Scores gradients = {};
-    AddScores<Shape>(scores, Shape::Own(0), Shape::Stage(turn, 0));
-    AddScores<Shape>(gradients, Shape::Own(1), Shape::Stage(turn, 1));
+    AddScores<Shape>(scores, SharedRows<Shape>{Shape::Own(0)}, Shape::Stage(turn, 0));
+    AddScores<Shape>(gradients, SharedRows<Shape>{Shape::Own(1)}, Shape::Stage(turn, 1));
     Mask<Shape, true>(scores, own - query);
     ForEachElement(scores, [&](int s, int q, int e) {
       Differentiate<Shape>(terms[q * kTile + ColOf(e)], scores[s][q].at[e], gradients[s][q].at[e]);
@@ -141,28 +144,59 @@ __device__ __forceinline__ void KeyTile(const AttentionBackwardArgs& args, RowSp
     AddWeighted<Shape>(dv, scores, Shape::Stage(turn, 1));
     AddWeighted<Shape>(dk, gradients, Shape::Stage(turn, 0));
   }
-  Emit<Shape>(dk, args.dk, sequence, own, key_head);
-  Emit<Shape>(dv, args.dv, sequence, own, key_head);
+  if (Given(args.dk_parts)) {
+    Emit<Shape, float>(dk, args.dk_parts, sequence, own, head);
+    Emit<Shape, float>(dv, args.dv_parts, sequence, own, head);
+  } else {
+    Emit<Shape>(dk, args.dk, sequence, own, head);
+    Emit<Shape>(dv, args.dv, sequence, own, head);
+  }
 }
 
 // Early keys are seen by the most queries, so their blocks start first.
 template <typename Shape>
-__global__ void __launch_bounds__(kThreads) LongKeysKernel(AttentionBackwardArgs args) {
-  const RowSpan padding = ForTilesIn<Shape>(
-      args.forward, blockIdx.y,
-      [&](RowSpan sequence, int offset) { KeyTile<Shape>(args, sequence, offset); });
+__global__ void __launch_bounds__(kThreads) LongKeysKernel(KeysArgs args) {
+  const RowSpan padding = ForTilesIn<Shape>(args.forward, blockIdx.y, [&](int index, int offset) {
+    KeyTile<Shape>(args, args.forward.queries[index], offset);
+  });
+  if (Given(args.dk_parts)) return;
   Clear<Shape>(args.dk, padding, static_cast<int>(blockIdx.x));
   Clear<Shape>(args.dv, padding, static_cast<int>(blockIdx.x));
+}
+
+// The padding rows have no parts, and become 0.
+__global__ void __launch_bounds__(kBlock) AddHeadsKernel(KeysArgs args) {
+  const AttentionArgs& forward = args.forward;
+  const Group own = OwnGroup(args.dk);
+  const int sequences = forward.batch->sequences;
+  const RowSpan last = sequences > 0 ? forward.queries[sequences - 1] : RowSpan{};
+  const int heads = own.row < last.first + last.length ? forward.q.cols / forward.k.cols : 0;
+  const int width = forward.q.cols / forward.heads;
+  Group part = {own.row, own.col / width * width * heads + own.col % width, own.count};
+  Floats dk = {};
+  Floats dv = {};
+  for (int head = 0; head < heads; ++head, part.col += width) {
+    dk += Load<float>(args.dk_parts, part);
+    dv += Load<float>(args.dv_parts, part);
+  }
+  Store<Bf16>(args.dk, own, dk);
+  Store<Bf16>(args.dv, own, dv);
 }
 
 template <typename ForQueries, typename ForKeys>
 void LaunchBackward(const Queue& queue, const AttentionBackwardArgs& args) {
   const AttentionArgs& forward = args.forward;
-  Launch(queue, LongQueriesKernel<ForQueries>,
-         GridOf<ForQueries>(forward, forward.heads, ForQueries::Bytes(2)), args);
+  Launch(queue, LongQueriesKernel<ForQueries>, GridOf<ForQueries>(forward, ForQueries::Bytes(2)),
+         args);
+  KeysArgs keys = {args};
+  if (forward.group() > 1) {
+    Arena arena(queue.head_parts);
+    keys.dk_parts = arena.Take(DType::kF32, forward.q.rows, forward.q.cols);
+    keys.dv_parts = arena.Take(DType::kF32, forward.q.rows, forward.q.cols);
+  }
   const size_t bytes = ForKeys::Bytes(2) + 2 * ForKeys::kStageRows * sizeof(QueryTerms);
-  Launch(queue, LongKeysKernel<ForKeys>,
-         GridOf<ForKeys>(forward, forward.heads / forward.group(), bytes), args);
+  Launch(queue, LongKeysKernel<ForKeys>, GridOf<ForKeys>(forward, bytes), keys);
+  if (keys.dk_parts) Launch(queue, AddHeadsKernel, GridOver(args.dk), keys);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The forward pass of causal attention over long sequences.
+// The forward pass of causal attention over long sequences. The keys may lie in a cache.
 #include <cfloat>
 
 #include "runtime/cuda/kernels/long_attention/tiling.cuh"
@@ -7,12 +7,51 @@ namespace deeppipe::cuda {
 namespace long_attention {
 namespace {
 
+// The blocks that the registers must leave room for on a multiprocessor.
+template <typename Shape>
+constexpr int kBlocksAtOnce = kTightRegisters&& Shape::kWidth == 64 ? 3 : 2;
+
+// Wide heads keep their queries in registers. In shared memory, they would leave room for only one
+// block on an A100's multiprocessor.
+template <typename Shape>
+constexpr bool kHoldsQueries = Shape::kWidth == 128;
+
+template <typename Shape>
+struct HeldRows {
+  uint4 squares[Shape::kStrips][Shape::kWidth / kTile];
+
+  __device__ __forceinline__ uint4 At(int strip, int col) const {
+    return squares[strip][col / kTile];
+  }
+};
+
+// Queries that will be held pass through the second stage, before any keys need it.
+template <typename Shape>
+__device__ __forceinline__ auto LoadQueries(const Tensor& q, RowSpan sequence, int offset) {
+  static_assert(!kHoldsQueries<Shape> || Shape::kTileRows <= 2 * Shape::kStageRows);
+  Bf16* tile = kHoldsQueries<Shape> ? Shape::Stage(1, 0) : Shape::Own(0);
+  Fetch<Shape, Shape::kTileRows>(tile, q, sequence, offset, static_cast<int>(blockIdx.x));
+  const SharedRows<Shape> shared = {tile};
+  if constexpr (kHoldsQueries<Shape>) {
+    AwaitStage();
+    HeldRows<Shape> held;
+#pragma unroll
+    for (int i = 0; i < Shape::kStrips * Shape::kWidth / kTile; ++i) {
+      const int strip = i % Shape::kStrips;
+      held.squares[strip][i / Shape::kStrips] = shared.At(strip, i / Shape::kStrips * kTile);
+    }
+    return held;
+  } else {
+    return shared;
+  }
+}
+
 // Of a lane's two rows in each strip, over the keys so far.
 template <typename Shape>
 struct Softmax {
   static constexpr float kToBaseTwo = Shape::kScale * kLog2E;
 
-  float largest[Shape::kStrips][2];    // Of the unscaled scores.
+  float largest[Shape::kStrips][2];    // Of the scaled scores, to the base 2.
   float sums[Shape::kStrips][2] = {};  // Over the lane's own columns.
 
   __device__ __forceinline__ Softmax() {
@@ -25,40 +64,41 @@ struct Softmax {
                                          typename Shape::Sums& out) {
     float shrink[Shape::kStrips][2];
 #pragma unroll
-    for (int i = 0; i < 2 * Shape::kStrips; ++i) shrink[i / 2][i % 2] = largest[i / 2][i % 2];
-    ForEachElement(scores, [&](int s, int q, int e) {
-      largest[s][HalfOf(e)] = fmaxf(largest[s][HalfOf(e)], scores[s][q].at[e]);
-    });
-#pragma unroll
     for (int i = 0; i < 2 * Shape::kStrips; ++i) {
       float& most = largest[i / 2][i % 2];
-      most = OverLanes(kLanesPerRow, most, Larger());
-      shrink[i / 2][i % 2] = exp2f((shrink[i / 2][i % 2] - most) * kToBaseTwo);
+      const float before = most;
+      float own = scores[i / 2][0].at[i % 2 * 2];
+      ForEachElement(scores, [&](int s, int q, int e) {
+        if (s == i / 2 && HalfOf(e) == i % 2) own = fmaxf(own, scores[s][q].at[e]);
+      });
+      most = fmaxf(most, kToBaseTwo * OverLanes(kLanesPerRow, own, Larger()));
+      shrink[i / 2][i % 2] = Exp2(before - most);
       sums[i / 2][i % 2] *= shrink[i / 2][i % 2];
     }
     ForEachElement(out, [&](int s, int f, int e) { out[s][f].at[e] *= shrink[s][HalfOf(e)]; });
     ForEachElement(scores, [&](int s, int q, int e) {
-      scores[s][q].at[e] = exp2f((scores[s][q].at[e] - largest[s][HalfOf(e)]) * kToBaseTwo);
+      scores[s][q].at[e] = Exp2(fmaf(scores[s][q].at[e], kToBaseTwo, -largest[s][HalfOf(e)]));
       sums[s][HalfOf(e)] += scores[s][q].at[e];
     });
   }
 };
 
 template <typename Shape>
-__device__ __forceinline__ void AttendTile(const AttentionArgs& args, RowSpan sequence,
-                                           int offset) {
-  const auto head = static_cast<int>(blockIdx.x);
-  const int own = offset + Warp() * Shape::kWarpRows;
-  Fetch<Shape, Shape::kTileRows>(Shape::Own(0), args.q, sequence, offset, head);
+__device__ __forceinline__ void AttendTile(const AttentionArgs& args, int index, int offset) {
+  KeyStream<Shape> stream(args, index, offset);
+  const auto queries = LoadQueries<Shape>(args.q, args.queries[index], offset);
   Softmax<Shape> softmax;
   typename Shape::Sums out = {};
-  StreamKeys<Shape>(args, sequence, offset, [&](const Bf16* keys, const Bf16* values, int key) {
+  stream.ForEachStage([&](const Bf16* keys, const Bf16* values, int lead) {
     typename Shape::Scores scores = {};
-    AddScores<Shape>(scores, Shape::Own(0), keys);
-    Mask<Shape, false>(scores, own - key);
+    AddScores<Shape>(scores, queries, keys);
+    Mask<Shape, false>(scores, lead);
     softmax.Absorb(scores, out);
     AddWeighted<Shape>(out, scores, values);
   });
+  const RowSpan sequence = args.queries[index];
+  const auto head = static_cast<int>(blockIdx.x);
+  const int own = offset + Warp() * Shape::kWarpRows;
 #pragma unroll
   for (int i = 0; i < 2 * Shape::kStrips; ++i) {
     const float sum = OverLanes(kLanesPerRow, softmax.sums[i / 2][i % 2], Plus());
@@ -66,7 +106,7 @@ __device__ __forceinline__ void AttendTile(const AttentionArgs& args, RowSpan se
     const int row = own + i / 2 * kTile + RowOfHalf(i % 2);
     if (row >= sequence.length || Lane() % kLanesPerRow != 0) continue;
     *At<float>(args.log_sum, sequence.first + row, head) =
-        softmax.largest[i / 2][i % 2] * Shape::kScale + logf(sum);
+        softmax.largest[i / 2][i % 2] * (1 / kLog2E) + logf(sum);
   }
   ForEachElement(out, [&](int s, int f, int e) { out[s][f].at[e] *= softmax.sums[s][HalfOf(e)]; });
   Emit<Shape>(out, args.out, sequence, own, head);
@@ -74,18 +114,22 @@ __device__ __forceinline__ void AttendTile(const AttentionArgs& args, RowSpan se
 
 // Late queries see the most keys, so their blocks start first.
 template <typename Shape>
-__global__ void __launch_bounds__(kThreads) LongAttentionKernel(AttentionArgs args) {
+__global__ void __launch_bounds__(kThreads, kBlocksAtOnce<Shape>)
+    LongAttentionKernel(AttentionArgs args) {
   const auto head = static_cast<int>(blockIdx.x);
-  const RowSpan padding = ForTilesIn<Shape>(
-      args, FromTheEnd(blockIdx.y, gridDim.y),
-      [&](RowSpan sequence, int offset) { AttendTile<Shape>(args, sequence, offset); });
+  const RowSpan padding =
+      ForTilesIn<Shape>(args, FromTheEnd(blockIdx.y, gridDim.y),
+                        [&](int index, int offset) { AttendTile<Shape>(args, index, offset); });
   Clear<Shape>(args.out, padding, head);
   if (Thread() < padding.length) *At<float>(args.log_sum, padding.first + Thread(), head) = 0;
 }
 
 template <typename Shape>
 void LaunchForward(const Queue& queue, const AttentionArgs& args) {
-  Launch(queue, LongAttentionKernel<Shape>, GridOf<Shape>(args, args.heads, Shape::Bytes(1)), args);
+  constexpr size_t kBytes = Shape::Bytes(kHoldsQueries<Shape> ? 0 : 1);
+  // A multiprocessor has 164 KiB on an A100 and 228 on an H100, and keeps 1 KiB for each block.
+  static_assert(2 * (kBytes + 1024) <= 164 << 10 && 3 * (kBytes + 1024) <= 228 << 10);
+  Launch(queue, LongAttentionKernel<Shape>, GridOf<Shape>(args, kBytes), args);
 }
 
 }  // namespace

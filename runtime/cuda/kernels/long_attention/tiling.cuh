@@ -47,16 +47,15 @@ template <typename Shape, int kRows>
 __device__ __forceinline__ void Fetch(Bf16* to, const Tensor& from, RowSpan sequence, int offset,
                                       int head) {
   constexpr int kThreadsPerRow = Shape::kWidth / kGroup;
+  constexpr int kRowsAtOnce = kThreads / kThreadsPerRow;
+  const int row = Thread() / kThreadsPerRow;
   const int col = Thread() % kThreadsPerRow * kGroup;
+  const Bf16* source = At<Bf16>(from, sequence.first + offset + row, head * Shape::kWidth + col);
+  const int left = sequence.length - offset - row;
 #pragma unroll
-  for (int first = 0; first < kRows; first += kThreads / kThreadsPerRow) {
-    const int row = first + Thread() / kThreadsPerRow;
-    Bf16* place = to + (row * Shape::kStride + col);
-    if (offset + row < sequence.length) {
-      CopyAsync(place, At<Bf16>(from, sequence.first + offset + row, head * Shape::kWidth + col));
-    } else {
-      *reinterpret_cast<uint4*>(place) = uint4{};
-    }
+  for (int first = 0; first < kRows; first += kRowsAtOnce) {
+    CopyAsyncOrZero(to + ((first + row) * Shape::kStride + col), source, first < left);
+    source += kRowsAtOnce * from.stride;
   }
 }
 
@@ -72,17 +71,25 @@ __device__ __forceinline__ uint4 Square(const Bf16* rows, int row, int col) {
       rows + ((row + Lane() % kTile) * Shape::kStride + col + Lane() / kTile * 8));
 }
 
-// scores += (the warp's rows of `own`) stage^T
+// The warp's rows of one of the tile's tensors, read from shared memory each time.
 template <typename Shape>
-__device__ __forceinline__ void AddScores(typename Shape::Scores& scores, const Bf16* own,
+struct SharedRows {
+  const Bf16* tile;
+
+  __device__ __forceinline__ uint4 At(int strip, int col) const {
+    return Square<Shape, false>(tile, Warp() * Shape::kWarpRows + strip * kTile, col);
+  }
+};
+
+// scores += own stage^T
+template <typename Shape, typename Rows>
+__device__ __forceinline__ void AddScores(typename Shape::Scores& scores, const Rows& own,
                                           const Bf16* stage) {
 #pragma unroll
   for (int col = 0; col < Shape::kWidth; col += kTile) {
     uint4 left[Shape::kStrips];
 #pragma unroll
-    for (int s = 0; s < Shape::kStrips; ++s) {
-      left[s] = Square<Shape, false>(own, Warp() * Shape::kWarpRows + s * kTile, col);
-    }
+    for (int s = 0; s < Shape::kStrips; ++s) left[s] = own.At(s, col);
 #pragma unroll
     for (int q = 0; q < Shape::kSquares; ++q) {
       const uint4 right = Square<Shape, false>(stage, q * kTile, col);
@@ -139,35 +146,36 @@ __device__ __forceinline__ void Mask(typename Shape::Scores& scores, int lead) {
 }
 
 // Writes the warp's rows, which start `offset` rows into the sequence.
-template <typename Shape>
+template <typename Shape, typename T = Bf16>
 __device__ __forceinline__ void Emit(const typename Shape::Sums& sums, const Tensor& to,
                                      RowSpan sequence, int offset, int head) {
   ForEachElement(sums, [&](int s, int f, int e) {
     const int row = offset + s * kTile + RowOf(e);
     if (e % 2 != 0 || row >= sequence.length) return;
-    Bf16* pair = At<Bf16>(to, sequence.first + row, head * Shape::kWidth + f * kTile + ColOf(e));
-    *reinterpret_cast<uint32_t*>(pair) = PackBf16(sums[s][f].at[e], sums[s][f].at[e + 1]);
+    StorePair(At<T>(to, sequence.first + row, head * Shape::kWidth + f * kTile + ColOf(e)),
+              sums[s][f].at[e], sums[s][f].at[e + 1]);
   });
 }
 
-// Calls visit(sequence, offset) for each tile that starts in the window, and returns the window's
-// rows after the last sequence.
+// Calls visit(the sequence's index, offset) for each tile that starts in the window, and returns
+// the window's rows after the last sequence.
 template <typename Shape, typename Visit>
 __device__ __forceinline__ RowSpan ForTilesIn(const AttentionArgs& args, unsigned window,
                                               Visit visit) {
   const int start = static_cast<int>(window) * Shape::kTileRows;
   const int end = Min(start + Shape::kTileRows, args.q.rows);
-  const int count = args.batch->sequences;
   int used = start;
-  for (int index = args.query_windows[start / kWindowRows]; index < count && used < end; ++index) {
+  for (int index = args.query_windows[start / kWindowRows];
+       index < args.batch->sequences && used < end; ++index) {
     const RowSpan sequence = args.queries[index];
     const int offset =
         (used - sequence.first + Shape::kTileRows - 1) / Shape::kTileRows * Shape::kTileRows;
     if (offset < sequence.length) {
-      visit(sequence, offset);
+      visit(index, offset);
       __syncthreads();
     }
-    used = sequence.first + sequence.length;
+    // Reading these again frees their registers during the visit.
+    used = args.queries[index].first + args.queries[index].length;
   }
   return {used, end - used};
 }
@@ -183,38 +191,52 @@ __device__ __forceinline__ void Clear(const Tensor& tensor, RowSpan rows, int he
 }
 
 template <typename Shape>
-Grid GridOf(const AttentionArgs& args, int heads, size_t shared_bytes) {
-  return {Blocks(heads, CeilDiv(args.q.rows, Shape::kTileRows)), kThreads, shared_bytes};
+Grid GridOf(const AttentionArgs& args, size_t shared_bytes) {
+  return {Blocks(args.heads, CeilDiv(args.q.rows, Shape::kTileRows)), kThreads, shared_bytes};
 }
 
 // The head of the keys and values that a query head reads.
-__device__ __forceinline__ int KeyHeadOf(const AttentionArgs& args, int head) {
-  return head / (args.q.cols / args.k.cols);
+__device__ __forceinline__ int KeyHeadOf(const AttentionArgs& args, unsigned head) {
+  return static_cast<int>(head) / (args.q.cols / args.k.cols);
 }
 
-// Calls multiply(keys, values, first key) for each stage that the warp's queries see. The tile's
-// own tensors must be on their way.
-template <typename Shape, typename Multiply>
-__device__ __forceinline__ void StreamKeys(const AttentionArgs& args, RowSpan sequence, int offset,
-                                           Multiply multiply) {
-  const int head = KeyHeadOf(args, static_cast<int>(blockIdx.x));
-  const auto fetch = [&](int turn) {
-    const int key = turn * Shape::kStageRows;
-    Fetch<Shape, Shape::kStageRows>(Shape::Stage(turn, 0), args.k, sequence, key, head);
-    Fetch<Shape, Shape::kStageRows>(Shape::Stage(turn, 1), args.v, sequence, key, head);
-  };
-  const int keys = Min(offset + Shape::kTileRows, sequence.length);
-  const int own = offset + Warp() * Shape::kWarpRows;
-  fetch(0);
+// The keys and values that a tile of queries sees.
+template <typename Shape>
+class KeyStream {
+ public:
+  // Starts to load the first stage.
+  __device__ __forceinline__ KeyStream(const AttentionArgs& args, int sequence, int offset)
+      : args_(args), head_(KeyHeadOf(args, blockIdx.x)) {
+    const RowSpan keys = args.keys[sequence];
+    const int diagonal = offset + keys.length - args.queries[sequence].length;
+    left_ = {keys.first, Min(diagonal + Shape::kTileRows, keys.length)};
+    lead_ = diagonal + Warp() * Shape::kWarpRows;
+    FetchStage(0);
+  }
+
+  // Calls multiply(keys, values, lead) for each stage that the warp's queries see, with `lead` as
+  // Mask takes it. The tile's own tensors must be on their way.
+  template <typename Multiply>
+  __device__ __forceinline__ void ForEachStage(Multiply multiply) {
 #pragma unroll 1
-  for (int turn = 0; turn * Shape::kStageRows < keys; ++turn) {
-    const int key = turn * Shape::kStageRows;
-    AwaitStage();
-    if (key + Shape::kStageRows < keys) fetch(turn + 1);
-    if (own < keys && key < own + Shape::kWarpRows) {
-      multiply(Shape::Stage(turn, 0), Shape::Stage(turn, 1), key);
+    for (int turn = 0; left_.length > 0; turn ^= 1, lead_ -= Shape::kStageRows) {
+      AwaitStage();
+      left_ = {left_.first + Shape::kStageRows, left_.length - Shape::kStageRows};
+      if (left_.length > 0) FetchStage(turn ^ 1);
+      if (lead_ > -Shape::kWarpRows) multiply(Shape::Stage(turn, 0), Shape::Stage(turn, 1), lead_);
     }
   }
-}
+
+ private:
+  __device__ __forceinline__ void FetchStage(int turn) const {
+    Fetch<Shape, Shape::kStageRows>(Shape::Stage(turn, 0), args_.k, left_, 0, head_);
+    Fetch<Shape, Shape::kStageRows>(Shape::Stage(turn, 1), args_.v, left_, 0, head_);
+  }
+
+  const AttentionArgs& args_;
+  int head_;
+  RowSpan left_;  // The keys from the stage that is loading on, as far as any query sees them.
+  int lead_;
+};
 
 }  // namespace deeppipe::cuda::long_attention

@@ -5,6 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include <bit>
+#include <cmath>
 #include <cstdint>
 
 #include "runtime/bf16.h"
@@ -55,6 +56,8 @@ cudaError_t StartKernel(void (*kernel)(Args), dim3 blocks, dim3 threads, size_t 
                                [kernel, args] { kernel(args); });
 }
 
+inline constexpr bool kTightRegisters = false;
+
 template <typename T>
 T* SharedMemory() {
   return static_cast<T*>(simt::SharedMemory());
@@ -64,7 +67,13 @@ inline uint32_t PackBf16(float low, float high) {
   return ToBf16(low).bits | uint32_t{ToBf16(high).bits} << 16;
 }
 
+inline float Exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
+
 inline void CopyAsync(void* shared, const void* global) { simt::StartCopy(shared, global); }
+inline void CopyAsyncOrZero(void* shared, const void* global, bool wanted) {
+  static constexpr uint4 kZeros = {};
+  simt::StartCopy(shared, wanted ? global : &kZeros);
+}
 inline void WaitForCopies() { simt::FinishCopies(); }
 // It reads the address, so that ASan checks it.
 inline void PrefetchLine(const void* global) { *static_cast<const volatile char*>(global); }
