@@ -14,6 +14,15 @@ add_custom_command(OUTPUT ${schema}.inc DEPENDS ${PROJECT_SOURCE_DIR}/proto/conf
           -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake VERBATIM)
 target_sources(deeppipe_launch PRIVATE ${schema}.inc)
 
+# The verdict carries the demo's text, since a GPU's machine may have no Python to write it.
+find_package(Python3 REQUIRED)
+set(demo ${PROJECT_BINARY_DIR}/generated/demo)
+set(demo_text ${demo}/train.de.inc ${demo}/train.en.inc ${demo}/valid.de.inc ${demo}/valid.en.inc)
+add_custom_command(OUTPUT ${demo_text} DEPENDS demo/corpus.py demo/words.py
+  COMMAND ${CMAKE_COMMAND} -DPYTHON=${Python3_EXECUTABLE} -DSOURCE=${PROJECT_SOURCE_DIR}
+          -DOUTPUT=${demo} -P ${PROJECT_SOURCE_DIR}/cmake/demo_text.cmake VERBATIM)
+target_sources(deeppipe_launch PRIVATE ${demo_text})
+
 add_executable(deeppipe)
 target_link_libraries(deeppipe PRIVATE deeppipe_launch)
 set_target_properties(deeppipe PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

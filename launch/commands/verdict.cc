@@ -10,6 +10,7 @@
 #include "launch/command.h"
 #include "launch/flags.h"
 #include "launch/verdict/kernels/measure.h"
+#include "launch/verdict/learning.h"
 #include "launch/verdict/parts.h"
 #include "launch/verdict/report.h"
 #include "runtime/error.h"
@@ -79,9 +80,15 @@ int Verdict(const Invocation& invocation) {
                            .operations = FLAGS_operations,
                            .peer = FLAGS_peer,
                            .beside = FLAGS_beside,
+                           .data = FLAGS_data,
                            .tiny = FLAGS_tiny};
   std::vector<Part> parts;
-  world.Together([&] { parts = ChosenParts(FLAGS_parts); }, "the verdict's parts");
+  world.Together(
+      [&] {
+        parts = ChosenParts(FLAGS_parts);
+        if (!options.data.empty()) CheckLearningCorpus(options.data);
+      },
+      "the verdict's flags to be checked");
   Report report;
   world.Together(
       [&] {
@@ -120,9 +127,11 @@ int Verdict(const Invocation& invocation) {
 
 const CommandRegistration kVerdict({
     .name = "verdict",
-    .summary = "Test and time the GPUs of a machine or a cluster, in up to ten minutes.",
+    .summary = "Test and time the GPUs of a machine or a cluster, in up to 15 minutes.",
     .example = "srun --mpi=pmix deeppipe verdict --out=checked",
     .flags = {{"out", "DIR", "For verdict.txt, verdict.json and the logs (deeppipe-verdict)."},
+              {"data", "DIR",
+               "Prepared pairs for 1,000 layers to learn from, in place of the demo's."},
               {"parts", "A,B",
                "Run only these parts, named as in its table. `tune` is the tuning run."},
               {"operations", "FILE", "The operation tests: build/tests/cuda/gpu_test."},

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cerrno>
+#include <cstdlib>
 #include <future>
 #include <set>
 #include <sstream>
@@ -78,6 +80,16 @@ Jobs::Jobs(World& world, Options options) : world_(world), options_(std::move(op
 Jobs::~Jobs() {
   std::error_code ignored;
   for (const auto& [name, ending] : endings_) fs::remove(GradientsOf(options_.out / name), ignored);
+  if (!scratch_.empty()) fs::remove_all(scratch_, ignored);
+}
+
+const fs::path& Jobs::Scratch() {
+  if (!scratch_.empty()) return scratch_;
+  std::string name = options_.out / "scratch-XXXXXX";
+  if (mkdtemp(name.data()) == nullptr) {
+    throw std::system_error(errno, std::generic_category(), "cannot create " + name);
+  }
+  return scratch_ = name;
 }
 
 void Jobs::FindGpus() {
@@ -138,15 +150,20 @@ const Ending& Jobs::Run(const std::string& name, const Words& command, double sh
 fs::path Jobs::GradientsOf(const fs::path& run) { return run / "gradients.safetensors"; }
 
 Words Jobs::KeysOf(const Job& job) {
-  return Join({"train.save=false", "runtime.share_gpu=true",
+  return Join({fmt::format("train.save={}", !job.saved_in.empty()), "runtime.share_gpu=true",
                fmt::format("runtime.timeout_seconds={}", kTimeoutSeconds)},
               job.keys);
 }
 
+fs::path Jobs::FolderOf(const Job& job) const {
+  return job.saved_in.empty() ? options_.out / job.name : job.saved_in;
+}
+
 fs::path Jobs::TrainAsChild(Words launcher, const Job& job) {
-  const fs::path run = options_.out / job.name;
-  Words command = Join(std::move(launcher), {job.beside ? options_.beside : ThisProgram().string(),
-                                             "train", "--data=synthetic", "--out=" + run.string()});
+  const fs::path run = FolderOf(job);
+  Words command =
+      Join(std::move(launcher), {job.beside ? options_.beside : ThisProgram().string(), "train",
+                                 "--data=" + job.data, "--out=" + run.string()});
   if (job.gradients) command.push_back("--gradients=" + GradientsOf(run).string());
   const Ending& ending = Run(job.name, Join(std::move(command), KeysOf(job)));
   if (ending.status == kExitBadInput) throw Refused(TellingLine(ending.output));
@@ -163,9 +180,8 @@ fs::path Jobs::TrainOnAll(const Job& job) {
                         job);
   }
   // A process can join MPI only once, so under a launcher these very ranks train.
-  TrainingRequest request = {.data = "synthetic",
-                             .out = options_.out / job.name,
-                             .stop_requested = [&] { return SecondsLeft() <= 1; }};
+  TrainingRequest request = {
+      .data = job.data, .out = FolderOf(job), .stop_requested = [&] { return SecondsLeft() <= 1; }};
   if (job.gradients) request.gradients = GradientsOf(request.out);
   request.config = ReadConfig("", KeysOf(job));
   endings_[job.name] = {};

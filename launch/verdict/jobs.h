@@ -27,6 +27,7 @@ struct Options {
   std::string operations;
   std::string peer;
   std::string beside;  // Another build of this program.
+  std::string data;    // A prepared corpus of pairs.
   bool tiny = false;
 };
 
@@ -47,12 +48,16 @@ struct Ending : ProcessResult {
   void Require() const;
 };
 
-// Training on synthetic data, with no checkpoint. Its folder and log take its name.
+// A run of `train`. Its log takes its name.
 struct Job {
   std::string name;
   Words keys;
   bool gradients = false;  // Keep the last step's.
   bool beside = false;     // The other build runs it.
+  std::string data = "synthetic";
+  // The folder in which it resumes and saves. Without one it saves nothing, and its folder takes
+  // its name.
+  std::filesystem::path saved_in;
 };
 
 class Jobs {
@@ -74,6 +79,10 @@ class Jobs {
   const Words& gpus() const { return gpus_; }
   // How many TrainOnAll uses: the launcher's, or else one for each GPU and at least two.
   int world_size() const;
+  // How many TrainInPipeline uses. Two that shared a lone GPU would only slow each other.
+  int pipeline_size() const { return world_.size() == 1 && gpus_.size() == 1 ? 1 : world_size(); }
+  // A new folder of this rank's own, which is removed at the end.
+  const std::filesystem::path& Scratch();
 
   // Moves the deadline. A part may get the time that earlier ones left, but never pays for theirs.
   void Allow(int seconds, bool with_leftover);
@@ -90,6 +99,10 @@ class Jobs {
   std::filesystem::path TrainAlone(const Job& job);
   // A collective. Only the coordinator's folder has results.
   std::filesystem::path TrainOnAll(const Job& job);
+  // Likewise, for a job that must be fast.
+  std::filesystem::path TrainInPipeline(const Job& job) {
+    return pipeline_size() == 1 ? TrainAlone(job) : TrainOnAll(job);
+  }
 
   const std::string& OutputOf(const Job& job) const { return endings_.at(job.name).output; }
   static std::filesystem::path GradientsOf(const std::filesystem::path& run);
@@ -97,6 +110,7 @@ class Jobs {
  private:
   void FindGpus();
   static Words KeysOf(const Job& job);
+  std::filesystem::path FolderOf(const Job& job) const;
   std::filesystem::path TrainAsChild(Words launcher, const Job& job);
 
   World& world_;
@@ -106,6 +120,7 @@ class Jobs {
   std::vector<int> ordinals_;
   Words gpus_;
   std::map<std::string, Ending> endings_;  // By name.
+  std::filesystem::path scratch_;
 };
 
 }  // namespace deeppipe::verdict

@@ -7,9 +7,12 @@
 #include <exception>
 #include <utility>
 
+#include "launch/verdict/learning.h"
+#include "launch/verdict/models.h"
 #include "launch/verdict/runs.h"
 #include "launch/verdict/shape.h"
 #include "launch/verdict/speed.h"
+#include "launch/verdict/stored.h"
 #include "launch/verdict/tuning.h"
 
 namespace deeppipe::verdict {
@@ -28,15 +31,6 @@ Job Exact(const Jobs& jobs, std::string name, const Words& layout) {
 }
 
 Job Baseline(const Jobs& jobs) { return Exact(jobs, "baseline", {"pipeline.schedule=1f1b"}); }
-
-// For runs that may differ by rounding. ReLU's kink, and Adam with its usual epsilon, would magnify
-// a last bit's difference.
-Job Smooth(const Jobs& jobs, std::string name, const Words& more) {
-  const Shape full = {.layers = 2, .tokens = 512};
-  const Words keys = Join((jobs.options().tiny ? Shape{.layers = 1}.Tiny() : full).Keys(),
-                          {"model.activation=gelu", "optimizer.eps=0.01", "train.precision=fp32"});
-  return {std::move(name), Join(keys, more), true};
-}
 
 Finding Launcher(Jobs& jobs) {
   const Words keys = Shape{.layers = jobs.world_size()}.Tiny().Keys();
@@ -102,24 +96,6 @@ Finding Sanitizer(Jobs& jobs) {
   return {.detail = "memcheck, racecheck and synccheck find nothing in the operation tests"};
 }
 
-Finding AgainstCpu(Jobs& jobs) {
-  if (!jobs.is_coordinator()) return {};
-  const fs::path cpu = jobs.TrainAlone(Smooth(jobs, "cpu", {"runtime.device=cpu"}));
-  const Differences fp32 = Compare(jobs.TrainAlone(Smooth(jobs, "fp32", {})), cpu);
-  const Differences bf16 =
-      Compare(jobs.TrainAlone(Smooth(jobs, "bf16", {"train.precision=bf16"})), cpu);
-  const bool close =
-      fp32.loss <= 1e-4 && fp32.worst_tensor <= 1e-4 && bf16.loss <= 1e-2 && bf16.gradient <= 5e-2;
-  return {close ? Status::kPassed : Status::kFailed,
-          fmt::format("fp32: loss {:.0e} and worst tensor's gradient {:.0e} (limits 1e-4); bf16: "
-                      "loss {:.0e} (1e-2) and gradient {:.0e} (5e-2)",
-                      fp32.loss, fp32.worst_tensor, bf16.loss, bf16.gradient),
-          {{"fp32_loss_error", fp32.loss},
-           {"fp32_gradient_error", fp32.worst_tensor},
-           {"bf16_loss_error", bf16.loss},
-           {"bf16_gradient_error", bf16.gradient}}};
-}
-
 Finding Graphs(Jobs& jobs) {
   if (!jobs.is_coordinator()) return {};
   RequireEqualBits(jobs.TrainAlone(Exact(jobs, "no-graphs",
@@ -160,22 +136,24 @@ Finding Replicas(Jobs& jobs) {
   if (!jobs.is_coordinator()) return {};
   const Differences differences =
       Compare(run, jobs.TrainAlone(Smooth(jobs, "one-replica", {microbatches})));
-  return {
-      differences.loss <= 1e-4 && differences.worst_tensor <= 1e-4 ? Status::kPassed
-                                                                   : Status::kFailed,
-      fmt::format("{} as replicas: loss {:.0e} and worst tensor's gradient {:.0e} (limits 1e-4)",
-                  Where(jobs), differences.loss, differences.worst_tensor),
-      {{"loss_error", differences.loss}, {"gradient_error", differences.worst_tensor}}};
+  return Closeness(Where(jobs) + " as replicas", differences);
 }
 
-// Those on all GPUs come last, because under a launcher a lost rank ends the whole job.
+// What has never passed on a GPU comes first, in case the time runs out. But the parts on all GPUs
+// follow those on one, because under a launcher a lost rank ends the whole job.
 constexpr Part kParts[] = {{"launcher", 20, Launcher, Kind::kSetUp},
                            {"devices", 0, Devices, Kind::kSetUp},
                            {"operations", 45, Operations},
-                           {"cpu", 30, AgainstCpu},
                            {"graphs", 15, Graphs},
                            {"layouts", 15, Layouts},
+                           {"llama", 20, LlamaBlock},
+                           {"long", 20, LongAttention},
+                           {"grouped", 20, GroupedHeads},
+                           {"split-head", 20, SplitHead},
+                           {"generation", 25, Generation},
+                           {"moving", 20, Moving},
                            {"sanitizer", 60, Sanitizer},
+                           {"cpu", 30, AgainstCpu},
                            {"benchmark", 185, Benchmark},
                            {"ceilings", 30, Ceilings, Kind::kTuning},
                            {"kernels", 180, Kernels, Kind::kTuning},
@@ -184,9 +162,10 @@ constexpr Part kParts[] = {{"launcher", 20, Launcher, Kind::kSetUp},
                            {"headline", 420, Headline, Kind::kTuning},
                            {"wide", 420, Wide, Kind::kTuning},
                            {"language", 240, LanguageModel, Kind::kTuning},
+                           {"deep", 85, Deep},
                            {"pipeline", 45, Pipeline},
                            {"replicas", 30, Replicas},
-                           {"deep", 85, Deep}};
+                           {"learning", 180, Learning}};
 
 }  // namespace
 

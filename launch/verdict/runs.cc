@@ -69,6 +69,13 @@ std::vector<Step> ReadSteps(const fs::path& run) {
   return steps;
 }
 
+Measurement LastMetrics(const fs::path& run) {
+  std::ifstream file(run / "metrics.jsonl");
+  std::string last;
+  for (std::string line; std::getline(file, line);) last = line;
+  return Measurement::parse(last);
+}
+
 Differences Compare(const fs::path& run, const fs::path& reference) {
   const std::vector<Step> actual = ReadSteps(run);
   const std::vector<Step> expected = ReadSteps(reference);
@@ -79,6 +86,14 @@ Differences Compare(const fs::path& run, const fs::path& reference) {
   CompareGradients(SafetensorsReader(Jobs::GradientsOf(run)),
                    SafetensorsReader(Jobs::GradientsOf(reference)), result);
   return result;
+}
+
+Finding Closeness(std::string_view what, const Differences& differences) {
+  const bool close = differences.loss <= 1e-4 && differences.worst_tensor <= 1e-4;
+  return {close ? Status::kPassed : Status::kFailed,
+          fmt::format("{}: loss {:.0e} and worst tensor's gradient {:.0e} (limits 1e-4)", what,
+                      differences.loss, differences.worst_tensor),
+          {{"loss_error", differences.loss}, {"gradient_error", differences.worst_tensor}}};
 }
 
 void RequireEqualBits(const fs::path& run, const fs::path& reference) {

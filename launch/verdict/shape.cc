@@ -12,12 +12,12 @@ Words Shape::Keys() const {
                 fmt::format("model.hidden={}", hidden),
                 fmt::format("model.ffn={}", ffn),
                 fmt::format("model.heads={}", heads),
-                fmt::format("model.vocab_size={}", vocabulary),
                 fmt::format("train.microbatch_tokens={}", tokens),
                 fmt::format("train.microbatches={}", microbatches),
                 fmt::format("train.steps={}", steps),
                 "runtime.device=cuda",
                 "train.precision=bf16"};
+  if (vocabulary > 0) keys.push_back(fmt::format("model.vocab_size={}", vocabulary));
   if (sequence_tokens == 0) return keys;
   return Join(keys, {"model.block=llama", "model.dropout=0", "train.label_smoothing=0",
                      fmt::format("train.sequence_tokens={}", sequence_tokens)});

@@ -12,7 +12,7 @@ struct Shape {
   int hidden = 512;
   int ffn = 2048;
   int heads = 8;
-  int vocabulary = 8000;
+  int vocabulary = 8000;  // With 0, the corpus decides it.
   int tokens = 1024;
   int microbatches = 2;
   int steps = 2;

@@ -210,14 +210,13 @@ Finding StepByOperation(Jobs& jobs) {
 }
 
 Finding Deep(Jobs& jobs) {
-  const bool alone = jobs.world().size() == 1 && jobs.gpus().size() == 1;
-  const int ranks = alone ? 1 : jobs.world_size();
+  const int ranks = jobs.pipeline_size();
   Shape shape = {.layers = 500, .tokens = 2048, .microbatches = 4 * ranks, .steps = 4};
   if (jobs.options().tiny) shape = Shape{.layers = ranks}.Tiny();
   const Job job = {"deep", Join(shape.Keys(), {"optimizer.lr=0.0001"})};
   fs::path run;
   try {
-    run = alone ? jobs.TrainAlone(job) : jobs.TrainOnAll(job);
+    run = jobs.TrainInPipeline(job);
   } catch (const Refused& refusal) {
     return {Status::kSkipped, refusal.what()};
   }

@@ -15,7 +15,7 @@ Finding Wide(Jobs& jobs);
 Finding LanguageModel(Jobs& jobs);
 // Each operation's share of a step, which any two builds can be compared by.
 Finding StepByOperation(Jobs& jobs);
-// A thousand layers on all GPUs.
+// A few steps of a thousand wide layers, on all GPUs.
 Finding Deep(Jobs& jobs);
 
 }  // namespace deeppipe::verdict

@@ -23,15 +23,15 @@ target_link_libraries(gpu_suite PUBLIC test_support deeppipe_runtime)
 
 add_executable(simt_test simt_test.cc)
 target_link_libraries(simt_test PRIVATE fake_gpu operation_suite gpu_suite)
-add_test(NAME simt_operations COMMAND simt_test)
-add_test(NAME simt_own_products COMMAND simt_test --gtest_filter=*InputGradientPasses*bf16:*LinearAdds*bf16)
+deeppipe_add_test(simt_operations simt_test)
+deeppipe_add_test(simt_own_products simt_test --gtest_filter=*InputGradientPasses*bf16:*LinearAdds*bf16)
 set_tests_properties(simt_own_products PROPERTIES LABELS simt
   ENVIRONMENT "CUDA_VISIBLE_DEVICES=0;TEST_GEMM=own")
 
 add_executable(deeppipe_on_doubles)
 target_link_libraries(deeppipe_on_doubles PRIVATE fake_gpu deeppipe_launch)
 
-foreach(group Answers Commands Steps Devices Faults Verdict)
+foreach(group Answers Commands Steps Devices Faults Verdict Tuning)
   string(TOLOWER doubles_${group} name)
   deeppipe_python_test(${name} deeppipe_on_doubles tests.cuda.test_training.${group})
   set_tests_properties(${name} PROPERTIES LABELS simt)
@@ -40,7 +40,10 @@ endforeach()
 add_executable(gpu_test gpu_test.cc)
 target_include_directories(gpu_test SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
 target_link_libraries(gpu_test PRIVATE operation_suite gpu_suite)
-add_test(NAME gpu_operations COMMAND gpu_test)
+# Without a GPU the first is skipped, so it must hold nothing else.
+deeppipe_add_test(gpu_operations gpu_test --gtest_filter=OperationTest.*:LargeShapeTest.*)
+deeppipe_add_test(gpu_libraries gpu_test --gtest_filter=LibraryTest.*ThatWeCall)
+deeppipe_add_test(gpu_errors gpu_test --gtest_filter=-OperationTest.*:LargeShapeTest.*:*ThatWeCall)
 
 add_test(NAME spills_fail_the_build
   COMMAND ${CMAKE_CUDA_COMPILER} ${DEEPPIPE_NVCC_FLAGS} -arch=sm_90 -cubin -o spills.cubin
@@ -48,5 +51,5 @@ add_test(NAME spills_fail_the_build
 set_tests_properties(spills_fail_the_build PROPERTIES
   PASS_REGULAR_EXPRESSION "error *: Registers are spilled")
 
-set_tests_properties(simt_operations PROPERTIES LABELS simt TIMEOUT 600
+set_tests_properties(simt_operations PROPERTIES LABELS simt
   ENVIRONMENT CUDA_VISIBLE_DEVICES=0)

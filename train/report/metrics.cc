@@ -28,6 +28,11 @@ void AddFigures(const Validation& valid, Json& line) {
   for (const auto& [pair, nll] : valid.nll_by_pair) line["valid_nll_by_pair"][pair] = nll;
   if (const auto chrf = valid.chrf()) line["valid_chrf"] = *chrf;
   if (const auto bleu = valid.bleu()) line["valid_bleu"] = *bleu;
+  if (valid.translations.empty()) return;
+  for (const auto& [source, translation, reference] : valid.translations.front().samples) {
+    line["valid_samples"].push_back(
+        {{"source", source}, {"translation", translation}, {"reference", reference}});
+  }
   if (valid.translations.size() < 2) return;
   for (const TranslationQuality& one : valid.translations) {
     line["valid_chrf_by_pair"][one.pair] = one.chrf;
@@ -121,7 +126,7 @@ void MetricsFiles::AddValidation(int64_t step, const Validation& validation) {
     if (StepOf(line) == step) {
       Json entry = Json::parse(line);
       entry.update(figures);
-      line = entry.dump();
+      line = entry.dump(-1, ' ', false, Json::error_handler_t::replace);
     }
     after.Write(line + "\n");
   }

@@ -1,0 +1,103 @@
+#include "launch/verdict/models.h"
+
+#include <fmt/format.h>
+
+#include <utility>
+
+#include "launch/verdict/runs.h"
+#include "launch/verdict/shape.h"
+
+namespace deeppipe::verdict {
+namespace {
+
+struct Case {
+  std::string name;
+  Words keys;  // Over those of Smooth.
+  Words full;  // Further keys, without --tiny and with it.
+  Words tiny;
+  Words layout;  // Further keys for the run in two stages.
+
+  Job Run(const Jobs& jobs, std::string_view way, const Words& more) const {
+    return Smooth(jobs, fmt::format("{}-{}", name, way),
+                  Join(Join(keys, jobs.options().tiny ? tiny : full), more));
+  }
+  Job InBf16(const Jobs& jobs) const { return Run(jobs, "bf16", {"train.precision=bf16"}); }
+};
+
+Finding CompareWithCpu(Jobs& jobs, const Case& model) {
+  if (!jobs.is_coordinator()) return {};
+  const std::filesystem::path cpu = jobs.TrainAlone(model.Run(jobs, "cpu", {"runtime.device=cpu"}));
+  const Differences fp32 = Compare(jobs.TrainAlone(model.Run(jobs, "fp32", {})), cpu);
+  const Differences bf16 = Compare(jobs.TrainAlone(model.InBf16(jobs)), cpu);
+  const bool close = fp32.loss <= 1e-4 && fp32.worst_tensor <= 1e-4 && bf16.loss <= 1e-2 &&
+                     bf16.gradient <= 5e-2 && bf16.worst_tensor <= 0.1;
+  return {close ? Status::kPassed : Status::kFailed,
+          fmt::format("fp32: loss {:.0e} and worst tensor's gradient {:.0e} (limits 1e-4); bf16: "
+                      "loss {:.0e} (1e-2), gradient {:.0e} (5e-2) and worst tensor {:.0e} (1e-1)",
+                      fp32.loss, fp32.worst_tensor, bf16.loss, bf16.gradient, bf16.worst_tensor),
+          {{"fp32_loss_error", fp32.loss},
+           {"fp32_gradient_error", fp32.worst_tensor},
+           {"bf16_loss_error", bf16.loss},
+           {"bf16_gradient_error", bf16.gradient},
+           {"bf16_tensor_error", bf16.worst_tensor}}};
+}
+
+Finding Check(Jobs& jobs, const Case& model) {
+  if (!jobs.is_coordinator()) return {};
+  Finding finding = CompareWithCpu(jobs, model);
+  const Words split = Join({"train.precision=bf16", "pipeline.schedule=zb_v"}, model.layout);
+  RequireEqualBits(jobs.TrainAlone(model.Run(jobs, "stages", split)),
+                   jobs.TrainAlone(model.InBf16(jobs)));
+  finding.detail += "; equal bits in two stages";
+  return finding;
+}
+
+}  // namespace
+
+// ReLU's kink, and Adam with its usual epsilon, would magnify a last bit's difference.
+Job Smooth(const Jobs& jobs, std::string name, const Words& more) {
+  const Shape full = {.layers = 2, .tokens = 512};
+  const Words keys = Join((jobs.options().tiny ? Shape{.layers = 1}.Tiny() : full).Keys(),
+                          {"model.activation=gelu", "optimizer.eps=0.01", "train.precision=fp32"});
+  return {std::move(name), Join(keys, more), true};
+}
+
+Words LlamaKeys() {
+  return {"model.block=llama", "model.activation=relu", "model.norm=pre_ln",
+          "model.encoder_layers=0", "model.decoder_layers=2"};
+}
+
+Finding AgainstCpu(Jobs& jobs) { return CompareWithCpu(jobs, {.name = "deepnet"}); }
+
+Finding LlamaBlock(Jobs& jobs) {
+  return Check(jobs,
+               {.name = "llama",
+                .keys = Join(LlamaKeys(), {"model.qk_norm=true", "train.sequence_tokens=11"})});
+}
+
+// A Llama that names no length takes the kernels for long sequences, however short its own are.
+Finding LongAttention(Jobs& jobs) {
+  return Check(jobs, {.name = "long",
+                      .keys = LlamaKeys(),
+                      .full = {"model.heads=4", "train.sequence_tokens=500"},
+                      .tiny = {"model.hidden=128", "train.steps=1", "train.microbatches=1"}});
+}
+
+Finding GroupedHeads(Jobs& jobs) {
+  return Check(jobs, {.name = "grouped",
+                      .keys = Join(LlamaKeys(), {"model.kv_heads=1"}),
+                      .full = {"train.sequence_tokens=250"},
+                      .tiny = {"model.hidden=128", "model.heads=2", "train.steps=1",
+                               "train.microbatches=1"}});
+}
+
+// The second slice needs padding.
+Finding SplitHead(Jobs& jobs) {
+  return Check(
+      jobs, {.name = "split-head",
+             .keys = {"model.vocab_size=8201", "model.encoder_layers=1", "model.decoder_layers=1"},
+             .tiny = {"train.microbatch_tokens=4", "train.steps=1"},
+             .layout = {"pipeline.partition=2,0", "pipeline.head_slices=1,1"}});
+}
+
+}  // namespace deeppipe::verdict
