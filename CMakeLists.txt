@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(deeppipe VERSION 0.1.0 LANGUAGES C CXX)
 
 option(DEEPPIPE_CUDA "Build the CUDA back end when nvcc is found" ON)
+option(DEEPPIPE_ALL_GPUS "Compile the kernels for each GPU, and not once for all of them" ON)
 option(DEEPPIPE_TESTS "Build the tests" ON)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -15,6 +16,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
+include(cmake/ccache.cmake)
 
 # Contraction is off so that a value does not depend on which loop the compiler fused it in.
 # A switch that leaves out a value is an error, so that a new word of the config cannot go unhandled.

@@ -1,6 +1,6 @@
 # Shortens the first build. tools/build.sh turns both of these on. Include it after all targets.
 
-option(DEEPPIPE_PCH "Precompile library headers; without ccache, it saves a second a file" OFF)
+option(DEEPPIPE_PCH "Precompile library headers, which saves a second a file" OFF)
 set(DEEPPIPE_CTEST_JOBS "" CACHE STRING "If set, ctest first builds the tests, with this many jobs")
 
 if(DEEPPIPE_CTEST_JOBS)

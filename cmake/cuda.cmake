@@ -34,7 +34,10 @@ if(NOT CMAKE_CUDA_COMPILER AND NOT CMAKE_CUDA_HOST_COMPILER AND NOT DEFINED ENV{
 endif()
 
 set(CMAKE_CUDA_COMPILER ${DEEPPIPE_NVCC})
-if(NOT CMAKE_CUDA_ARCHITECTURES)
+if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEEPPIPE_ALL_GPUS)
+  # Every later GPU either runs this code or compiles the PTX that comes with it.
+  set(CMAKE_CUDA_ARCHITECTURES 80)
+elseif(NOT CMAKE_CUDA_ARCHITECTURES)
   # Any other GPU from sm_90 on compiles the PTX that comes with sm_90.
   set(CMAKE_CUDA_ARCHITECTURES 80-real 86-real 89-real 90)
   execute_process(COMMAND ${DEEPPIPE_NVCC} --list-gpu-code OUTPUT_VARIABLE known)

@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-tools/build.sh all
+tools/build.sh --for-tests all
 # shellcheck source=launch/mpi_env.sh
 source launch/mpi_env.sh
 # Most tests spend half of their time waiting for programs to start and stop.

@@ -15,6 +15,8 @@ install ruff==0.17.8 mypy==2.5.0
 
 install numpy safetensors sentencepiece sacrebleu sacremoses tensorboard matplotlib
 install transformers==5.27.1 ctranslate2==4.9.5 pyarrow
+# The toolkit's own disassembler is often not installed.
+install --no-deps nvidia-cuda-cuobjdump==13.5.76 nvidia-cuda-nvdisasm==13.5.76
 # torchscale pins old versions of libraries that tools/peer.py does without.
 install --no-deps torchscale==0.3.0
 # PyPI's own build brings 3 GB of CUDA libraries. A CPU build is used if pip's indexes have one.
