@@ -17,8 +17,8 @@ namespace deeppipe {
 struct DecoderRoom {
   Engine& engine;
   int batches = 1;  // The most to have in the pipeline. It has fewer if their caches do not fit.
-  int64_t spare_bytes = 0;               // For those caches.
-  bool one_is_planned = false;           // Whether the plan has already counted one batch's cache.
+  int64_t spare_bytes = 0;               // For those caches, and their messages.
+  bool one_is_planned = false;           // Whether the plan has already counted one batch.
   std::function<bool()> stop_requested;  // If set, it is polled after each pass.
 };
 

@@ -1,5 +1,7 @@
 #include "infer/stored_model.h"
 
+#include <numeric>
+
 #include "engine/input.h"
 #include "engine/loading.h"
 #include "runtime/error.h"
@@ -50,7 +52,11 @@ StoredModel::StoredModel(World& world, const CheckpointChoice& choice,
 }
 
 DecoderRoom StoredModel::RoomToDecode() const {
-  return {*engine_, engine_->evaluation().plan.microbatches(), engine_->SpareBytes()};
+  // A decoder has messages of its own, so the plan's slots are never allocated.
+  const proto::Plan& plan = engine_->evaluation().plan;
+  const auto& slots = plan.ranks(engine_->rank().place.rank).slot_bytes();
+  return {*engine_, plan.microbatches(),
+          std::reduce(slots.begin(), slots.end(), engine_->SpareBytes())};
 }
 
 }  // namespace deeppipe

@@ -154,6 +154,12 @@ void AddOverheads(const ModelSpec& spec, const ChainOptions& options, Chain& cha
   if (evaluated.capacity > spec.capacity) AddScratch(evaluated, false, needs.logit_rows, chain);
   if (options.evaluated_tokens > 0)
     chain.evaluation_scale = 1.0 * evaluated.capacity / spec.capacity;
+  // A batch of validation's searches has a message of its own, which is largest at one of these.
+  if (options.validation_beam > 0) {
+    chain.rank_overhead_bytes +=
+        std::max(FlowBytesInto(evaluated, evaluated.layer_units().end() - 1),
+                 FlowBytesInto(evaluated, evaluated.units() - 1));
+  }
   if (options.on_gpu) return;
   // Two steps' micro-batches are held at a time.
   chain.rank_overhead_bytes += kProgramBytes + 2 * CeilDiv(options.microbatches, options.replicas) *

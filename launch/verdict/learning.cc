@@ -17,7 +17,9 @@ namespace {
 namespace fs = std::filesystem;
 
 // In nats a token. A model that ignores its source gains nothing, however low its loss is.
-constexpr double kLeastSourceGain = 1;
+// The user's text may be far harder than the demo's, and that is no fault of the GPU.
+constexpr double kLeastGainOnTheDemo = 1;
+constexpr double kLeastGainOnOtherText = 0.25;
 constexpr size_t kShownTranslations = 3;
 
 // The build writes the demo's text, and packs each file with gzip.
@@ -125,13 +127,14 @@ Finding Learning(Jobs& jobs) {
   const double loss = NumberIn(last, "valid_nll");
   const double baseline = NumberIn(last, "valid_nll_baseline");
   const double chrf = NumberIn(last, "valid_chrf");
+  const double least = jobs.options().data.empty() ? kLeastGainOnTheDemo : kLeastGainOnOtherText;
   Finding finding = {
-      gain >= kLeastSourceGain ? Status::kPassed : Status::kFailed,
+      gain >= least ? Status::kPassed : Status::kFailed,
       fmt::format("{} on {} rank(s), {} steps on {}: source gain {:.2f} (at least {}), loss {:.2f} "
                   "where counting pieces gives {:.2f}, chrF {:.1f}",
                   shape.Name(), jobs.pipeline_size(), ReadSteps(run).size(),
-                  jobs.options().data.empty() ? "the demo's text" : job.data, gain,
-                  kLeastSourceGain, loss, baseline, chrf),
+                  jobs.options().data.empty() ? "the demo's text" : job.data, gain, least, loss,
+                  baseline, chrf),
       {{"source_gain", gain},
        {"valid_nll", loss},
        {"valid_nll_baseline", baseline},

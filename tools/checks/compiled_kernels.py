@@ -22,7 +22,7 @@ TOOLS = Path(sysconfig.get_path("purelib")) / "nvidia/cu13/bin"
 THREADS = {"Long": 128, "AddNorm": 256}
 TUNED = ("sm_90", "LongAttentionKernel<Tiling<64, 2, 4>>")
 # Only this release of nvcc is held to the registers of three blocks.
-TUNED_NVCC = "13.0"
+TUNED_NVCC = "13.0.88"
 
 
 class Kernel(NamedTuple):
@@ -77,7 +77,7 @@ def main() -> None:
     if TUNED not in table:
         sys.exit("The build has no code for sm_90; run tools/build.sh")
     compiler = next((ROOT / "build/CMakeFiles").glob("*/CMakeCUDACompiler.cmake")).read_text()
-    if f'CMAKE_CUDA_COMPILER_VERSION "{TUNED_NVCC}.' not in compiler:
+    if f'CMAKE_CUDA_COMPILER_VERSION "{TUNED_NVCC}"' not in compiler:
         print(f"Nothing was checked, since the limits are those of nvcc {TUNED_NVCC}.")
     elif table[TUNED].blocks < 3 or not 0 < (table[TUNED].loop or 0) < 900:
         sys.exit(f"{TUNED[1]} must fit three blocks, with under 900 instructions in its loop")

@@ -20,7 +20,7 @@ cudaError_t StartKernel(void (*kernel)(Args), dim3 blocks, dim3 threads, size_t 
 // Whether a kernel may be held to the registers that just suffice for it on an H100. Another
 // release of nvcc might need one more, and the spill would fail the build.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900 && __CUDACC_VER_MAJOR__ == 13 && \
-    __CUDACC_VER_MINOR__ == 0
+    __CUDACC_VER_MINOR__ == 0 && __CUDACC_VER_BUILD__ == 88
 inline constexpr bool kTightRegisters = true;
 #else
 inline constexpr bool kTightRegisters = false;
