@@ -77,11 +77,14 @@ Shape ShapeFor(const Jobs& jobs) {
           .steps = 100};
 }
 
+// With shared embeddings, a model may take hundreds of steps to start reading its source.
 Words KeysFor(const Jobs& jobs, const Shape& shape) {
-  const Words keys = {"model.dropout=0",
+  const Words keys = {"model.share_embeddings=false",
+                      "model.dropout=0",
+                      "train.label_smoothing=0",
                       "optimizer.schedule=cosine",
                       "train.valid_beam=1",
-                      jobs.options().tiny ? "optimizer.lr=0.02" : "optimizer.lr=0.005",
+                      jobs.options().tiny ? "optimizer.lr=0.02" : "optimizer.lr=0.003",
                       fmt::format("optimizer.warmup_steps={}", shape.steps / 3),
                       fmt::format("train.validate_every={}", shape.steps)};
   // One GPU holds a pipeline of two stages.
