@@ -16,7 +16,9 @@ namespace deeppipe::cpu {
 namespace {
 
 constexpr int64_t kLeastWorkPerShare = 4096;
+// Each share costs a few messages between cores, so a thread gets several only if they are large.
 constexpr int kSharesPerThread = 4;
+constexpr int64_t kLeastWorkPerFurtherShare = 32768;
 // A waiting thread spins, then offers its core to others. An idle helper sleeps after that.
 constexpr int kSpins = 256;
 constexpr int kYields = 256;
@@ -76,7 +78,9 @@ void ThreadPool::Run(int items, int64_t work, Task task) {
   if (items == 0) return;
   task_ = &task;
   items_ = items;
-  const int most = threads_ == 1 ? 1 : std::min(items, threads_ * kSharesPerThread);
+  const auto each = static_cast<int>(
+      std::clamp<int64_t>(work / threads_ / kLeastWorkPerFurtherShare, 1, kSharesPerThread));
+  const int most = threads_ == 1 ? 1 : std::min(items, threads_ * each);
   shares_ = static_cast<int>(std::clamp<int64_t>(work / kLeastWorkPerShare, 1, most));
   if (shares_ == 1) {
     RunShare(0, 0);

@@ -42,7 +42,8 @@ HWY_NOINLINE void PackPanels(const Matrix& b, float* panels) {
   const int64_t size = PanelSize(WordsFor<TermOf<T>>(b.rows()));
   if (!b.transposed) return PackColumns<T>(b.stored, panels, kPanelCols, size);
   for (int col = 0; col < b.cols(); col += kPanelCols, panels += size) {
-    PackRows<T>(b.stored.Rows(col, std::min(kPanelCols, b.cols() - col)), panels, kPanelCols);
+    PackRows<T, /*kReadAhead=*/true>(b.stored.Rows(col, std::min(kPanelCols, b.cols() - col)),
+                                     panels, kPanelCols);
   }
 }
 

@@ -195,8 +195,9 @@ HWY_INLINE __m512 ReadRowWords(const T* from, int terms) {
 }
 
 // For terms that run along the rows: to[word * stride + row], padded to whole vectors with the last
-// row. It may write up to kLanes - 1 words too many.
-template <typename T>
+// row. It may write up to kLanes - 1 words too many. kReadAhead is for many rows that come from
+// memory, since the processor does not see a stream in so many at once.
+template <typename T, bool kReadAhead = false>
 HWY_INLINE void PackRows(const Tensor& from, float* to, int64_t stride) {
   constexpr int kTerms = kLanes * kTermsPerWord<TermOf<T>>;
   const Tensor source = from;
@@ -208,6 +209,7 @@ HWY_INLINE void PackRows(const Tensor& from, float* to, int64_t stride) {
       __m512 square[kLanes];
       Repeat<kLanes>([&](int i) DEEPPIPE_INLINED {
         square[i] = ReadRowWords(row, std::min(kTerms, source.cols - col));
+        if constexpr (kReadAhead) __builtin_prefetch(row + int64_t{kLanes} * source.stride);
         row += i < last ? source.stride : 0;
       });
       TransposeSquare(square);
@@ -250,7 +252,7 @@ HWY_INLINE void TransposeFourWords(const T* const* rows, int64_t col, float* to,
 }
 #endif
 
-template <typename T>
+template <typename T, bool kReadAhead = false>
 void PackRows(const Tensor& from, float* to, int64_t stride) {
   const int cols = from.cols;
   for (int first = 0; first < from.rows; first += kLanes, to += kLanes) {
@@ -259,7 +261,14 @@ void PackRows(const Tensor& from, float* to, int64_t stride) {
         [&](int i) DEEPPIPE_INLINED { rows[i] = from.Row<T>(std::min(first + i, from.rows - 1)); });
     int col = 0;
 #if HWY_TARGET != HWY_SCALAR
-    for (; col + 4 <= cols; col += 4) TransposeFourWords(rows, col, to + col * stride, stride);
+    for (; col + 4 <= cols; col += 4) {
+      if (kReadAhead && col * sizeof(T) % 64 == 0) {
+        Repeat<kLanes>([&](int i) DEEPPIPE_INLINED {
+          __builtin_prefetch(rows[i] + int64_t{kLanes} * from.stride + col);
+        });
+      }
+      TransposeFourWords(rows, col, to + col * stride, stride);
+    }
 #endif
     for (; col < cols; ++col) {
       T column[kLanes];
