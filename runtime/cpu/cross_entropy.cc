@@ -1,5 +1,6 @@
 // The softmax of rows of logits: its smoothed cross-entropy and gradient, and its likeliest tokens.
 
+#include <algorithm>
 #include <cmath>
 
 #include "runtime/arena.h"
@@ -20,13 +21,15 @@ namespace {
 // A sum over a large vocabulary moves to double precision after this many terms.
 constexpr int kTermsPerSum = 1024;
 
-float Largest(const float* logits, int size) {
-  Vector largest = Splat(logits[0]);
+HWY_INLINE Vector LargestByLane(const float* logits, int size) {
+  Vector largest = Splat(-INFINITY);
   ForEachVector(size, [&](int64_t i, auto count) DEEPPIPE_INLINED {
-    largest = hn::Max(largest, FirstOf(Read(logits + i, count), count, Splat(logits[0])));
+    largest = hn::Max(largest, FirstOf(Read(logits + i, count), count, Splat(-INFINITY)));
   });
-  return hn::GetLane(hn::MaxOfLanes(kFloats, largest));
+  return largest;
 }
+
+HWY_INLINE float Largest(Vector lanes) { return hn::GetLane(hn::MaxOfLanes(kFloats, lanes)); }
 
 // Over a row, with its largest logit taken from each.
 struct RowSums {
@@ -63,7 +66,7 @@ void ExponentiateRows(const ExponentiateArgs& args, const Share& share) {
     const auto* logits = args.logits.Row<float>(row);
     const int target = args.targets[row] - args.first_token;
     const float target_logit = target >= 0 && target < size ? logits[target] : 0;
-    const float largest = Largest(logits, size);
+    const float largest = Largest(LargestByLane(logits, size));
     const RowSums own =
         out.dtype == DType::kBf16
             ? ExponentiateRow(logits, size, largest, out.Row<Bf16>(row))
@@ -99,15 +102,23 @@ void CrossEntropyRows(const CrossEntropyArgs& args, const Share& share) {
   }
 }
 
-// Keeps `best` sorted by insertion. Few vectors hold a logit that can enter it.
-void FindBest(const float* logits, int size, int32_t excluded, std::span<int32_t> best) {
+// A value that at least `count` of the logits reach, and seldom many more. `lanes` has the largest
+// logit that each lane has seen.
+float FloorUnder(Vector lanes, size_t count) {
+  if (count > kLanes) return -INFINITY;
+  float values[kLanes];
+  Write(hn::IfThenElse(hn::IsNaN(lanes), Splat(-INFINITY), lanes), values);
+  std::nth_element(values, values + kLanes - count, values + kLanes);
+  return values[kLanes - count];
+}
+
+// Keeps `best` sorted by insertion. Few vectors hold a logit that reaches `floor`.
+void FindBest(const float* logits, int size, float floor, int32_t excluded,
+              std::span<int32_t> best) {
   if (best.empty()) return;
   size_t found = 0;
   ForEachVector(size, [&](int64_t first, auto count) DEEPPIPE_INLINED {
-    if (found == best.size() &&
-        hn::AllFalse(kFloats, Read(logits + first, count) > Splat(logits[best.back()]))) {
-      return;
-    }
+    if (hn::AllTrue(kFloats, Read(logits + first, count) < Splat(floor))) return;
     const int end = std::min(size, static_cast<int>(first) + kLanes);
     for (auto token = static_cast<int32_t>(first); token < end; ++token) {
       if (token == excluded || (found == best.size() && !(logits[token] > logits[best.back()]))) {
@@ -130,8 +141,9 @@ void TopTokensRows(const TopTokensArgs& args, const Share& share) {
     const auto* logits = args.logits.Row<float>(row);
     const std::span tokens(args.tokens.Row<int32_t>(row), args.tokens.cols);
     tokens[0] = args.first_token;
-    FindBest(logits, size, args.first_token, tokens.subspan(1));
-    const float largest = Largest(logits, size);
+    const Vector lanes = LargestByLane(logits, size);
+    FindBest(logits, size, FloorUnder(lanes, tokens.size()), args.first_token, tokens.subspan(1));
+    const float largest = Largest(lanes);
     const double log_sum =
         std::log(ExponentiateRow(logits, size, largest, exponentials).exponentials);
     *args.log_sum.Row<float>(row) = static_cast<float>(largest + log_sum);

@@ -17,7 +17,7 @@ namespace {
 
 constexpr int64_t kLeastWorkPerShare = 4096;
 // Each share costs a few messages between cores, so a thread gets several only if they are large.
-constexpr int kSharesPerThread = 4;
+constexpr int kSharesPerThread = 8;
 constexpr int64_t kLeastWorkPerFurtherShare = 32768;
 // A waiting thread spins, then offers its core to others. An idle helper sleeps after that.
 constexpr int kSpins = 256;
