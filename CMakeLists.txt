@@ -24,7 +24,7 @@ include(cmake/ccache.cmake)
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Werror=switch;-Wno-missing-field-initializers;-ffp-contract=off>")
 include_directories(${PROJECT_SOURCE_DIR})
-include_directories(SYSTEM ${PROJECT_BINARY_DIR}/generated ${RANDOM123_INCLUDE_DIR})
+include_directories(SYSTEM ${PROJECT_BINARY_DIR}/generated)
 
 foreach(folder proto runtime data model parallel store engine infer train study launch tools)
   add_subdirectory(${folder})

@@ -54,7 +54,6 @@ require_version(Highway ${hwy_VERSION} 1.0.3)
 # oneDNN's own package file asks for OpenCL, which only its GPU engine uses.
 find_library(DNNL_LIBRARY dnnl REQUIRED)
 find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.hpp REQUIRED)
-find_path(RANDOM123_INCLUDE_DIR Random123/philox.h PATHS ${CMAKE_CURRENT_LIST_DIR}/stand_in)
 
 # Debian's SentencePiece exports its own, older copy of protobuf, and a program that links both as
 # shared libraries crashes before main. So ours is linked statically, whole so that none of its

@@ -2,7 +2,8 @@
 # header OUTPUT if that is given and the hash has changed, and otherwise prints it.
 
 file(GLOB_RECURSE files RELATIVE ${SOURCE} ${SOURCE}/runtime/cuda/*.cu ${SOURCE}/runtime/cuda/*.cuh
-     ${SOURCE}/runtime/cuda/*.cc ${SOURCE}/runtime/cuda/*.h ${SOURCE}/runtime/dropout.h)
+     ${SOURCE}/runtime/cuda/*.cc ${SOURCE}/runtime/cuda/*.h ${SOURCE}/runtime/dropout.h
+     ${SOURCE}/runtime/philox.h)
 list(SORT files)
 set(listing "")
 foreach(file ${files})

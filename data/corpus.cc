@@ -8,7 +8,7 @@
 #include "data/corpus_folder.h"
 #include "data/documents/windows.h"
 #include "data/special_ids.h"
-#include "data/text.h"
+#include "data/text/text.h"
 #include "data/vocabulary.h"
 
 namespace deeppipe {
@@ -99,8 +99,8 @@ Corpus OpenCorpus(const std::filesystem::path& folder, const proto::CorpusInfo* 
     corpus.valid_fingerprint = MixWords(corpus.valid_fingerprint, listed.checksum());
   }
   if (stored.documents()) {
+    if (model != nullptr) corpus.info = DocumentsInModelsIds(stored, *model);
     OpenDocuments(folder, manifest, window, corpus);
-    if (model != nullptr) corpus.info.set_longest_side(model->longest_side());
     return corpus;
   }
   if (model != nullptr) {

@@ -4,13 +4,12 @@
 #include <sstream>
 
 #include "data/documents/text_reader.h"
-#include "data/text.h"
+#include "data/text/text.h"
 #include "runtime/error.h"
 
 namespace deeppipe {
 
 std::vector<std::string> ReadTexts(const std::filesystem::path& path) {
-  constexpr std::string_view kByteOrderMark = "\uFEFF";
   std::vector<std::string> texts;
   if (IsJsonLines(path)) {
     ReadDocuments(path, [&](const DocumentPart& part) {

@@ -4,6 +4,23 @@
 
 namespace deeppipe {
 
+std::vector<int32_t> EndsOf(const proto::CorpusInfo& info) {
+  if (!info.has_ends()) return {info.eos_id()};
+  return {info.ends().ids().begin(), info.ends().ids().end()};
+}
+
+proto::CorpusInfo DocumentsInModelsIds(const proto::CorpusInfo& corpus,
+                                       const proto::CorpusInfo& model) {
+  proto::CorpusInfo info = corpus;
+  info.set_longest_side(model.longest_side());
+  if (model.has_window()) info.set_window(model.window());
+  if (model.has_bos_id()) info.set_bos_id(model.bos_id());
+  if (!model.has_ends()) return info;
+  auto& ends = *info.mutable_ends()->mutable_ids() = model.ends().ids();
+  if (std::ranges::count(ends, corpus.eos_id()) == 0) ends.Add(corpus.eos_id());
+  return info;
+}
+
 proto::CorpusInfo InModelsIds(const proto::CorpusInfo& corpus, const proto::CorpusInfo& model,
                               int pieces) {
   using Language = proto::CorpusInfo::Language;

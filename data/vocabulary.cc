@@ -7,7 +7,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "data/text.h"
+#include "data/text/text.h"
 #include "runtime/error.h"
 
 namespace deeppipe {

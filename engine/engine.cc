@@ -8,17 +8,19 @@
 #include "engine/planning/costs.h"
 #include "engine/planning/packing.h"
 #include "engine/planning/split_search.h"
+#include "model/config.h"
 #include "model/description.h"
 #include "parallel/planner.h"
 #include "parallel/simulate/step_cost.h"
 #include "runtime/ceilings.h"
+#include "runtime/io/ticker.h"
 #include "runtime/timed_backend.h"
 
 namespace deeppipe {
 namespace {
 
-RankPlace PlaceIn(World& world, const proto::Config& config) {
-  world.Together([&] { CheckLayout(config, world.size()); }, "the layout to be checked");
+RankPlace PlaceIn(World& world, const proto::Config& config, Purpose purpose) {
+  world.Together([&] { CheckLayout(config, world.size(), purpose); }, "the layout to be checked");
   std::vector<std::string> hosts(world.size());
   for (int rank = 0; rank < world.size(); ++rank) hosts[rank] = world.host(rank);
   return PlaceAmong(hosts, world.rank(), config.pipeline().data_parallel());
@@ -52,9 +54,9 @@ Engine::Engine(World& world, const proto::Config& config, const proto::CorpusInf
     : world_(world),
       config_(config),
       corpus_(corpus),
-      place_(PlaceIn(world, config)),
+      place_(PlaceIn(world, config, options.purpose)),
       device_(OpenDevice(world, config.runtime())),
-      spec_(ModelSpec::From(config, device_.all_have_bf16)),
+      spec_(SpecOf(config, device_.all_have_bf16)),
       evaluation_spec_(spec_) {
   evaluation_spec_.capacity = std::max(spec_.capacity, options.longest_validated);
   if (options.time_operations) {
@@ -104,6 +106,7 @@ void Engine::MakePlans(const EngineOptions& options) {
           job_ = DescribeJob(job, cluster);
           return;
         }
+        const Ticker ticker("planning");
         if (!options.cluster_file.empty()) cluster = ReadCluster(options.cluster_file);
         const Corpus* corpus = options.corpus;
         if (corpus != nullptr) job.sequences = MeasurePacking(config_, *corpus).sequences;

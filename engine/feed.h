@@ -9,9 +9,9 @@
 #include "data/batching/batcher.h"
 #include "data/batching/microbatch.h"
 #include "engine/place.h"
-#include "model/batch.h"
 #include "model/description.h"
-#include "model/spec.h"
+#include "model/pass/batch.h"
+#include "model/spec/spec.h"
 #include "runtime/backend.h"
 
 namespace deeppipe {

@@ -1,12 +1,15 @@
 #include "engine/input.h"
 
 #include <algorithm>
+#include <optional>
 
-#include "model/decoding.h"
-#include "model/spec.h"
+#include "model/config.h"
+#include "model/pass/decoding.h"
+#include "model/spec/spec.h"
 #include "runtime/error.h"
 #include "runtime/io/choice.h"
 #include "runtime/io/text_proto.h"
+#include "store/checkpoint_list.h"
 #include "store/stored_config.h"
 
 namespace deeppipe {
@@ -20,8 +23,8 @@ proto::Config OverStartingPoint(const proto::Config& keys, const StartingPoint& 
   proto::Config others = keys;
   // The vocabulary may grow by a tag, so it is checked against the data.
   if (others.has_model()) others.mutable_model()->clear_vocab_size();
-  return (start.resumes ? OverStoredConfig : OverInitialModel)(
-      others, start.stored->manifest().config(), start.stored->checkpoint());
+  return (start.resumes ? OverStoredConfig : OverInitialModel)(others, start.stored->manifest(),
+                                                               start.stored->checkpoint());
 }
 
 bool Translates(const proto::ModelConfig& model) {
@@ -34,28 +37,39 @@ int WindowOf(const proto::TrainConfig& train) {
                                        : kUsualWindow;
 }
 
-// Language models see most of their text only once, and so have no use for regularisers. A
-// micro-batch that the user has not chosen holds whole windows.
-void SuitDocuments(int window, bool chosen, proto::Config& config) {
-  proto::TrainConfig& train = *config.mutable_train();
-  train.set_sequence_tokens(window);
-  if (!chosen)
-    train.set_microbatch_tokens(static_cast<int>(RoundUp(train.microbatch_tokens(), window)));
-  if (!train.has_label_smoothing()) train.set_label_smoothing(0);
+// The user's own size, or the stored run's, stands as it is. Any other grows to hold whole windows
+// and the longest example.
+int CapacityOf(const proto::TrainConfig& train, bool is_given, int usual, const Corpus& corpus) {
+  constexpr int kMultiple = 64;
+  if (is_given && train.sequence_tokens() > usual) {
+    throw UserError(
+        "train.sequence_tokens={} does not fit in train.microbatch_tokens={}; raise the latter",
+        train.sequence_tokens(), usual);
+  }
+  if (is_given) return usual;
+  if (corpus.info.documents()) return static_cast<int>(RoundUp(usual, train.sequence_tokens()));
+  const int longest = LongestSequence(corpus, train);
+  return longest <= usual ? usual : static_cast<int>(RoundUp(longest, kMultiple));
+}
+
+// Language models see most of their text only once, and so have no use for regularisers.
+void SuitDocuments(int window, proto::Config& config) {
+  config.mutable_train()->set_sequence_tokens(window);
+  if (!config.train().has_label_smoothing()) config.mutable_train()->set_label_smoothing(0);
   if (!config.model().has_dropout()) config.mutable_model()->set_dropout(0);
 }
 
 Corpus OpenData(const std::string& data, const proto::Config& config, const StoredRun* stored,
-                int window) {
+                int capacity) {
   const proto::TrainConfig& train = config.train();
   if (data != kSynthetic) {
-    return OpenCorpus(data, stored != nullptr ? &stored->manifest().corpus() : nullptr, window);
+    return OpenCorpus(data, stored != nullptr ? &stored->manifest().corpus() : nullptr,
+                      WindowOf(train));
   }
   RefuseCorpusNamedSynthetic("");
   const bool assumes = train.has_assumed_vocab_size() && !config.model().has_vocab_size();
   return SyntheticCorpus(assumes ? train.assumed_vocab_size() : config.model().vocab_size(),
-                         Translates(config.model()), train.microbatch_tokens(),
-                         train.sequence_tokens());
+                         Translates(config.model()), capacity, train.sequence_tokens());
 }
 
 // Weights that were imported, or that a new run starts from, suit any sentences.
@@ -118,19 +132,6 @@ void CheckModelSuits(const proto::ModelConfig& users, const Input& input, const 
   }
 }
 
-// Unless the user has chosen a size, no example is too long to train on.
-void FitCapacity(const Corpus& corpus, bool chosen, proto::TrainConfig& train) {
-  constexpr int kMultiple = 64;
-  const int longest = LongestSequence(corpus, train);
-  if (chosen && train.sequence_tokens() > train.microbatch_tokens()) {
-    throw UserError(
-        "train.sequence_tokens={} does not fit in train.microbatch_tokens={}; raise the latter",
-        train.sequence_tokens(), train.microbatch_tokens());
-  }
-  if (chosen || longest <= train.microbatch_tokens()) return;
-  train.set_microbatch_tokens(static_cast<int>(RoundUp(longest, kMultiple)));
-}
-
 }  // namespace
 
 int LongestSequence(const Corpus& corpus, const proto::TrainConfig& train) {
@@ -163,9 +164,7 @@ proto::Config ReadConfig(const std::string& file, std::span<const std::string> o
 
 int ValidationBeam(const proto::Config& config) {
   const proto::TrainConfig& train = config.train();
-  const bool translator =
-      config.model().encoder_layers() > 0 && config.model().decoder_layers() > 0;
-  if (!translator || train.validate_every() == 0) return 0;
+  if (!Translates(config.model()) || train.validate_every() == 0) return 0;
   const auto measure = ChoiceOf<proto::TrainConfig::Measure>(train.best_by());
   return std::max(train.valid_beam(), measure == proto::TrainConfig::NLL ? 0 : 1);
 }
@@ -184,24 +183,41 @@ Input ResolveInput(const proto::Config& keys, const std::string& data, bool on_g
                    const StartingPoint& start) {
   Input input = {.config = OverStartingPoint(keys, start)};
   CheckModel(input.config.model());
-  proto::TrainConfig& train = *input.config.mutable_train();
-  const bool chosen = train.has_microbatch_tokens();
-  const int window = WindowOf(train);
-  // A run keeps its size. An imported model has not been trained here, and has none yet.
-  const bool trained = start.resumes && start.stored->manifest().config().train().has_seed();
-  if (on_gpu && !chosen && !trained) train.set_microbatch_tokens(kGpuMicrobatchTokens);
-  input.corpus = OpenData(data, input.config, start.stored, window);
-  if (input.corpus.info.documents()) {
-    // A resume with a new window fits the stored micro-batch to it.
-    const bool refits =
-        start.resumes && window != start.stored->manifest().config().train().sequence_tokens();
-    SuitDocuments(window, refits ? keys.train().has_microbatch_tokens() : chosen, input.config);
-  }
+  const proto::TrainConfig& train = input.config.train();
+  const bool trained = start.resumes && !start.stored->manifest().imported();
+  const int usual = on_gpu && !train.has_microbatch_tokens() && !trained
+                        ? kGpuMicrobatchTokens
+                        : train.microbatch_tokens();
+  input.corpus = OpenData(data, input.config, start.stored, usual);
   if (start.stored != nullptr) CheckSameData(input.corpus, data, *start.stored, start.resumes);
   CheckModelSuits(keys.model(), input, data);
-  FitCapacity(input.corpus, chosen, train);
+  const bool documents = input.corpus.info.documents();
+  if (documents) SuitDocuments(WindowOf(train), input.config);
+  // A resume with a new window fits the stored micro-batch to it.
+  const bool refits =
+      documents && trained &&
+      train.sequence_tokens() != start.stored->manifest().config().train().sequence_tokens();
+  const bool is_given = (refits ? keys.train() : train).has_microbatch_tokens();
+  input.config.mutable_train()->set_microbatch_tokens(
+      CapacityOf(train, is_given, usual, input.corpus));
   input.config.mutable_model()->set_vocab_size(input.corpus.info.vocab_size());
   return input;
+}
+
+Input DescribeInput(const proto::Config& keys, const std::string& data, bool on_gpu) {
+  const std::string named = data.empty() ? std::string(kSynthetic) : data;
+  if (keys.train().init_from().empty()) return ResolveInput(keys, named, on_gpu);
+  std::optional<StoredRun> stored;
+  try {
+    stored.emplace(Choose({keys.train().init_from()}, {}));
+  } catch (const DamagedCheckpoint& damage) {
+    throw UserError("{}; name a sound checkpoint as train.init_from", damage.what());
+  }
+  if (named != kSynthetic) return ResolveInput(keys, data, on_gpu, {&*stored});
+  proto::Config config = OverStartingPoint(keys, {&*stored});
+  if (data.empty() && stored->manifest().corpus().documents())
+    SuitDocuments(WindowOf(config.train()), config);
+  return ResolveInput(config, named, on_gpu);
 }
 
 }  // namespace deeppipe

@@ -40,10 +40,15 @@ struct StartingPoint {
   bool resumes = false;  // If not, the job is a new run that takes only the weights.
 };
 
-// Lays the keys over the checkpoint's, takes the sizes of the vocabulary and of a micro-batch
-// from the data and the device, and checks that all three agree. `data` is a prepared corpus, or
-// "synthetic". Throws UserError.
+// Settles the job's config, which is only read from then on. It lays the keys over the
+// checkpoint's, takes the sizes of the vocabulary and of a micro-batch from the data and the
+// device, and checks that all three agree. `data` is a prepared corpus, or "synthetic". Throws
+// UserError.
 Input ResolveInput(const proto::Config& keys, const std::string& data, bool on_gpu,
                    const StartingPoint& start = {});
+
+// The same for a job that is only described, and never built. It follows `train.init_from`. If
+// `data` is empty, the job is taken to have synthetic data of the kind that its model reads.
+Input DescribeInput(const proto::Config& keys, const std::string& data, bool on_gpu);
 
 }  // namespace deeppipe

@@ -3,7 +3,8 @@
 #include <algorithm>
 
 #include "model/description.h"
-#include "model/input/positions.h"
+#include "model/spec/positions.h"
+#include "model/working_memory.h"
 
 namespace deeppipe {
 namespace {
@@ -45,10 +46,10 @@ Stages::Stages(const ModelSpec& spec, const proto::Plan& plan, const Options& op
       .logit_rows = slices_.empty() ? 0 : backend.LogitRows(ExtentsOf(spec)),
       .last_slices = has_losses_ ? plan.stages().rbegin()->head_slices() : 1};
   Arena counter;
-  Scratch::Bind(counter, spec, scratch);
+  BindScratch(counter, spec, scratch);
   scratch_memory_ = backend.Allocate(counter.used(), "scratch");
   Arena arena(scratch_memory_.span());
-  scratch_ = Scratch::Bind(arena, spec, scratch);
+  scratch_ = BindScratch(arena, spec, scratch);
   evaluation_slot_ = backend.Allocate(SlotOverheadBytes(spec), "the evaluation slot");
 
   const std::vector<float> positions = PositionTable(spec);

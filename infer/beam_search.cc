@@ -23,11 +23,12 @@ double BeamSearch::Score(double log_prob, size_t tokens) const {
   return log_prob / std::pow(tokens, options_.length_penalty);
 }
 
-void BeamSearch::Finish(const Hypothesis& hypothesis, double log_prob, bool cut) {
+void BeamSearch::Finish(const Hypothesis& hypothesis, double log_prob, bool cut,
+                        std::optional<int32_t> end) {
   const double score = Score(log_prob, hypothesis.tokens.size() + 1);
   std::vector<Completion>& best = result_.best;
   best.insert(std::ranges::upper_bound(best, score, std::greater(), &Completion::score),
-              {hypothesis.tokens, score, cut});
+              {hypothesis.tokens, score, cut, end});
   if (std::ssize(best) > options_.keep) best.pop_back();
   ++finished_;
 }
@@ -55,6 +56,11 @@ bool BeamSearch::Allows(const Hypothesis& parent, const Choices& choices, int ch
          std::ranges::none_of(choices.tokens.subspan(1), options_.gives_text);
 }
 
+bool BeamSearch::Ends(const Choices& choices, int choice) const {
+  return options_.ends ? std::ranges::count(*options_.ends, choices.tokens[choice]) > 0
+                       : choice == 0;
+}
+
 void BeamSearch::Advance(std::span<const Choices> choices) {
   const bool must_end = std::ssize(live_.front().tokens) + 1 >= max_tokens_;
   std::vector<Candidate> candidates;
@@ -73,18 +79,19 @@ void BeamSearch::Advance(std::span<const Choices> choices) {
   for (int rank = 0; rank < std::ssize(candidates) && std::ssize(next) < options_.beam; ++rank) {
     const Candidate& candidate = candidates[rank];
     const Hypothesis& parent = live_[candidate.parent];
-    if (candidate.choice == 0) {
-      const Choices& own = choices[candidate.parent];
-      const bool cut =
-          must_end && (own.drawn ? own.drawn != 0 : own.log_probs[0] < own.log_probs[1]);
+    const Choices& own = choices[candidate.parent];
+    const int32_t token = own.tokens[candidate.choice];
+    if (must_end || Ends(own, candidate.choice)) {
+      const int wanted = own.drawn.value_or(own.log_probs[0] < own.log_probs[1] ? 1 : 0);
+      const bool cut = must_end && !Ends(own, wanted);
       if (cut) {
-        const double log_prob = parent.log_prob + own.log_probs[own.drawn.value_or(1)];
+        const double log_prob = parent.log_prob + own.log_probs[wanted];
         best_cut = std::max(best_cut, Score(log_prob, parent.tokens.size() + 1));
       }
-      if (rank < options_.beam) Finish(parent, candidate.log_prob, cut);
+      if (rank < options_.beam)
+        Finish(parent, candidate.log_prob, cut, must_end ? std::nullopt : std::optional(token));
       continue;
     }
-    const int32_t token = choices[candidate.parent].tokens[candidate.choice];
     next.push_back(
         {.tokens = parent.tokens,
          .log_prob = candidate.log_prob,

@@ -23,6 +23,8 @@ struct SearchOptions {
   std::function<bool(int32_t)> gives_text;
   int keep = 1;                      // How many of the best sentences. It is at most `beam`.
   std::optional<Sampling> sampling;  // It needs a beam of 1.
+  // If set, these tokens end a sentence, and the end of sentence does so only if it is among them.
+  std::optional<std::vector<int32_t>> ends;
 };
 
 struct Completion {
@@ -30,6 +32,7 @@ struct Completion {
   double score = 0;
   // The limit ended it where the model would have gone on, or so ended one that was beating it.
   bool cut = false;
+  std::optional<int32_t> end;  // The token that ended it, unless the limit did.
 };
 
 struct SearchResult {
@@ -71,8 +74,9 @@ class BeamSearch {
 
  private:
   bool Allows(const Hypothesis& parent, const Choices& choices, int choice) const;
+  bool Ends(const Choices& choices, int choice) const;
   double Score(double log_prob, size_t tokens) const;
-  void Finish(const Hypothesis& hypothesis, double log_prob, bool cut);
+  void Finish(const Hypothesis& hypothesis, double log_prob, bool cut, std::optional<int32_t> end);
   void AssignSlots();
 
   SearchOptions options_;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "engine/evaluator.h"
+#include "model/working_memory.h"
 #include "runtime/error.h"
 #include "runtime/io/files.h"
 

@@ -5,7 +5,6 @@
 #include <cstdio>
 #include <stdexcept>
 
-#include "engine/input.h"
 #include "runtime/error.h"
 
 namespace deeppipe {
@@ -37,18 +36,15 @@ void CheckSearch(const SearchOptions& search) {
 
 }  // namespace
 
-void ConfigureSearch(const DecodingRequest& request, int ranks, int least_tokens,
-                     proto::Config& config) {
+BatchShape BatchesForSearch(const DecodingRequest& request, const proto::TrainConfig& keys,
+                            int ranks, int least_tokens) {
   constexpr int kUsualCapacity = 1024;
   constexpr int kMostCapacity = 1 << 16;
   CheckSearch(request.search);
   if (request.max_tokens.value_or(1) < 1) throw UserError("--max_tokens must be at least 1");
-  const proto::TrainConfig user = ReadConfig("", request.overrides).train();
-  proto::TrainConfig& train = *config.mutable_train();
-  if (!user.has_microbatch_tokens())
-    train.set_microbatch_tokens(std::clamp(least_tokens, kUsualCapacity, kMostCapacity));
-  if (!user.has_microbatches()) train.set_microbatches(ranks);
-  config.mutable_pipeline()->clear_data_parallel();
+  return {keys.has_microbatch_tokens() ? keys.microbatch_tokens()
+                                       : std::clamp(least_tokens, kUsualCapacity, kMostCapacity),
+          keys.has_microbatches() ? keys.microbatches() : ranks};
 }
 
 void PrintResult(const World& world, const std::string& text) {

@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 
+#include "data/batching/batcher.h"
 #include "infer/beam_search.h"
 #include "parallel/comm/world.h"
 #include "proto/config.pb.h"
@@ -20,10 +21,10 @@ struct DecodingRequest {
   std::optional<int> max_tokens;  // With the end of sentence.
 };
 
-// Checks the request, and gives the config one pipeline over all ranks, with micro-batches that
-// suit searches and hold at least `least_tokens`. Throws UserError.
-void ConfigureSearch(const DecodingRequest& request, int ranks, int least_tokens,
-                     proto::Config& config);
+// Checks the request, and gives micro-batches that suit searches. Unless the user's keys say
+// otherwise, they hold at least `least_tokens`. Throws UserError.
+BatchShape BatchesForSearch(const DecodingRequest& request, const proto::TrainConfig& keys,
+                            int ranks, int least_tokens);
 
 // The coordinator prints it to standard output at once.
 void PrintResult(const World& world, const std::string& text);

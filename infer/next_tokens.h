@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "infer/beam_search.h"
-#include "model/decoding.h"
+#include "model/pass/decoding.h"
 #include "parallel/comm/world.h"
 
 namespace deeppipe {

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "data/text.h"
+#include "data/text/text.h"
 
 namespace deeppipe {
 namespace {

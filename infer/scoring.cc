@@ -3,9 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <limits>
 #include <memory>
 #include <utility>
 
+#include "data/special_ids.h"
 #include "data/stored_examples.h"
 #include "engine/evaluator.h"
 #include "infer/stored_model.h"
@@ -16,19 +18,30 @@
 namespace deeppipe {
 namespace {
 
-// Every line gets a score, so the micro-batch grows to hold the longest.
-void FitLongestLine(const Examples& examples, const ScoringFiles& files, proto::Config& config) {
-  for (int64_t line = 0; line < examples.size(); ++line) {
-    const auto [source, target] = examples.Lengths(line);
-    if (std::max(source, target) <= config.train().microbatch_tokens()) continue;
+// Every line gets a score, so the micro-batch grows to hold the longest part of one.
+int CapacityFor(const Examples& lines, const ScoringFiles& files, int window, int capacity) {
+  for (int64_t line = 0; line < lines.size(); ++line) {
+    const auto [source, target] = lines.Lengths(line);
+    const int longest = std::max(source, std::min(target, window));
+    if (longest <= capacity) continue;
     try {
-      ApplyOverride(fmt::format("train.microbatch_tokens={}", std::max(source, target)), config);
+      proto::Config trial;
+      ApplyOverride(fmt::format("train.microbatch_tokens={}", capacity = longest), trial);
     } catch (const UserError& error) {
       throw UserError("{}:{}: the line is too long for any micro-batch ({}); split it",
                       (source > target ? files.source : files.target).string(), line + 1,
                       error.what());
     }
   }
+  return capacity;
+}
+
+// A run's own window comes first, so that a score is what its validation would give.
+int ScoringWindow(const proto::Manifest& manifest, const proto::Config& keys,
+                  const proto::Config& config) {
+  const std::optional<int> window = WindowOf(manifest, keys);
+  if (!window) return std::numeric_limits<int>::max();
+  return config.train().has_sequence_tokens() ? config.train().sequence_tokens() : *window;
 }
 
 // A language model reads the target alone, whatever its corpus was.
@@ -40,6 +53,10 @@ std::unique_ptr<Examples> ReadInput(const proto::Manifest& manifest,
     if (files.has_ids)
       throw UserError("--ids is for a language model; give a translator --src and --tgt");
     return ReadScoringInput(files, manifest.corpus(), manifest.spm_model());
+  }
+  if (!files.target_language.empty() && !manifest.corpus().parallel()) {
+    throw UserError("--to would be ignored, since {} is a language model; leave it out",
+                    request.model.run.string());
   }
   proto::CorpusInfo corpus = manifest.corpus();
   corpus.set_parallel(false);
@@ -56,40 +73,55 @@ std::string Fingerprint(const Examples& examples) {
                      Crc32(std::as_bytes(std::span(all.target))));
 }
 
-StoredExamples WithTargets(const Examples& examples) {
-  StoredExamples kept;
-  for (int64_t line = 0; line < examples.size(); ++line) {
-    Example example;
-    examples.AppendTo(line, example);
-    if (!example.target.empty()) kept.Add(std::move(example));
+// Each window opens with the token before it. A line without a target has none.
+StoredExamples WindowsOf(const Examples& lines, int window, int32_t opener) {
+  StoredExamples windows;
+  for (int64_t line = 0; line < lines.size(); ++line) {
+    Example whole;
+    lines.AppendTo(line, whole);
+    if (whole.openers.empty()) whole.openers = {opener};
+    const std::span<const int32_t> target = whole.target;
+    for (size_t first = 0; first < target.size(); first += window) {
+      const auto own = target.subspan(first, std::min<size_t>(window, target.size() - first));
+      windows.Add({whole.source,
+                   {own.begin(), own.end()},
+                   first == 0 ? whole.openers : std::vector{target[first - 1]}});
+    }
   }
-  return kept;
+  return windows;
 }
 
 }  // namespace
 
 void Score(World& world, const ScoringRequest& request) {
-  std::unique_ptr<Examples> examples;
+  std::unique_ptr<Examples> lines;
+  int window = 0;
+  const auto prepare = [&](const proto::Manifest& manifest, const proto::Config& keys,
+                           const proto::Config& config) {
+    window = ScoringWindow(manifest, keys, config);
+    // A pipe can be read only once.
+    if (!lines) lines = ReadInput(manifest, request);
+    return BatchShape{
+        CapacityFor(*lines, request.files, window, config.train().microbatch_tokens()),
+        config.train().microbatches()};
+  };
   const StoredModel model(world, request.model, request.overrides,
-                          [&](const proto::Manifest& manifest, proto::Config& config) {
-                            // A pipe can be read only once.
-                            if (!examples) examples = ReadInput(manifest, request);
-                            FitLongestLine(*examples, request.files, config);
-                          });
-  world.RequireSame(Fingerprint(*examples), "input", "give the input as files that all hosts see");
+                          {"score", {"train.sequence_tokens", "pipeline.data_parallel"}, prepare});
+  world.RequireSame(Fingerprint(*lines), "input", "give the input as files that all hosts see");
   int64_t line = 0;
-  const auto print = [&](double log_probability, int64_t tokens) {
-    ++line;
-    if (!world.is_coordinator()) return;
-    world.AwaitUser([&] { fmt::print("{:.6f}\t{}\n", log_probability, tokens); });
+  Losses sum;
+  const auto print_whole_lines = [&] {
+    for (; line < lines->size() && lines->Lengths(line).target == sum.tokens; ++line, sum = {}) {
+      if (!world.is_coordinator()) continue;
+      world.AwaitUser([&] { fmt::print("{:.6f}\t{}\n", 0 - sum.nll, sum.tokens); });
+    }
   };
-  const auto print_empty_lines = [&] {
-    while (line < examples->size() && examples->Lengths(line).target == 0) print(0, 0);
-  };
-  print_empty_lines();
-  Evaluator(model.engine()).Run(WithTargets(*examples), [&](const Losses& losses) {
-    print(-losses.nll, losses.tokens);
-    print_empty_lines();
+  print_whole_lines();
+  const StoredExamples windows = WindowsOf(*lines, window, OpenerOf(model.manifest().corpus()));
+  Evaluator(model.engine()).Run(windows, [&](const Losses& losses) {
+    sum.nll += losses.nll;
+    sum.tokens += losses.tokens;
+    print_whole_lines();
   });
 }
 

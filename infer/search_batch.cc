@@ -8,12 +8,14 @@
 #include "data/batching/shuffle.h"
 #include "infer/choices.h"
 #include "infer/sampler.h"
+#include "model/working_memory.h"
 
 namespace deeppipe {
 namespace {
 
-std::vector<LayerCache> BindCaches(Arena& arena, const SearchBatch::Model& model, CacheRows rows) {
-  return LayerCache::Bind(arena, model.spec, rows, [&](int layer) {
+std::vector<LayerCache> BindOwnCaches(Arena& arena, const SearchBatch::Model& model,
+                                      CacheRows rows) {
+  return BindCaches(arena, model.spec, rows, [&](int layer) {
     return model.stages.Holds({Stack::kDecoder, layer});
   });
 }
@@ -57,7 +59,7 @@ CacheRows SearchBatch::RowsFor(std::span<const Prompt> prompts) const {
 
 int64_t SearchBatch::CacheBytes(CacheRows rows) const {
   Arena counter;
-  BindCaches(counter, model_, rows);
+  BindOwnCaches(counter, model_, rows);
   return counter.used();
 }
 
@@ -66,7 +68,7 @@ void SearchBatch::Reserve(CacheRows rows) {
   cache_memory_ = {};
   cache_memory_ = backend_.Allocate(CacheBytes(rows), "the key-value cache");
   Arena cache(cache_memory_.span());
-  caches_ = BindCaches(cache, model_, rows);
+  caches_ = BindOwnCaches(cache, model_, rows);
   decoding_.caches = caches_;
   cache_rows_ = rows;
   history_rows_ = RowPool(rows.history);

@@ -10,7 +10,8 @@
 #include "infer/beam_search.h"
 #include "infer/next_tokens.h"
 #include "infer/row_pool.h"
-#include "model/decoding.h"
+#include "model/pass/decoding.h"
+#include "model/working_memory.h"
 
 namespace deeppipe {
 

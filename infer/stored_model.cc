@@ -1,9 +1,11 @@
 #include "infer/stored_model.h"
 
 #include <numeric>
+#include <utility>
 
 #include "engine/input.h"
 #include "engine/loading.h"
+#include "engine/used_keys.h"
 #include "runtime/error.h"
 #include "store/stored_config.h"
 
@@ -16,7 +18,37 @@ void RequireWriter(const proto::Manifest& manifest, const std::filesystem::path&
   }
 }
 
+// A key of the model's shape is checked against the checkpoint's, and one replica is what all use.
+void RefuseIgnored(proto::Config keys, const StoredModel::Use& use) {
+  const proto::ModelConfig model = std::exchange(*keys.mutable_model(), {});
+  if (model.has_dropout()) keys.mutable_model()->set_dropout(0);
+  if (model.has_attention_dropout()) keys.mutable_model()->set_attention_dropout(0);
+  if (keys.pipeline().data_parallel() == 1) keys.mutable_pipeline()->clear_data_parallel();
+  std::vector<std::string_view> used = {
+      "train.precision",      "train.microbatch_tokens", "train.microbatches",
+      "pipeline.schedule",    "pipeline.chunks",         "pipeline.partition",
+      "pipeline.head_slices", "runtime.cuda_graphs",     "runtime.poison_slots"};
+  used.insert(used.end(), use.keys.begin(), use.keys.end());
+  used.insert(used.end(), std::begin(kDeviceKeys), std::end(kDeviceKeys));
+  RequireUsedKeys(keys, used, use.command);
+}
+
 }  // namespace
+
+std::optional<int> WindowOf(const proto::Manifest& manifest, const proto::Config& keys) {
+  const bool is_given = keys.train().has_sequence_tokens();
+  if (manifest.corpus().has_window())
+    return is_given ? keys.train().sequence_tokens() : manifest.corpus().window();
+  if (!is_given) return std::nullopt;
+  if (manifest.corpus().documents() ||
+      (manifest.spm_model().empty() && !manifest.corpus().parallel())) {
+    return keys.train().sequence_tokens();
+  }
+  throw UserError(
+      "train.sequence_tokens would be ignored, since this model was trained on sentences, and "
+      "reads "
+      "each one whole; leave the key out");
+}
 
 void RequireVocabulary(const proto::Manifest& manifest, const std::filesystem::path& run) {
   if (!manifest.spm_model().empty()) return;
@@ -28,17 +60,25 @@ void RequireVocabulary(const proto::Manifest& manifest, const std::filesystem::p
 }
 
 StoredModel::StoredModel(World& world, const CheckpointChoice& choice,
-                         std::span<const std::string> overrides, Prepare prepare) {
+                         std::span<const std::string> overrides, const Use& use) {
+  proto::Config keys;
+  world.Together(
+      [&] {
+        keys = ReadConfig("", overrides);
+        RefuseIgnored(keys, use);
+      },
+      "the keys to be read");
   UseStoredRun(world, choice, [&](StoredRun& stored) {
     engine_.reset();
     manifest_ = stored.manifest();
     steps_ = stored.Steps();
     world.Together(
         [&] {
-          config_ =
-              OverStoredConfig(ReadConfig("", overrides), manifest_.config(), stored.checkpoint());
+          config_ = OverStoredConfig(keys, manifest_, stored.checkpoint());
           RequireWriter(manifest_, choice.run);
-          prepare(manifest_, config_);
+          const BatchShape shape = use.prepare(manifest_, keys, config_);
+          config_.mutable_train()->set_microbatch_tokens(shape.tokens);
+          config_.mutable_train()->set_microbatches(shape.microbatches);
         },
         "the input to be read");
     engine_ = std::make_unique<Engine>(world, config_, manifest_.corpus(),

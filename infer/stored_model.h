@@ -2,8 +2,10 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "infer/decoder.h"
@@ -15,16 +17,26 @@ namespace deeppipe {
 // Throws UserError if the model cannot turn text into tokens.
 void RequireVocabulary(const proto::Manifest& manifest, const std::filesystem::path& run);
 
+// The most tokens that a language model is to see at once. A model of sentences has no such limit.
+// Throws UserError if the user's keys give it one.
+std::optional<int> WindowOf(const proto::Manifest& manifest, const proto::Config& keys);
+
 class StoredModel {
  public:
-  // It reads the command's input, and may change the config to suit it. It throws UserError for bad
-  // input, and runs again for each checkpoint that has to be tried.
-  using Prepare = FunctionRef<void(const proto::Manifest&, proto::Config&)>;
+  struct Use {
+    std::string_view command;
+    std::vector<std::string_view>
+        keys;  // Those that it takes, beside the ones that all such commands do.
+    // Reads the command's input, and returns the micro-batches that suit it. It is given the user's
+    // keys, and then those over the run's. It throws UserError for bad input, and runs again for
+    // each checkpoint that has to be tried.
+    FunctionRef<BatchShape(const proto::Manifest&, const proto::Config& keys, const proto::Config&)>
+        prepare;
+  };
 
-  // A collective. The config is the user's keys over the run's. It refuses a model without a
-  // decoder.
+  // A collective. It refuses a model without a decoder, and a key that the command would ignore.
   StoredModel(World& world, const CheckpointChoice& choice, std::span<const std::string> overrides,
-              Prepare prepare);
+              const Use& use);
   StoredModel(const StoredModel&) = delete;
   StoredModel& operator=(const StoredModel&) = delete;
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "data/batching/shuffle.h"
-#include "data/text.h"
+#include "data/text/text.h"
 #include "data/vocabulary.h"
 #include "engine/messages.h"
 #include "infer/stored_model.h"
@@ -121,20 +121,22 @@ void TranslateLines(World& world, const DecodingRequest& request, const LinesToT
   constexpr std::string_view kWhat = "the input to be read";
   std::optional<int32_t> tag;
   std::optional<BlockReader> reader;
-  const auto open_input = [&](const proto::Manifest& manifest, proto::Config& config) {
+  const auto open_input = [&](const proto::Manifest& manifest, const proto::Config& keys,
+                              const proto::Config& config) {
     if (config.model().encoder_layers() == 0) {
       throw UserError("{} is a language model; use `deeppipe generate`",
                       request.model.run.string());
     }
     RequireVocabulary(manifest, request.model.run);
     const int longest = std::max(manifest.corpus().longest_side(), request.max_tokens.value_or(0));
-    ConfigureSearch(request, world.size(), longest, config);
+    const BatchShape shape = BatchesForSearch(request, keys.train(), world.size(), longest);
     tag = TargetTag(manifest.corpus(), lines.language);
-    if (!world.is_coordinator() || reader) return;
+    if (!world.is_coordinator() || reader) return shape;
     const int searches_a_line = request.search.sampling ? request.search.keep : 1;
     world.AwaitUser([&] { reader.emplace(lines.input, searches_a_line); });
+    return shape;
   };
-  StoredModel model(world, request.model, request.overrides, open_input);
+  StoredModel model(world, request.model, request.overrides, {"translate", {}, open_input});
   const Vocabulary vocabulary(model.manifest().spm_model(), "the model's vocabulary");
   Translator translator(model.RoomToDecode(), {.vocabulary = vocabulary,
                                                .eos = model.manifest().corpus().eos_id(),

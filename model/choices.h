@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "model/branch/branch.h"
-#include "model/residual/scheme.h"
+#include "model/spec/scheme.h"
 
 namespace deeppipe {
 

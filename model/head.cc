@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "model/decoding.h"
-#include "model/observer.h"
+#include "model/pass/decoding.h"
+#include "model/pass/observer.h"
 
 namespace deeppipe {
 

@@ -4,8 +4,8 @@
 
 #include <vector>
 
-#include "model/parameters/layer_norm.h"
-#include "model/part.h"
+#include "model/modules/layer_norm.h"
+#include "model/pass/part.h"
 
 namespace deeppipe {
 

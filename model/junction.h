@@ -2,8 +2,8 @@
 // attends to.
 #pragma once
 
-#include "model/parameters/layer_norm.h"
-#include "model/part.h"
+#include "model/modules/layer_norm.h"
+#include "model/pass/part.h"
 
 namespace deeppipe {
 

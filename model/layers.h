@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "model/part.h"
+#include "model/pass/part.h"
 #include "model/sublayer.h"
 
 namespace deeppipe {

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "model/head.h"
-#include "model/input/embedding.h"
 #include "model/junction.h"
+#include "model/modules/embedding.h"
 
 namespace deeppipe {
 namespace {

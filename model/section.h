@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "model/layers.h"
-#include "model/part.h"
+#include "model/pass/part.h"
 
 namespace deeppipe {
 

@@ -5,8 +5,8 @@
 
 #include "model/branch/attention.h"
 #include "model/choices.h"
-#include "model/dropout_sites.h"
-#include "model/observer.h"
+#include "model/pass/observer.h"
+#include "model/spec/dropout_sites.h"
 
 namespace deeppipe {
 namespace {
@@ -30,10 +30,12 @@ constexpr SublayerKind kKinds[] = {
 void Sublayer::AddLayer(const ModelSpec& spec, LayerId layer, TensorTable& table,
                         std::vector<Sublayer>& sublayers) {
   const bool has_encoder_below = layer.stack == Stack::kDecoder && spec.depth.has_both();
+  const bool is_last_layer = layer.Number(spec.depth) + 1 == spec.depth.total();
   for (int kind = 0; kind < std::ssize(kKinds); ++kind) {
     if (kKinds[kind].reads_encoder && !has_encoder_below) continue;
     const uint32_t site = SublayerSite(layer, kind);
-    const SublayerPlace place = {spec, table, layer, kKinds[kind].name, site + 1};
+    const bool ends_model = is_last_layer && kind + 1 == std::ssize(kKinds);
+    const SublayerPlace place = {spec, table, layer, kKinds[kind].name, site + 1, ends_model};
     sublayers.push_back(Sublayer(place, kKinds[kind].make(place), site));
   }
 }

@@ -1,21 +1,21 @@
 // The arithmetic on one row's LogitSums, which both back ends share.
 #pragma once
 
-#include <Random123/philox.h>
-
 #include <cmath>
 
+#include "runtime/host_device.h"
 #include "runtime/operations.h"
 
 namespace deeppipe {
 
 template <typename T>
-R123_CUDA_DEVICE inline T& RowAs(const Tensor& floats, int row) {
+DEEPPIPE_HOST_DEVICE inline T& RowAs(const Tensor& floats, int row) {
   return *reinterpret_cast<T*>(floats.data + kFloatBytes * floats.stride * row);
 }
 
 // `slice` has the sums of one slice alone, with a target's logit of 0 if the target is elsewhere.
-R123_CUDA_DEVICE inline void TakeIn(const ExponentiateArgs& args, int row, const LogitSums& slice) {
+DEEPPIPE_HOST_DEVICE inline void TakeIn(const ExponentiateArgs& args, int row,
+                                        const LogitSums& slice) {
   auto& sums = RowAs<LogitSums>(args.sums, row);
   if (args.first_token == 0) {
     sums = slice;
@@ -28,7 +28,7 @@ R123_CUDA_DEVICE inline void TakeIn(const ExponentiateArgs& args, int row, const
           sums.logits + slice.logits, sums.target + slice.target};
 }
 
-R123_CUDA_DEVICE inline void WriteLosses(const CrossEntropyArgs& args, int row) {
+DEEPPIPE_HOST_DEVICE inline void WriteLosses(const CrossEntropyArgs& args, int row) {
   float* losses = &RowAs<float>(args.losses, row);
   losses[0] = losses[1] = 0;
   if (args.targets[row] == kNoToken) return;
@@ -42,7 +42,7 @@ R123_CUDA_DEVICE inline void WriteLosses(const CrossEntropyArgs& args, int row) 
 }
 
 // The columns of `d_logits` that are not padding.
-R123_CUDA_DEVICE inline int TokensOfGradient(const CrossEntropyArgs& args) {
+DEEPPIPE_HOST_DEVICE inline int TokensOfGradient(const CrossEntropyArgs& args) {
   const int left = args.vocabulary - args.first_token;
   return left < args.d_logits.cols ? left : args.d_logits.cols;
 }
@@ -55,7 +55,7 @@ struct LogitGradient {
   float of_target;
 };
 
-R123_CUDA_DEVICE inline LogitGradient LogitGradientOf(const CrossEntropyArgs& args, int row) {
+DEEPPIPE_HOST_DEVICE inline LogitGradient LogitGradientOf(const CrossEntropyArgs& args, int row) {
   const LogitSums sums = RowAs<LogitSums>(args.sums, row);
   const float scale = args.batch->loss_scale;
   const float spread = args.smoothing / static_cast<float>(args.vocabulary);

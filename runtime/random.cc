@@ -1,18 +1,17 @@
 #include "runtime/random.h"
 
-#include <Random123/philox.h>
-
 #include <cmath>
 #include <numbers>
+
+#include "runtime/philox.h"
 
 namespace deeppipe {
 
 std::array<uint32_t, 4> RandomBits(uint64_t seed, uint64_t stream, uint64_t index) {
   const auto low = [](uint64_t value) { return static_cast<uint32_t>(value); };
   const auto high = [](uint64_t value) { return static_cast<uint32_t>(value >> 32); };
-  const philox4x32_ctr_t bits = philox4x32_R(
-      10, {{low(index), high(index), low(stream), high(stream)}}, {{low(seed), high(seed)}});
-  return {bits.v[0], bits.v[1], bits.v[2], bits.v[3]};
+  const PhiloxBlock counter = {{low(index), high(index), low(stream), high(stream)}};
+  return std::to_array(Philox<10>(counter, low(seed), high(seed)).words);
 }
 
 // The Box-Muller transform. Each uniform number is the middle of its interval, so none is 0.

@@ -1,7 +1,6 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 add_library(deeppipe_store STATIC ${sources})
-target_link_libraries(deeppipe_store PUBLIC deeppipe_data deeppipe_model
-                                     PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(deeppipe_store PUBLIC deeppipe_data deeppipe_model nlohmann_json::nlohmann_json)
 
 # An export for transformers may need the model's definition in PyTorch.
 foreach(name deepnet_layers modeling_deepnet)

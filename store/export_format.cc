@@ -8,13 +8,16 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "data/special_ids.h"
 #include "data/vocabulary.h"
+#include "model/config.h"
 #include "model/section.h"
 #include "runtime/error.h"
 #include "runtime/io/checksum.h"
 #include "runtime/io/files.h"
 #include "runtime/io/text_proto.h"
 #include "store/json_file.h"
+#include "store/kept_files.h"
 #include "store/stored_config.h"
 
 namespace deeppipe {
@@ -43,7 +46,10 @@ void FromJson(const Json& json, const std::string& origin, pb::Message& message)
 }
 
 void CheckIds(const proto::CorpusInfo& corpus, const std::string& origin) {
-  std::vector<int32_t> ids = {corpus.eos_id(), corpus.unk_id()};
+  if (corpus.has_window() && corpus.window() < 2)
+    throw UserError("{}: window must be at least 2", origin);
+  std::vector<int32_t> ids = EndsOf(corpus);
+  ids.insert(ids.end(), {corpus.eos_id(), corpus.unk_id(), corpus.bos_id()});
   for (const auto& language : corpus.target_languages()) ids.push_back(language.tag_id());
   for (const int32_t id : ids) {
     if (id >= 0 && id < corpus.vocab_size()) continue;
@@ -78,7 +84,7 @@ void CheckKeys(const Json& json, const std::string& origin) {
   for (const char* key : {"heads", "norm", "activation"}) {
     if (json.value(key, Json()).is_null()) missing.push_back(fmt::format("\"{}\"", key));
   }
-  const Json ours = Json::parse(ConfigJson({}));
+  const Json ours = ConfigJson({});
   std::vector<std::string> unknown;
   for (const auto& entry : json.items()) {
     const std::string& key = entry.key();
@@ -150,10 +156,11 @@ std::vector<NamedShape> ExportedShapes(const std::vector<ExportedTensor>& tensor
   return shapes;
 }
 
-std::string ConfigJson(const proto::Manifest& manifest) {
-  const ModelSpec spec = ModelSpec::From(manifest.config());
+Json ConfigJson(const proto::Manifest& manifest) {
+  const ModelSpec spec = SpecOf(manifest.config());
   const proto::CorpusInfo& corpus = manifest.corpus();
   Json json = ToJson(ConfigToStore(manifest.config(), spec).model());
+  json.erase("start");
   json["format_version"] = kExportVersion;
   json["encoder_alpha"] = spec.encoder_scheme.alpha;
   json["decoder_alpha"] = spec.decoder_scheme.alpha;
@@ -163,22 +170,12 @@ std::string ConfigJson(const proto::Manifest& manifest) {
   if (corpus.has_default_target()) json["default_target"] = corpus.default_target();
   if (corpus.documents()) json["documents"] = true;
   if (corpus.has_longest_side()) json["longest_side"] = corpus.longest_side();
+  if (corpus.has_window()) json["window"] = corpus.window();
+  if (corpus.has_bos_id()) json["bos_id"] = corpus.bos_id();
+  if (corpus.has_ends()) json["ends"] = {{"ids", EndsOf(corpus)}};
   json[kSpmChecksum] = ChecksumOf(manifest.spm_model());
-  return json.dump(2) + "\n";
-}
-
-FileNames FilesOfExport(const std::filesystem::path& folder) {
-  FileNames files;
-  try {
-    const Json json = ReadJson(folder / kExportedConfig);
-    if (!json.contains("format_version") || !json.contains("decoder_alpha")) return {};
-    files = {kExportedConfig, kExportedWeights};
-    const Json checksum = ChecksumOf(ReadFile(folder / kExportedVocabulary, kMaxSpmBytes));
-    if (json.value(kSpmChecksum, checksum) == checksum) files.insert(kExportedVocabulary);
-    return files;
-  } catch (const UserError&) {
-    return files;
-  }
+  json["crc32"] = Json::object();
+  return json;
 }
 
 proto::Manifest ReadExportedModel(const std::filesystem::path& folder) {
@@ -192,7 +189,7 @@ proto::Manifest ReadExportedModel(const std::filesystem::path& folder) {
   FromJson(json, origin, *unchecked.mutable_model());
   MergeText(ToText(unchecked), origin, *manifest.mutable_config());
   CheckModel(manifest.config().model());
-  const ModelSpec spec = ModelSpec::From(manifest.config());
+  const ModelSpec spec = SpecOf(manifest.config());
   CheckAlpha(json, "encoder_alpha", spec.encoder_scheme.alpha, origin);
   CheckAlpha(json, "decoder_alpha", spec.decoder_scheme.alpha, origin);
 
@@ -202,6 +199,18 @@ proto::Manifest ReadExportedModel(const std::filesystem::path& folder) {
   corpus.set_parallel(spec.depth.has_both());
   AddVocabulary(folder / kExportedVocabulary, json, manifest);
   CheckIds(corpus, origin);
+  if (const Json files = json.value("crc32", Json()); files.contains(kOriginalConfig)) {
+    for (const auto& file : files.items()) {
+      if (std::error_code absent; exists(folder / file.key(), absent)) continue;
+      throw UserError("{} lacks {}, which was exported with the model; copy the folder again",
+                      folder.string(), file.key());
+    }
+    ReadKeptFiles(folder, kOriginalConfig, manifest);
+  }
+  // Earlier releases wrote no window, and had trained on none longer than this.
+  if (corpus.documents() && !corpus.has_window() && corpus.longest_side() > 1) {
+    corpus.set_window(corpus.longest_side());
+  }
   return manifest;
 }
 

@@ -3,12 +3,12 @@
 #pragma once
 
 #include <filesystem>
+#include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
 
 #include "model/parameters/tensor_table.h"
 #include "proto/checkpoint.pb.h"
-#include "runtime/io/output_folder.h"
 #include "store/safetensors.h"
 
 namespace deeppipe {
@@ -16,6 +16,8 @@ namespace deeppipe {
 inline constexpr const char* kExportedWeights = "model.safetensors";
 inline constexpr const char* kExportedConfig = "config.json";
 inline constexpr const char* kExportedVocabulary = "spm.model";
+// The config.json of a model that was imported from transformers.
+inline constexpr const char* kOriginalConfig = "transformers_config.json";
 
 struct ExportedTensor {
   NamedShape exported;
@@ -25,10 +27,7 @@ struct ExportedTensor {
 std::vector<ExportedTensor> ListForExport(const ModelSpec& spec);
 std::vector<NamedShape> ExportedShapes(const std::vector<ExportedTensor>& tensors);
 
-std::string ConfigJson(const proto::Manifest& manifest);
-
-// The files in a folder that `export` has written.
-FileNames FilesOfExport(const std::filesystem::path& folder);
+nlohmann::ordered_json ConfigJson(const proto::Manifest& manifest);
 
 // Gives the model's keys, its vocabulary and its special ids. Throws UserError for whatever it
 // would have to guess.

@@ -4,7 +4,8 @@
 #include <map>
 #include <set>
 
-#include "model/stack.h"
+#include "model/config.h"
+#include "model/spec/stack.h"
 #include "runtime/error.h"
 #include "store/checkpoint.h"
 #include "store/checkpoint_list.h"
@@ -95,8 +96,9 @@ std::vector<std::string> ImportModel(const fs::path& folder, const fs::path& run
   proto::Manifest manifest = (is_llama ? transformers::ReadLlamaFolder : ReadExportedModel)(folder);
   manifest.mutable_config()->mutable_train()->set_precision("fp32");
   manifest.mutable_progress()->set_periodic(true);
+  manifest.set_imported(true);
   const SafetensorsReader weights(folder / kExportedWeights);
-  const ModelSpec spec = ModelSpec::From(manifest.config());
+  const ModelSpec spec = SpecOf(manifest.config());
   std::vector<ExportedTensor> tensors = ListForExport(spec);
   for (auto& [exported, stored] : tensors) {
     if (is_llama) exported.name = transformers::LlamaName(exported.name);

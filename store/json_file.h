@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "data/text/python_json.h"
 #include "runtime/error.h"
 #include "runtime/io/files.h"
 
@@ -22,7 +23,7 @@ inline nlohmann::ordered_json ParseJson(std::string_view text, const std::string
   };
   Json json;
   try {
-    json = Json::parse(text, shallow);
+    json = Json::parse(AsStrictJson(text), shallow);
   } catch (const Json::exception& error) {
     throw UserError("{} is not JSON in UTF-8: {}", origin, error.what());
   }

@@ -53,24 +53,28 @@ Fixed FixedOf(const pb::FieldDescriptor& field, Fixed otherwise) {
   return rule.has_fixed() ? rule.fixed() : otherwise;
 }
 
+// An imported model has not been trained here, so such a key is not fixed for it yet.
+bool DescribesTraining(const pb::FieldDescriptor& key) {
+  if (key.containing_type() != proto::TrainConfig::descriptor()) return key.name() == "start";
+  return key.number() != proto::TrainConfig::kInitFromFieldNumber;
+}
+
 // Refuses a key that is fixed at least as firmly as `least`, if the user has set it to another
 // value than the checkpoint's.
-void RequireStoredKeys(const proto::Config& user, const proto::Config& stored, Fixed least,
+void RequireStoredKeys(const proto::Config& user, const proto::Manifest& manifest, Fixed least,
                        const std::string& origin) {
+  const proto::Config& stored = manifest.config();
   std::vector<const pb::FieldDescriptor*> sections;
   user.GetReflection()->ListFields(user, &sections);
   for (const pb::FieldDescriptor* section : sections) {
     if (section->message_type() == nullptr) continue;
-    // An imported model has not been trained here, so only its origin is fixed yet.
-    const bool imported =
-        section->number() == proto::Config::kTrainFieldNumber && !stored.train().has_seed();
     const pb::Message& ours = user.GetReflection()->GetMessage(user, section);
     const pb::Message& theirs = user.GetReflection()->GetMessage(stored, section);
     std::vector<const pb::FieldDescriptor*> keys;
     ours.GetReflection()->ListFields(ours, &keys);
     for (const pb::FieldDescriptor* key : keys) {
       if (FixedOf(*key, FixedOf(*section, proto::Rule::NEVER)) < least) continue;
-      if (imported && key->number() != proto::TrainConfig::kInitFromFieldNumber) continue;
+      if (manifest.imported() && DescribesTraining(*key)) continue;
       if (ValueOf(ours, *key) == ValueOf(theirs, *key)) continue;
       throw UserError(
           "{}.{} is {}, but the checkpoint {} has {}; leave the key out, or start a new run",
@@ -106,9 +110,10 @@ std::vector<KeyChange> ChangedKeys(const proto::Config& before, const proto::Con
   return changes;
 }
 
-proto::Config OverStoredConfig(const proto::Config& user, const proto::Config& stored,
+proto::Config OverStoredConfig(const proto::Config& user, const proto::Manifest& manifest,
                                const std::string& origin) {
-  RequireStoredKeys(user, stored, proto::Rule::BY_RUN, origin);
+  RequireStoredKeys(user, manifest, proto::Rule::BY_RUN, origin);
+  const proto::Config& stored = manifest.config();
   proto::Config config = stored;
   config.clear_pipeline();
   config.clear_runtime();
@@ -121,9 +126,10 @@ proto::Config OverStoredConfig(const proto::Config& user, const proto::Config& s
   return config;
 }
 
-proto::Config OverInitialModel(const proto::Config& user, const proto::Config& initial,
+proto::Config OverInitialModel(const proto::Config& user, const proto::Manifest& manifest,
                                const std::string& origin) {
-  RequireStoredKeys(user, initial, proto::Rule::BY_WEIGHTS, origin);
+  RequireStoredKeys(user, manifest, proto::Rule::BY_WEIGHTS, origin);
+  const proto::Config& initial = manifest.config();
   proto::Config config;
   *config.mutable_model() = initial.model();
   config.MergeFrom(user);

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "model/spec.h"
-#include "proto/config.pb.h"
+#include "model/spec/spec.h"
+#include "proto/checkpoint.pb.h"
 
 namespace deeppipe {
 
@@ -25,12 +25,12 @@ std::vector<KeyChange> ChangedKeys(const proto::Config& before, const proto::Con
 
 // The config of a job that goes on with a stored run. The layout is not inherited, since it belongs
 // to the machines of one job.
-proto::Config OverStoredConfig(const proto::Config& user, const proto::Config& stored,
+proto::Config OverStoredConfig(const proto::Config& user, const proto::Manifest& manifest,
                                const std::string& origin);
 
 // The config of a new run that starts from stored weights. It inherits only the model's keys, and
 // its stacks may grow.
-proto::Config OverInitialModel(const proto::Config& user, const proto::Config& initial,
+proto::Config OverInitialModel(const proto::Config& user, const proto::Manifest& manifest,
                                const std::string& origin);
 
 }  // namespace deeppipe

@@ -1,10 +1,17 @@
 #include "store/upgrade.h"
 
-namespace deeppipe {
+#include <algorithm>
 
-void UpgradeManifest(proto::Manifest& manifest) {
+#include "data/special_ids.h"
+#include "runtime/error.h"
+#include "store/transformers/text_settings.h"
+
+namespace deeppipe {
+namespace {
+
+// For a manifest that does not say what its checkpoint was saved for.
+void AddPurpose(proto::Manifest& manifest) {
   proto::Progress& progress = *manifest.mutable_progress();
-  if (progress.has_periodic()) return;
   proto::TrainConfig& train = *manifest.mutable_config()->mutable_train();
   const int64_t step = progress.step();
   const bool ended =
@@ -19,6 +26,32 @@ void UpgradeManifest(proto::Manifest& manifest) {
   // Such a manifest has its release's defaults written out, and these two could lose work.
   if (train.checkpoint_minutes() == 0) train.clear_checkpoint_minutes();
   if (train.microbatch_tokens() == 256) train.clear_microbatch_tokens();
+}
+
+// For one that does not say whether it was imported. Only training stored a seed.
+void AddOrigin(proto::Manifest& manifest) {
+  proto::Config& config = *manifest.mutable_config();
+  proto::CorpusInfo& corpus = *manifest.mutable_corpus();
+  manifest.set_imported(!config.train().has_seed());
+  if (!manifest.imported()) config.mutable_model()->set_start("paper");
+  if (corpus.documents()) {
+    const int window = std::max(config.train().sequence_tokens(), corpus.longest_side());
+    if (window > 1) corpus.set_window(window);
+  }
+  if (manifest.kept_files().empty()) return;
+  try {
+    transformers::ReadTextSettings(manifest);
+    if (!manifest.imported()) corpus = DocumentsInModelsIds(corpus, corpus);
+  } catch (const UserError&) {
+    // Such files were never read before, and the model must still open.
+  }
+}
+
+}  // namespace
+
+void UpgradeManifest(proto::Manifest& manifest) {
+  if (!manifest.progress().has_periodic()) AddPurpose(manifest);
+  if (!manifest.has_imported()) AddOrigin(manifest);
 }
 
 }  // namespace deeppipe

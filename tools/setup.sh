@@ -72,7 +72,6 @@ if ! command -v apt-get >/dev/null || ! "${as_root[@]}" true; then
 fi
 
 # The build can do without these, so they alone are no reason to call sudo.
-need librandom123-dev has_header Random123/philox.h
 # cpack finds a .deb's dependencies with these.
 need dpkg-dev command -v dpkg-shlibdeps
 need file command -v file

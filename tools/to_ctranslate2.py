@@ -30,6 +30,8 @@ except ImportError as error:
 Config = dict[str, Any]
 FORMAT_VERSION = 1
 LAYER_NORM_EPSILON = 1e-5
+# The norms that CTranslate2 can compute.
+IS_PRE_NORM = {"deepnorm": False, "post_ln": False, "post_ln_init": False, "pre_ln": True}
 
 
 def read_config(folder: Path) -> Config:
@@ -41,10 +43,10 @@ def read_config(folder: Path) -> Config:
         refuse(f"{folder} is not in export's default format; export again without --format")
     if config["format_version"] > FORMAT_VERSION:
         refuse(f"{folder} has a newer format; use the script of the deeppipe that wrote it")
-    if config["norm"] == "rezero" or config["decoder_layers"] == 0:
-        refuse(
-            "CTranslate2 runs neither ReZero nor a masked model; export with --format=transformers"
-        )
+    if config["norm"] not in IS_PRE_NORM:
+        refuse(f"CTranslate2 lacks the norm {config['norm']}; export with --format=transformers")
+    if config["decoder_layers"] == 0:
+        refuse("CTranslate2 does not run a masked model; export with --format=transformers")
     if config.get("block") == "llama":
         refuse(
             "this script converts only the DeepNet block. Export a Pre-LN Llama with "
@@ -65,7 +67,9 @@ def vocabulary(folder: Path, config: Config) -> list[str]:
 
 def positions(config: Config) -> Any:
     half = config["hidden"] // 2
-    places = numpy.arange(max(1024, 2 * config.get("longest_side", 0) + 10)) + 2
+    places = (
+        numpy.arange(config.get("window") or max(1024, 2 * config.get("longest_side", 0) + 10)) + 2
+    )
     angles = numpy.outer(places, numpy.exp(-numpy.arange(half) * numpy.log(10000) / (half - 1)))
     odd_column = numpy.zeros((len(places), config["hidden"] % 2))
     return numpy.hstack([numpy.sin(angles), numpy.cos(angles), odd_column]).astype(numpy.float32)
@@ -116,7 +120,7 @@ class StackFiller:
         spec.position_encodings.encodings = positions(self.config)
         for i, layer in enumerate(spec.layer):
             self.layer(layer, f"layers.{i}", first=i == 0, last=i + 1 == len(spec.layer))
-        if self.config["norm"] == "pre_ln":
+        if IS_PRE_NORM[self.config["norm"]]:
             self.norm(spec.layer_norm, "layer_norm")
         if decodes:
             spec.projection.weight = self.read("output_projection.weight")
@@ -148,7 +152,7 @@ def convert(folder: Path, quantization: str | None) -> Any:
     layers = config["encoder_layers"], config["decoder_layers"]
     kind = {
         "num_heads": config["heads"],
-        "pre_norm": config["norm"] == "pre_ln",
+        "pre_norm": IS_PRE_NORM[config["norm"]],
         "activation": specs.Activation[config["activation"].upper()],
     }
     if translates := layers[0] > 0:

@@ -1,33 +1,35 @@
 #!/usr/bin/env python3
 """Turns documents into a file of tokens for `deeppipe prepare --tokens`.
 
-It takes any Hugging Face tokeniser, and reads .txt (one document a file), .jsonl and .parquet (a
-field named `text`). The first two may end in .gz or .zst. Each document is followed by the
-tokeniser's end of sentence, and the file has llm.c's header.
+It takes any Hugging Face tokeniser. It reads the .txt and .jsonl files that `prepare --documents`
+does, and .parquet files with a column named `text`. Each document is followed by the tokeniser's
+end of sentence, and the file has llm.c's header.
 
 Example: python3 tokenize_text.py --tokenizer=openai-community/gpt2 --input=text --out=train.bin
 """
 
 import argparse
-import gzip
 import importlib
-import io
 import json
 import os
+import re
 import struct
 import sys
 import tempfile
 import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
+
+from text_files import COMPRESSED, open_unpacked
 
 HEADER_BYTES = 1024
 # By the bytes of a token: llm.c's magic number and version.
 HEADERS = {2: (20240520, 1), 4: (20240801, 7)}
 MOST_TOKENS = 2**31 - 1  # That a header can count.
 BATCH_CHARACTERS = 1 << 22
-COMPRESSED = (".gz", ".zst", ".zstd")
+SEPARATORS = ("<|endoftext|>", "<|end_of_text|>")
 
 
 def refuse(message: str) -> NoReturn:
@@ -50,36 +52,47 @@ def kind_of(path: Path) -> str | None:
     return suffix if suffix == ".txt" or (suffix == ".parquet" and not compressed) else None
 
 
-def files_under(folder: Path) -> Iterator[Path]:
-    for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
-        yield from files_under(path) if path.is_dir() else [path]
+def files_under(root: Path) -> list[Path]:
+    """Links wait until all the real folders have been seen, so that a folder keeps its own name."""
+    files, seen, waiting = [], set(), deque([root])
+    while waiting:
+        if (folder := waiting.popleft()).resolve() in seen:
+            continue
+        seen.add(folder.resolve())
+        for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
+            if not path.is_dir():
+                files.append(path)
+            else:
+                waiting.insert(len(waiting) if path.is_symlink() else 0, path)
+    return sorted(files)
+
+
+def without_repeats(files: list[Path]) -> list[Path]:
+    """Of a file's names, the first that is not a link stays."""
+    by_identity: dict[tuple[int, int], Path] = {}
+    for path in sorted(files, key=Path.is_symlink):
+        by_identity.setdefault((path.stat().st_dev, path.stat().st_ino), path)
+    if repeats := len(files) - len(kept := set(by_identity.values())):
+        print(f"note: leaving out {repeats} further name(s) of the same files", file=sys.stderr)
+    return [path for path in dict.fromkeys(files) if path in kept]
 
 
 def find_files(names: str) -> list[Path]:
     files = []
     for path in map(Path, filter(None, names.split(","))):
-        if not path.exists():
-            refuse(f"{path} does not exist; check the path")
-        if not path.is_dir() and kind_of(path) is None:
+        if path.is_file() and kind_of(path) is None:
             refuse(f"{path} is not .txt, .jsonl or .parquet; rename it if it is one of those")
-        files += list(files_under(path)) if path.is_dir() else [path]
+        files += files_under(path) if path.is_dir() else [path]
+    if missing := [path for path in files if not path.exists()]:
+        refuse(f"{missing[0]} does not exist; check the path")
     if others := [path for path in files if kind_of(path) is None]:
         print(f"note: leaving out {len(others)} file(s) such as {others[0]}", file=sys.stderr)
-    return [path for path in files if kind_of(path) is not None]
+    return without_repeats([path for path in files if kind_of(path) is not None])
 
 
 def lines_of(path: Path) -> Iterator[tuple[str, str]]:
     """Each line's place, and its text with its ending."""
-    source: Any
-    if path.suffix.lower() in COMPRESSED and path.stat().st_size == 0:
-        raise EOFError("the compressed file is cut off")
-    if path.suffix.lower() == ".gz":
-        source = gzip.open(path)  # noqa: SIM115
-    elif path.suffix.lower() in COMPRESSED:
-        source = io.BufferedReader(library("pyarrow").input_stream(str(path), compression="zstd"))
-    else:
-        source = path.open("rb")
-    with source:
+    with open_unpacked(path) as source:
         for number, line in enumerate(source, 1):
             try:
                 text = line.decode("utf-8-sig" if number == 1 else "utf-8")
@@ -93,16 +106,27 @@ def lines_of(path: Path) -> Iterator[tuple[str, str]]:
 def checked(text: object, place: str) -> str:
     if not isinstance(text, str):
         refuse(f'{place}: the record has no string named "text"; give it one')
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        refuse(f"{place}: the text has half of a surrogate pair; remove it")
-    return text
+    return re.sub("[\ud800-\udfff]", "\ufffd", text)
+
+
+def stories_of(path: Path) -> Iterator[str]:
+    lines: list[str] = []
+    separated = False
+    for _, line in lines_of(path):
+        if line.rstrip(" \t\r\n") in SEPARATORS:
+            yield "".join(lines)
+            lines, separated = [], True
+        else:
+            lines.append(line)
+    if not separated or any(map(str.strip, lines)):
+        yield "".join(lines)
 
 
 def records_of(path: Path) -> Iterator[str]:
     for place, line in lines_of(path):
-        if line.strip():
+        if line := line.removeprefix("\ufeff").strip():
+            if line.startswith("["):
+                refuse(f"{place}: this is a JSON array; convert the file with: jq -c '.[]'")
             try:
                 record = json.loads(line)
             except (ValueError, RecursionError) as error:
@@ -123,10 +147,8 @@ def rows_of(path: Path) -> Iterator[str]:
 def documents_of(files: list[Path]) -> Iterator[str]:
     for path in files:
         try:
-            if kind_of(path) == ".txt":
-                yield "".join(line for _, line in lines_of(path))
-            else:
-                yield from (records_of if kind_of(path) == ".jsonl" else rows_of)(path)
+            readers = {".txt": stories_of, ".jsonl": records_of, ".parquet": rows_of}
+            yield from readers[kind_of(path) or ""](path)
         except (OSError, EOFError, ValueError, zlib.error) as error:
             refuse(f"cannot read {path}: {error}; copy it again")
 

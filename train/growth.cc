@@ -4,6 +4,8 @@
 #include <optional>
 #include <string>
 
+#include "model/config.h"
+
 namespace deeppipe {
 namespace {
 
@@ -22,7 +24,7 @@ std::optional<std::string> OldName(const TensorInfo& tensor, Depth old_depth, De
 
 void StartFrom(CheckpointReader& checkpoint, const ModelSpec& spec, uint64_t seed,
                Weights& weights) {
-  const ModelSpec old = ModelSpec::From(checkpoint.manifest().config());
+  const ModelSpec old = SpecOf(checkpoint.manifest().config());
   weights.Set([&](const TensorInfo& tensor, std::span<float> values) {
     const std::optional<std::string> name = OldName(tensor, old.depth, spec.depth);
     if (!name && tensor.ends_branch && spec.scheme(tensor.layer->stack).grows_from_zero) {

@@ -42,6 +42,8 @@ class Trainer {
   const StepMetrics& Step(const StepHooks& hooks);
 
   const proto::Progress& progress() const { return progress_; }
+  // The job began after this step.
+  int64_t first_step() const { return first_step_; }
   // Where the run will end. With `train.epochs` it may be an estimate until the last step is next.
   int64_t total_steps() const { return total_steps_; }
   int64_t skipped_examples() const { return batcher_->skipped(); }

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 
+#include "data/special_ids.h"
 #include "engine/device.h"
 #include "runtime/error.h"
+#include "train/idle_keys.h"
 #include "train/optimizer/learning_rate.h"
-#include "train/valid_translations.h"
+#include "train/validation/valid_translations.h"
 
 namespace deeppipe {
 namespace {
@@ -27,22 +29,39 @@ void PlaceSkip(const StartingPoint& start, proto::TrainConfig& train) {
       train.skip_data_at(), next);
 }
 
+// Checkpoints remember how long the texts were that the model has learnt from.
+void NoteLengths(const StartingPoint& start, Input& input) {
+  const proto::TrainConfig& train = input.config.train();
+  proto::CorpusInfo& info = input.corpus.info;
+  const bool synthetic = input.corpus.synthetic();
+  if (synthetic && start.stored != nullptr && start.stored->manifest().corpus().documents()) {
+    info = DocumentsInModelsIds(info, start.stored->manifest().corpus());
+  }
+  const int longest = std::min(input.corpus.train->LengthBound(), train.microbatch_tokens());
+  info.set_longest_side(std::max(info.longest_side(), longest));
+  if (info.has_window()) {
+    info.set_window(std::max(info.window(), longest));
+  } else if (train.has_sequence_tokens() && !info.parallel() && (info.documents() || synthetic)) {
+    info.set_window(train.sequence_tokens());
+  }
+}
+
 TrainingInput Read(const TrainingRequest& request, bool on_gpu, const StartingPoint& start) {
   TrainingInput input = {ResolveInput(request.config, request.data, on_gpu, start)};
   CheckValidationKeys(input.config, input.corpus);
+  RefuseIdleArguments(input, request.arguments);
+  input.idle_keys = IdleKeys(input, request.config);
   if (start.resumes) {
     if (start.stored->checkpoint() == request.out) {
       throw UserError("--out={} is one checkpoint; name the run's folder, two levels up",
                       request.out.string());
     }
     input.resumed = start.stored->manifest().config();
+    input.resumes_import = start.stored->manifest().imported();
   }
   if (start.stored != nullptr) input.kept_files = start.stored->manifest().kept_files();
   PlaceSkip(start, *input.config.mutable_train());
-  proto::CorpusInfo& info = input.corpus.info;
-  const int longest =
-      std::min(input.corpus.train->LengthBound(), input.config.train().microbatch_tokens());
-  info.set_longest_side(std::max(info.longest_side(), longest));
+  NoteLengths(start, input);
   if (!input.config.optimizer().has_lr()) {
     input.config.mutable_optimizer()->set_lr(DefaultRate(input.config.model()));
   }
@@ -50,6 +69,10 @@ TrainingInput Read(const TrainingRequest& request, bool on_gpu, const StartingPo
   if (const double temperature = input.config.train().temperature();
       temperature > 1 && corpus.train_directions.size() > 1) {
     input.resampled = AtTemperature(*corpus.train, corpus.train_directions, temperature);
+  }
+  if (!corpus.synthetic()) {
+    input.counts =
+        std::make_unique<PieceCounts>(input.examples(), input.config.model().vocab_size());
   }
   return input;
 }

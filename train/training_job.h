@@ -1,93 +1,59 @@
-// One launch of `train`: it takes steps, validates, saves and reports, until the run ends or stops.
+// One launch of `train`. It takes the steps, and hands each to the objects that validate, watch,
+// save and report.
 #pragma once
 
-#include <chrono>
-#include <memory>
 #include <optional>
-#include <span>
+#include <string>
+#include <vector>
 
-#include "data/piece_counts.h"
-#include "store/run_folder.h"
-#include "train/patience.h"
-#include "train/report/probes.h"
+#include "train/health/health.h"
+#include "train/report/extras.h"
 #include "train/report/run_report.h"
 #include "train/saving/checkpointer.h"
-#include "train/saving/spike_watch.h"
-#include "train/stall_watch.h"
+#include "train/saving/opening.h"
+#include "train/saving/save_schedule.h"
 #include "train/trainer.h"
-#include "train/training_input.h"
-#include "train/validator.h"
+#include "train/validation/validations.h"
 
 namespace deeppipe {
 
-// The constructor and the public methods are collectives.
+// The constructor and Run are collectives.
 class TrainingJob {
  public:
   // Builds the model and loads its weights. It changes nothing in the run's folder.
   TrainingJob(World& world, const TrainingRequest& request, const StartingPoint& start);
 
-  // Only the coordinator has the `folder`. `damaged` are the checkpoints that were passed over.
-  TrainingOutcome Run(const RunFolder* folder, std::span<const std::filesystem::path> damaged);
+  TrainingOutcome Run(const Opening& opening);
 
  private:
-  using Clock = std::chrono::steady_clock;
-
-  proto::Progress LoadWeights(const StartingPoint& start);
-  void Open(const RunFolder* folder, std::span<const std::filesystem::path> damaged);
-  void Introduce();
-  bool StopRequested() const;
+  int64_t step() const { return trainer_.progress().step(); }
   bool Finished() const {
-    return trainer_->progress().step() >= trainer_->total_steps() || patience_->exhausted();
+    return step() >= trainer_.total_steps() || validations_.patience().exhausted();
   }
-  void ExplainEnd() const;
-  // What a checkpoint keeps of a validation.
-  proto::Progress Record(const Validation& validation) const;
 
-  // Runs an evaluation. If a stop or a damaged corpus ends it early, the job saves and stops.
-  void Evaluate(FunctionRef<void()> evaluation);
-  void PayOwedValidation();
-  void Step();
-  void WatchForStall();
-  void CountSkips();
-  void WriteProbes();
-  void Save(bool in_background);
+  // Returns the keys that differ from the checkpoint's.
+  std::vector<KeyChange> Open(const Opening& opening);
+  StepMetrics Step(std::vector<KeyChange> changes);
+  void SaveIfDue(const StepMetrics& metrics);
+  void Save(const std::optional<Validation>& validation, bool in_background);
+  void SaveLastStep(const std::optional<StepMetrics>& last);
+  [[noreturn]] void EndInDivergence();
   [[noreturn]] void RefuseWeights();
-  void JudgeLastLoss();
-  void SaveLastStep();
-  void Conclude();
+  TrainingOutcome Conclude(const std::filesystem::path& run);
 
-  const Clock::time_point start_ = Clock::now();
   World& world_;
-  const TrainingRequest& request_;
+  Stopping stopping_;
   const TrainingInput input_;
-  const proto::TrainConfig& train_ = input_.config.train();
   Engine engine_;
-  const proto::Config stored_config_;
-  Weights& weights_ = engine_.stages().weights();
   Optimizer optimizer_;
-  std::unique_ptr<Trainer> trainer_;
-  std::unique_ptr<Validator> validator_;
-  // Synthetic data has neither of these two.
-  std::optional<PieceCounts> counts_;
-  std::optional<StallWatch> stall_watch_;
-  SpikeWatch spike_watch_;
-  const Yardstick yardstick_ = {input_.corpus.valid_fingerprint, train_.best_by()};
-  std::optional<Patience> patience_;
-  proto::ProbeOrigin probe_origin_;
-  std::optional<Probes> probes_;
+  Trainer trainer_;
+  Extras extras_;
+  Validations validations_;
+  Health health_;
+  SaveSchedule saves_;
+  // These two are opened with the run's folder. A job that has nothing to do has no report.
   std::optional<Checkpointer> checkpointer_;
   std::optional<RunReport> report_;
-
-  std::vector<KeyChange> changed_keys_;  // Until the first step reports them.
-  std::optional<StepMetrics> metrics_;   // Of this job's last step.
-  std::vector<Span> spans_;              // Its timeline, which an evaluation would overwrite.
-  int64_t first_step_ = 0;               // This job starts after this step.
-  int64_t saved_step_ = -1;
-  Clock::time_point saved_at_ = start_;
-  int skips_in_a_row_ = 0;
-  bool stopping_ = false;
-  bool owes_validation_ = false;
-  std::string fault_;  // If set, the job fails with this once it has saved.
 };
 
 }  // namespace deeppipe

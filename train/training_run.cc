@@ -33,7 +33,7 @@ TrainingOutcome RunTraining(World& world, const TrainingRequest& request) {
   } else {
     job.emplace(world, request, StartingPoint{});
   }
-  return job->Run(folder ? &*folder : nullptr, damaged);
+  return job->Run({request.out, folder ? &*folder : nullptr, damaged});
 }
 
 }  // namespace deeppipe

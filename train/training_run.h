@@ -12,8 +12,9 @@
 namespace deeppipe {
 
 struct TrainingRequest {
-  proto::Config config;  // Only the keys that the user set.
-  std::string data;      // A prepared corpus, or "synthetic".
+  proto::Config config;     // Only the keys that the user set.
+  proto::Config arguments;  // Those of them that came as `key=value`.
+  std::string data;         // A prepared corpus, or "synthetic".
   std::filesystem::path out;
   std::filesystem::path gradients;  // If set, receives the last step's raw gradients.
   std::filesystem::path cluster;    // If set, its costs steer the plan.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 #include <vector>
 
@@ -14,22 +15,35 @@ inline constexpr int kEndBytes = 8;
 
 class DocumentWriter {
  public:
-  // `stem` is the folder and the subset's name.
-  DocumentWriter(const std::string& stem, const proto::CorpusInfo& info)
+  // `stem` is the folder and the subset's name. `see` is given a hash of each document.
+  DocumentWriter(const std::string& stem, const proto::CorpusInfo& info,
+                 std::function<void(uint64_t)> see)
       : tokens_(stem + ".tokens", TokenBytes(info.vocab_size())),
         ends_(stem + ".ends", kEndBytes),
-        eos_(info.eos_id()) {}
+        eos_(info.eos_id()),
+        see_(std::move(see)) {}
 
-  void Add(int32_t token) { tokens_.Add(last_ = token); }
-  // Ends the document, with an end of sentence unless it has one. It does nothing if the document
-  // has no tokens.
-  void EndDocument() {
-    if (tokens() == start_) return;
-    if (last_ != eos_) Add(eos_);
-    longest_ = std::max(longest_, tokens() - start_);
-    ends_.Add(start_ = tokens());
+  // An end of sentence at a document's start is held back, in case nothing follows it.
+  void Add(int32_t token) {
+    if (token == eos_ && tokens() == start_ && !std::exchange(holds_eos_, true)) return;
+    if (std::exchange(holds_eos_, false)) Write(eos_);
+    Write(token);
   }
 
+  // Ends the document, with an end of sentence unless it has one. An empty one is only counted.
+  void EndDocument() {
+    holds_eos_ = false;
+    if (tokens() == start_) {
+      ++empty_;
+      return;
+    }
+    if (last_ != eos_) Write(eos_);
+    longest_ = std::max(longest_, tokens() - start_);
+    ends_.Add(start_ = tokens());
+    see_(std::exchange(fingerprint_, 0));
+  }
+
+  int64_t empty() const { return empty_; }
   int64_t tokens() const { return tokens_.size(); }
   int64_t documents() const { return ends_.size(); }
   int64_t longest() const { return longest_; }
@@ -39,10 +53,19 @@ class DocumentWriter {
   }
 
  private:
+  void Write(int32_t token) {
+    tokens_.Add(last_ = token);
+    fingerprint_ = (fingerprint_ + token + 1) * 0x9E3779B97F4A7C15;
+  }
+
   NumberWriter tokens_;
   NumberWriter ends_;
   int32_t eos_;
+  std::function<void(uint64_t)> see_;
+  bool holds_eos_ = false;
   int32_t last_ = 0;
+  uint64_t fingerprint_ = 0;
+  int64_t empty_ = 0;
   int64_t start_ = 0;
   int64_t longest_ = 0;
 };

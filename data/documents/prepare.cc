@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <unordered_map>
 #include <utility>
 
 #include "data/batching/shuffle.h"
@@ -33,6 +34,10 @@ Files FindFiles(const std::string& names, bool of_tokens, Tell tell) {
     tell(fmt::format("note: leaving out {} file(s) that are not {}, such as {}",
                      list.left_out.size(), kinds, list.left_out.front().string()));
   }
+  if (!list.repeats.empty()) {
+    tell(fmt::format("note: leaving out {} link(s) to what is read under another name, such as {}",
+                     list.repeats.size(), list.repeats.front().string()));
+  }
   for (const fs::path& file : list.files) {
     if (of_tokens || IsDocumentFile(file)) continue;
     throw UserError(
@@ -41,6 +46,12 @@ Files FindFiles(const std::string& names, bool of_tokens, Tell tell) {
         file.string());
   }
   return list.files;
+}
+
+int64_t Occurrences(std::string_view text, std::string_view word) {
+  int64_t count = 0;
+  for (size_t at = 0; (at = text.find(word, at)) != std::string_view::npos; ++at) ++count;
+  return count;
 }
 
 // Encodes parts of documents on all cores, and writes their tokens in order.
@@ -53,7 +64,8 @@ class Encoder {
     constexpr size_t kBlockBytes = 1 << 18;
     constexpr size_t kMostBlocks = 128;
     report_.bytes += std::ssize(part.text);
-    if (part.first && part.text.empty()) ++report_.empty;
+    report_.replacements += Occurrences(part.text, "\uFFFD");
+    report_.markers += Occurrences(part.text, kEndOfText);
     if (blocks_.empty() || block_bytes_ >= kBlockBytes) {
       if (blocks_.size() == kMostBlocks) Flush();
       blocks_.emplace_back();
@@ -113,15 +125,7 @@ class Preparer {
         draft_({.out = options.out, .own_spm = spm_model_, .overwrite = options.overwrite}) {}
 
   PreparedDocuments Run() {
-    for (const fs::path& file : valid_) {
-      const auto is_same = [&](const fs::path& other) {
-        return other.filename() == file.filename() && fs::equivalent(other, file);
-      };
-      if (std::ranges::none_of(train_, is_same)) continue;
-      tell_(fmt::format("warning: {} is in both --train and --valid, so it is not held out",
-                        file.string()));
-      break;
-    }
+    HoldOut();
     proto::CorpusInfo& info = *manifest_.mutable_info() =
         tokens_ ? DescribeTokens() : OpenVocabulary();
     info.set_documents(true);
@@ -131,6 +135,8 @@ class Preparer {
       if (!tokens_) manifest_.set_valid_bytes(reports.back().bytes);
     }
     reports.insert(reports.begin(), Write("train", train_, *manifest_.mutable_train()));
+    RequireEnds();
+    if (!valid_.empty()) reports.back().in_training = in_training_;
     for (const auto& listed : manifest_.train()) {
       info.set_train_fingerprint(MixWords(info.train_fingerprint(), listed.checksum()));
     }
@@ -139,6 +145,32 @@ class Preparer {
   }
 
  private:
+  // A folder of validation text often lies inside that of the training text.
+  void HoldOut() {
+    FileSet held_out;
+    for (const fs::path& file : valid_) held_out.Add(file);
+    const size_t shared =
+        std::erase_if(train_, [&](const fs::path& file) { return held_out.Has(file); });
+    if (train_.empty()) {
+      throw UserError(
+          "every file of --train={} is in --valid too, so nothing is left to train on; give "
+          "--valid "
+          "other files, or leave it out",
+          options_.sources.train);
+    }
+    if (shared == 0) return;
+    tell_(fmt::format("note: {} file(s) are in both --train and --valid, and are only validated on",
+                      shared));
+  }
+
+  void RequireEnds() const {
+    if (!tokens_ || has_ends_ || tokens_->add_eos) return;
+    throw UserError(
+        "--eos={} never occurs in the files; give the id that ends a document. If each file is one "
+        "document without that id, give --add_eos",
+        tokens_->eos);
+  }
+
   // There is no unknown piece, so the end of sentence stands in wherever one is needed.
   proto::CorpusInfo DescribeTokens() const {
     proto::CorpusInfo info;
@@ -152,7 +184,7 @@ class Preparer {
   void LearnVocabulary() {
     // It is not sampled, but a fault in it should show before the long work.
     for (const fs::path& file : valid_) ReadDocuments(file, [](const DocumentPart& /*part*/) {});
-    VocabularyTrainer trainer(1, int64_t{options_.sample_mib} << 20);
+    VocabularyTrainer trainer(1, options_.SampleBytes());
     bool has_text = false;
     for (const fs::path& file : train_) {
       ReadDocuments(file, [&](const DocumentPart& part) {
@@ -183,11 +215,17 @@ class Preparer {
   DocumentReport Write(const std::string& subset, const Files& files,
                        google::protobuf::RepeatedPtrField<proto::CorpusManifest::File>& written) {
     DocumentReport report = {.subset = subset, .files = std::ssize(files)};
-    DocumentWriter writer(draft_.folder() / subset, manifest_.info());
+    DocumentWriter writer(draft_.folder() / subset, manifest_.info(), [&](uint64_t document) {
+      if (subset == "valid") {
+        ++held_out_[document];
+      } else if (const auto copies = held_out_.extract(document)) {
+        in_training_ += copies.mapped();
+      }
+    });
     if (tokens_) {
       for (const fs::path& file : files) {
         NoteProgress("copying", file);
-        CopyTokens(file, *tokens_, writer);
+        if (CopyTokens(file, *tokens_, writer)) has_ends_ = true;
       }
     } else {
       Encoder encoder(*vocabulary_, writer, report);
@@ -201,6 +239,7 @@ class Preparer {
     }
     if (writer.documents() == 0) RefuseEmpty(subset);
     report.documents = writer.documents();
+    report.empty = writer.empty();
     report.tokens = writer.tokens();
     report.longest = writer.longest();
     for (const auto& listed : std::move(writer).Finish()) *written.Add() = listed;
@@ -229,6 +268,10 @@ class Preparer {
   std::optional<Vocabulary> vocabulary_;
   proto::CorpusManifest manifest_;
   std::chrono::steady_clock::time_point next_note_;
+  bool has_ends_ = false;
+  std::unordered_map<uint64_t, int64_t>
+      held_out_;  // Validation's documents, until training has them.
+  int64_t in_training_ = 0;
 };
 
 }  // namespace
@@ -252,6 +295,20 @@ std::string FormatReport(const DocumentReport& report) {
                         static_cast<double>(report.bytes) / static_cast<double>(report.tokens));
   }
   if (report.empty > 0) text += fmt::format("  {} empty document(s) left out\n", report.empty);
+  if (report.in_training > 0) {
+    text += fmt::format("  {} document(s) are in training too, which will flatter the model\n",
+                        report.in_training);
+  }
+  if (report.markers > 0) {
+    text += fmt::format(
+        "  {} time(s), {} stays text; it ends a document only alone on a line of a .txt\n",
+        report.markers, kEndOfText);
+  }
+  if (report.replacements > 0) {
+    text +=
+        fmt::format("  {} character(s) are U+FFFD, which also replaces half of a surrogate pair\n",
+                    report.replacements);
+  }
   if (report.unknown > 0) {
     text += fmt::format("  {} unknown piece(s); a vocabulary of 1100 or more has none\n",
                         report.unknown);

@@ -4,7 +4,8 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "data/text.h"
+#include "data/text/python_json.h"
+#include "data/text/text.h"
 #include "runtime/error.h"
 #include "runtime/io/files.h"
 
@@ -15,7 +16,6 @@ using Take = FunctionRef<void(const DocumentPart&)>;
 
 constexpr size_t kPartBytes = 1 << 16;
 constexpr size_t kMaxRecordBytes = size_t{1} << 28;
-constexpr std::string_view kByteOrderMark = "\uFEFF";
 
 // The cut comes after a line, or else before a run of spaces, or else between two characters.
 size_t FirstPartSize(std::string_view text) {
@@ -30,77 +30,127 @@ size_t FirstPartSize(std::string_view text) {
   return size;
 }
 
-// Returns the line after the text.
-int64_t RequireUtf8(std::string_view text, const std::filesystem::path& path, int64_t line) {
-  if (IsUtf8Text(text)) return line + std::ranges::count(text, '\n');
-  for (; IsUtf8Text(text.substr(0, text.find('\n'))); ++line)
-    text.remove_prefix(text.find('\n') + 1);
+void RequireUtf8(std::string_view text, const std::filesystem::path& path, int64_t line) {
+  if (IsUtf8Text(text)) return;
   throw UserError(
-      "{}:{}: the bytes at this line are not UTF-8 text. Convert the file from its own encoding "
-      "with iconv, or if it is compressed, end its name in .gz or .zst",
+      "{}:{}: the bytes at this line are not UTF-8 text. Unpack the file if it is compressed with "
+      "anything but gzip or zstd, or convert it from its own encoding with iconv",
       path.string(), line);
 }
 
-void ReadWholeFile(const std::filesystem::path& path, Take take) {
+// Cuts documents into parts as their text arrives.
+class PartCutter {
+ public:
+  explicit PartCutter(Take take) : take_(take) {}
+
+  void Add(std::string_view text) {
+    for (; !text.empty(); text.remove_prefix(std::min(kPartBytes, text.size()))) {
+      text_ += text.substr(0, kPartBytes);
+      while (text_.size() > kPartBytes) Pass(FirstPartSize(text_));
+    }
+  }
+  void EndDocument() { Pass(text_.size()); }
+  // Whether the document has nothing but whitespace so far.
+  bool blank() const { return first_ && IsBlank(text_); }
+
+ private:
+  void Pass(size_t size) {
+    const bool last = size == text_.size();
+    take_({std::string_view(text_).substr(0, size), std::exchange(first_, last), last});
+    text_.erase(0, size);
+  }
+
+  Take take_;
+  std::string text_;
+  bool first_ = true;
+};
+
+// Gives each line with its LF. If a line passes `most_bytes`, `take` is given its start, and
+// returns how much of that it has used.
+void ForEachLine(const std::filesystem::path& path, size_t most_bytes,
+                 FunctionRef<size_t(std::string_view text, int64_t line, bool whole)> take) {
   ByteReader reader(path);
   std::string text;
   int64_t line = 1;
-  for (bool first = true, last = false; !last; first = false) {
-    while (text.size() <= kPartBytes + kByteOrderMark.size() && reader.AppendTo(text, line)) {
+  for (std::string_view more; !(more = reader.Next(line - 1)).empty();) {
+    size_t start = 0;
+    size_t end = text.size();
+    text += more;
+    for (; (end = text.find('\n', end)) != std::string::npos; start = ++end) {
+      take(std::string_view(text).substr(start, end + 1 - start), line++, true);
     }
-    if (first && text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
-    const std::string_view part = std::string_view(text).substr(0, FirstPartSize(text));
-    line = RequireUtf8(part, path, line);
-    last = part.size() == text.size();
-    take({part, first, last});
-    text.erase(0, part.size());
+    text.erase(0, start);
+    if (text.size() > most_bytes) text.erase(0, take(text, line, false));
   }
+  take(text, line, true);
 }
 
-void TakeRecord(std::string_view record, const std::filesystem::path& path, int64_t line,
-                Take take) {
-  RequireUtf8(record, path, line);
-  if (IsBlank(record)) return;
-  nlohmann::json json;
-  try {
-    json = nlohmann::json::parse(record);
-  } catch (const nlohmann::json::parse_error& error) {
+bool SeparatesDocuments(std::string_view line) {
+  line = line.substr(0, line.find_last_not_of(" \t\r\n") + 1);
+  return line == kEndOfText || line == "<|end_of_text|>";
+}
+
+void ReadPlainText(const std::filesystem::path& path, Take take) {
+  PartCutter cutter(take);
+  bool starts_line = true;
+  bool separated = false;
+  ForEachLine(path, kPartBytes, [&](std::string_view text, int64_t line, bool whole) {
+    if (!whole) text = text.substr(0, FirstPartSize(text));
+    const size_t taken = text.size();
+    RequireUtf8(text, path, line);
+    if (line == 1 && starts_line && text.starts_with(kByteOrderMark)) {
+      text.remove_prefix(kByteOrderMark.size());
+    }
+    if (std::exchange(starts_line, whole) && whole && SeparatesDocuments(text)) {
+      cutter.EndDocument();
+      separated = true;
+    } else {
+      cutter.Add(text);
+    }
+    return taken;
+  });
+  if (!separated || !cutter.blank()) cutter.EndDocument();
+}
+
+nlohmann::json ParseRecord(std::string_view record, const std::string& place) {
+  nlohmann::json json = nlohmann::json::parse(record, nullptr, /*allow_exceptions=*/false);
+  if (json.is_discarded()) json = nlohmann::json::parse(AsStrictJson(record), nullptr, false);
+  if (json.is_object()) return json;
+  if (CleanText(record.substr(0, record.find_first_of("{\""))).starts_with('[')) {
     throw UserError(
-        "{}:{}: the record is not valid JSON, at byte {}; put one whole object on each line",
-        path.string(), line, error.byte);
-  } catch (const nlohmann::json::out_of_range&) {
-    throw UserError("{}:{}: the record has a number that is too large; remove it", path.string(),
-                    line);
+        "{}: this is a JSON array, where one object on each line is needed; convert the file with: "
+        "jq -c '.[]'",
+        place);
   }
-  const auto field = json.find("text");
-  if (field == json.end() || !field->is_string()) {
-    throw UserError(
-        R"({}:{}: the record has no string named "text"; write it as {{"text": "..."}})",
-        path.string(), line);
+  if (!json.is_discarded()) {
+    throw UserError(R"({}: the record is a {}, and not an object; write it as {{"text": "..."}})",
+                    place, json.type_name());
   }
-  std::string_view text = field->get_ref<const std::string&>();
-  for (bool first = true; first || !text.empty(); first = false) {
-    const size_t size = FirstPartSize(text);
-    take({text.substr(0, size), first, size == text.size()});
-    text.remove_prefix(size);
-  }
+  throw UserError("{}: the record is not valid JSON; put one whole object on each line", place);
 }
 
 void ReadRecords(const std::filesystem::path& path, Take take) {
-  ByteReader reader(path);
-  std::string text;
-  int64_t line = 1;
-  for (size_t searched = 0; reader.AppendTo(text, line); searched = text.size()) {
-    size_t start = 0;
-    for (size_t end = 0; (end = text.find('\n', searched)) != std::string::npos; searched = start) {
-      TakeRecord(std::string_view(text).substr(start, end - start), path, line++, take);
-      start = end + 1;
+  PartCutter cutter(take);
+  ForEachLine(path, kMaxRecordBytes, [&](std::string_view record, int64_t line, bool whole) {
+    const std::string place = fmt::format("{}:{}", path.string(), line);
+    if (!whole) {
+      throw UserError(
+          "{}: the record is over the limit of {}; {}", place, FormatBytes(kMaxRecordBytes),
+          record.starts_with('[') ? "if the file is a JSON array, convert it with: jq -c '.[]'"
+                                  : "save that document as a .txt file");
     }
-    if (text.erase(0, start).size() <= kMaxRecordBytes) continue;
-    throw UserError("{}:{}: the record is over the limit of {}; save that document as a .txt file",
-                    path.string(), line, FormatBytes(kMaxRecordBytes));
-  }
-  TakeRecord(text, path, line, take);
+    RequireUtf8(record, path, line);
+    if (IsBlank(record)) return record.size();
+    const nlohmann::json json = ParseRecord(record, place);
+    const auto field = json.find("text");
+    if (field == json.end() || !field->is_string()) {
+      throw UserError(R"({}: the record has no string named "text"; write it as {{"text": "..."}})",
+                      place);
+    }
+    cutter.Add(field->get_ref<const std::string&>());
+    cutter.EndDocument();
+    return record.size();
+  });
 }
 
 }  // namespace
@@ -109,13 +159,13 @@ void ReadRecords(const std::filesystem::path& path, Take take) {
 bool IsJsonLines(const std::filesystem::path& path) {
   const std::string extension = InnerExtension(path);
   return extension == ".jsonl" || extension == ".ndjson" ||
-         (extension == ".json" && IsCompressed(path));
+         (extension == ".json" && HasCompressedName(path));
 }
 
 bool IsTextFile(const std::filesystem::path& path) { return InnerExtension(path) == ".txt"; }
 
 void ReadDocuments(const std::filesystem::path& path, Take take) {
-  (IsJsonLines(path) ? ReadRecords : ReadWholeFile)(path, take);
+  (IsJsonLines(path) ? ReadRecords : ReadPlainText)(path, take);
 }
 
 }  // namespace deeppipe

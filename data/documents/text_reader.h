@@ -5,10 +5,13 @@
 #include <string>
 #include <string_view>
 
-#include "data/documents/byte_reader.h"
+#include "data/text/byte_reader.h"
 #include "runtime/function_ref.h"
 
 namespace deeppipe {
+
+// In a .txt file, a line with this alone ends a document.
+inline constexpr std::string_view kEndOfText = "<|endoftext|>";
 
 bool IsJsonLines(const std::filesystem::path& path);
 bool IsTextFile(const std::filesystem::path& path);

@@ -102,8 +102,9 @@ class TokenFile : public BinaryFile {
   [[noreturn]] void Outside(uint64_t id, int64_t offset) const {
     throw UserError(
         "{}: token {} (counted from 0, at byte {}) has the id {}, which is outside "
-        "--vocab_size={}; give the size of the tokeniser that made the file",
-        name(), taken_, offset, id, vocab_size_);
+        "--vocab_size={}; give the size of the tokeniser that made the file{}",
+        name(), taken_, offset, id, vocab_size_,
+        id >= kMaxVocabSize ? ", or if it has bare tokens, a smaller --token_bytes" : "");
   }
 
   uint64_t vocab_size_;
@@ -145,41 +146,73 @@ std::optional<Stretch> AfterNumpyHeader(BinaryFile& file) {
   return Stretch{offset, std::stoll(match[2]), std::stoi(match[1])};
 }
 
-// Four-byte tokens that are read as two would have a tiny id in every second place.
+void RefuseArchive(BinaryFile& file) {
+  using Format = std::pair<std::string_view, std::string_view>;
+  for (const auto& [start, name] : {Format("\x1F\x8B\x08", "gzip"),
+                                    {"\x28\xB5\x2F\xFD", "zstd"},
+                                    {"\xFD\x37zXZ", "xz"},
+                                    {"BZh91AY", "bzip2"},
+                                    {"PK\x03\x04", "zip, as .npz and .pt files are"}}) {
+    if (file.Start(std::ssize(start)) != start) continue;
+    throw UserError("{} is compressed with {}; unpack it first", file.name(), name);
+  }
+}
+
+// Wide tokens that are read as narrow ones have zeros, or tiny ids, between the real ids.
+bool SeemsToHaveWidth(BinaryFile& file, int width, int vocab_size) {
+  constexpr int kLeastEvidence = 6;
+  if (file.size() % width != 0) return false;
+  int evidence = 0;
+  for (int64_t place = 0; place < std::min<int64_t>(file.size() / width, 4096); ++place) {
+    const uint64_t id = width == 8 ? file.At<uint64_t>(8 * place) : file.At<uint32_t>(4 * place);
+    // The bound leaves room for a --vocab_size that is wrong too.
+    if (id >= std::max<uint64_t>(vocab_size, UINT16_MAX)) return false;
+    evidence += id > 1 && id <= UINT16_MAX ? 1 : 0;
+  }
+  return evidence >= kLeastEvidence;
+}
+
 Stretch BareTokens(BinaryFile& file, const TokenOptions& options) {
   const int width = options.bare_bytes;
-  constexpr int64_t kLeastEvidence = 64;
+  RefuseArchive(file);
   if (width == 0) {
     throw UserError(
         "{} has neither llm.c's header nor a Megatron .idx beside it. If it has bare tokens, give "
-        "their size as --token_bytes=2 or --token_bytes=4",
+        "their size as --token_bytes=2, 4 or 8",
         file.name());
   }
-  if (file.size() % width != 0) file.CutOff(file.size() + width - file.size() % width);
-  std::vector<uint32_t> pairs(std::min<int64_t>(file.size() / 4, 4096));
-  file.Read(0, std::as_writable_bytes(std::span(pairs)));
-  const auto is_larger = [](uint32_t pair) { return pair > 1 && pair <= UINT16_MAX; };
-  if (width == 2 && std::ranges::count_if(pairs, is_larger) >= kLeastEvidence &&
-      std::cmp_less(std::ranges::max(pairs), options.vocab_size)) {
-    throw UserError("{} seems to have four bytes a token; give --token_bytes=4", file.name());
+  for (int wider = 8; wider > width; wider /= 2) {
+    if (!SeemsToHaveWidth(file, wider, options.vocab_size)) continue;
+    throw UserError("{0} seems to have {1} bytes a token; give --token_bytes={1}", file.name(),
+                    wider);
   }
+  if (file.size() % width != 0) file.CutOff(file.size() + width - file.size() % width);
   return {0, file.size() / width, width};
 }
 
 // llm.c puts the end of sentence before each document, and others put it after.
-void CopyStream(const fs::path& path, const TokenOptions& options, DocumentWriter& to) {
+bool CopyStream(const fs::path& path, const TokenOptions& options, DocumentWriter& to) {
   TokenFile file(path, options.vocab_size);
   std::optional<Stretch> tokens = AfterLlmcHeader(file);
   if (!tokens) tokens = AfterNumpyHeader(file);
   if (!tokens) tokens = BareTokens(file, options);
   RequireSize(file, tokens->offset + tokens->count * tokens->width);
-  bool first = true;
+  if (tokens->width <= 2 && options.eos >> (8 * tokens->width) != 0) {
+    throw UserError(
+        "--eos={} cannot occur in {}, whose tokens have {} byte(s); check --eos and --token_bytes. "
+        "Tokens that were saved in too narrow a type must be made again",
+        options.eos, file.name(), tokens->width);
+  }
+  std::optional<int32_t> last;
+  bool has_eos = false;
   file.ForEach(*tokens, [&](int32_t id) {
-    if (std::exchange(first, false) && id == options.eos) return;
-    to.Add(id);
-    if (id == options.eos) to.EndDocument();
+    const bool first = !std::exchange(last, id);
+    if (id != options.eos) return to.Add(id);
+    has_eos = true;
+    if (!first) to.EndDocument();
   });
-  to.EndDocument();
+  if (last != options.eos) to.EndDocument();
+  return has_eos;
 }
 
 struct MegatronIndex {
@@ -217,7 +250,7 @@ struct MegatronIndex {
 };
 
 // The index alone says where documents end, so an end of sentence inside one ends nothing.
-void CopyMegatron(const fs::path& path, const TokenOptions& options, DocumentWriter& to) {
+bool CopyMegatron(const fs::path& path, const TokenOptions& options, DocumentWriter& to) {
   BinaryFile file(path);
   const MegatronIndex index(file);
   TokenFile tokens(fs::path(path).replace_extension(".bin"), options.vocab_size);
@@ -231,6 +264,7 @@ void CopyMegatron(const fs::path& path, const TokenOptions& options, DocumentWri
           "{}: document {} starts at sequence {}, which is out of order; copy the file again",
           file.name(), entry, next);
     }
+    if (next == sequence && (entry == 0 || entry == index.entries)) continue;
     for (; sequence < next; ++sequence) {
       const Stretch own = {file.At<int64_t>(index.offsets + 8 * sequence),
                            file.At<int32_t>(MegatronIndex::kLengths + 4 * sequence), index.width};
@@ -245,6 +279,7 @@ void CopyMegatron(const fs::path& path, const TokenOptions& options, DocumentWri
     to.EndDocument();
   }
   RequireSize(tokens, end);
+  return true;
 }
 
 }  // namespace
@@ -255,12 +290,12 @@ bool IsTokenFile(const fs::path& path) {
          (extension == ".bin" && !fs::exists(fs::path(path).replace_extension(".idx")));
 }
 
-void CopyTokens(const fs::path& path, const TokenOptions& options, DocumentWriter& to) {
-  if (IsCompressed(path)) throw UserError("{} is compressed; unpack it first", path.string());
+bool CopyTokens(const fs::path& path, const TokenOptions& options, DocumentWriter& to) {
+  if (HasCompressedName(path)) throw UserError("{} is compressed; unpack it first", path.string());
   if (IsJsonLines(path) || IsTextFile(path)) {
     throw UserError("{} is text; give --documents in place of --tokens", path.string());
   }
-  (path.extension() == ".idx" ? CopyMegatron : CopyStream)(path, options, to);
+  return (path.extension() == ".idx" ? CopyMegatron : CopyStream)(path, options, to);
 }
 
 }  // namespace deeppipe

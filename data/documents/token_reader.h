@@ -10,13 +10,15 @@ namespace deeppipe {
 struct TokenOptions {
   int vocab_size = 0;
   int32_t eos = 0;
-  int bare_bytes = 0;  // Of a token in a file without a header. With 0, such a file is refused.
+  int bare_bytes = 0;    // Of a token in a file without a header. With 0, such a file is refused.
+  bool add_eos = false;  // Whether files without an index may lack the end of sentence.
 };
 
 // Whether a folder's file is one to read. Of a Megatron pair, that is the index.
 bool IsTokenFile(const std::filesystem::path& path);
 
-// A Megatron pair must be named by its index. Throws UserError, which names the place at fault.
-void CopyTokens(const std::filesystem::path& path, const TokenOptions& options, DocumentWriter& to);
+// A Megatron pair must be named by its index. Returns whether the file says where a document ends,
+// by an index or by the end of sentence. Throws UserError, which names the place at fault.
+bool CopyTokens(const std::filesystem::path& path, const TokenOptions& options, DocumentWriter& to);
 
 }  // namespace deeppipe

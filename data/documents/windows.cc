@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "data/documents/document_writer.h"
+#include "data/special_ids.h"
 #include "runtime/tensor.h"
 
 namespace deeppipe {
@@ -22,24 +23,27 @@ Windows::Windows(const std::filesystem::path& folder, const Files& files,
     : tokens_(folder, files[0], TokenBytes(info.vocab_size())),
       ends_(folder, files[1], kEndBytes),
       vocab_size_(info.vocab_size()),
-      eos_(info.eos_id()),
+      opener_(OpenerOf(info)),
       length_(length) {
   constexpr int64_t kDocumentsInMemory = 1 << 22;
+  std::array<uint64_t, 1> first_token = {};
+  if (tokens_.size() > 0) tokens_.Read(0, first_token);
+  if (opener_ != info.eos_id() && std::cmp_equal(first_token[0], opener_)) own_openers_ = 1;
   int64_t document = 0;
   Scan(0, {}, [&](const Counts& before, const Counts& after) {
     if (document % kDocumentsInMemory == 0) ends_.Release();
     if (document++ % kGroupDocuments == 0) before_groups_.push_back(before);
-    longest_ =
-        static_cast<int>(std::clamp<int64_t>(after.tokens - before.tokens, longest_, length));
+    const int64_t own = after.tokens - before.tokens - own_openers_;
+    longest_ = static_cast<int>(std::clamp<int64_t>(own, longest_, length));
     total_ = after;
     return true;
   });
-  if (total_.tokens != tokens()) ends_.Damaged("its documents leave out some tokens");
+  if (total_.tokens != tokens_.size()) ends_.Damaged("its documents leave out some tokens");
   Example unused;
-  for (int64_t first = 0; first < std::min(tokens(), kTokensCheckedOnOpening);
+  for (int64_t first = 0; first < std::min(tokens_.size(), kTokensCheckedOnOpening);
        first += kReadTokens) {
     unused.Clear();
-    Append(first, {first, std::min(kReadTokens, tokens() - first)}, unused);
+    Append(first, {first, std::min(kReadTokens, tokens_.size() - first)}, unused);
   }
   tokens_.Release();
   ends_.Release();
@@ -51,13 +55,13 @@ void Windows::Scan(int64_t group, Counts counts, Visit visit) const {
     const auto ends = std::span(buffer).first(std::min(kGroupDocuments, ends_.size() - first));
     ends_.Read(first, ends);
     for (const uint64_t end : ends) {
-      if (std::cmp_less_equal(end, counts.tokens) || std::cmp_greater(end, tokens())) {
+      if (std::cmp_less_equal(end, counts.tokens) || std::cmp_greater(end, tokens_.size())) {
         ends_.Damaged("a document is out of bounds");
       }
-      const int64_t own = static_cast<int64_t>(end) - counts.tokens;
+      const int64_t own = static_cast<int64_t>(end) - counts.tokens - own_openers_;
       const int64_t full = own < length_ ? 0 : own / length_;
       const int64_t tail = own - full * length_;
-      const Counts after = {counts.tokens + own, counts.windows + full + (tail > 0 ? 1 : 0),
+      const Counts after = {static_cast<int64_t>(end), counts.windows + full + (tail > 0 ? 1 : 0),
                             counts.full_windows + full, counts.tail_tokens + tail};
       if (!visit(std::exchange(counts, after), after)) return;
     }
@@ -71,12 +75,11 @@ void Windows::ScanFrom(Count count, int64_t value, Visit visit) const {
   });
 }
 
-// A window inside a document opens with the token before it, and a document with the end of
-// sentence.
+// A window inside a document opens with the token before it, and a document with the opener.
 void Windows::Append(int64_t document_start, Stretch stretch, Example& example) const {
   std::array<uint64_t, kReadTokens> buffer;  // NOLINT(*-member-init): Read fills what is used.
   const bool opens = stretch.first == document_start;
-  if (opens) example.openers.push_back(eos_);
+  if (opens) example.openers.push_back(opener_);
   const int64_t end = stretch.first + stretch.count;
   for (int64_t place = stretch.first - (opens ? 0 : 1); place < end;) {
     const auto ids = std::span(buffer).first(std::min(kReadTokens, end - place));
@@ -93,7 +96,7 @@ void Windows::Append(int64_t document_start, Stretch stretch, Example& example) 
 ExampleLengths Windows::Lengths(int64_t index) const {
   int64_t left = 0;
   ScanFrom(&Counts::windows, index, [&](const Counts& before, const Counts& after) {
-    left = after.tokens - before.tokens - (index - before.windows) * length_;
+    left = after.tokens - before.tokens - own_openers_ - (index - before.windows) * length_;
     return false;
   });
   return {.target = static_cast<int>(std::min<int64_t>(left, length_))};
@@ -101,7 +104,7 @@ ExampleLengths Windows::Lengths(int64_t index) const {
 
 void Windows::AppendTo(int64_t index, Example& example) const {
   ScanFrom(&Counts::windows, index, [&](const Counts& before, const Counts& after) {
-    const int64_t first = before.tokens + (index - before.windows) * length_;
+    const int64_t first = before.tokens + own_openers_ + (index - before.windows) * length_;
     Append(before.tokens, {first, std::min<int64_t>(length_, after.tokens - first)}, example);
     return false;
   });
@@ -114,8 +117,8 @@ void Windows::AppendRow(int64_t row, Stretch part, Microbatch& microbatch) const
   };
   if (row < total_.full_windows) {
     ScanFrom(&Counts::full_windows, row, [&](const Counts& before, const Counts& /*after*/) {
-      append(before,
-             {before.tokens + (row - before.full_windows) * length_ + part.first, part.count});
+      const int64_t first = before.tokens + own_openers_ + (row - before.full_windows) * length_;
+      append(before, {first + part.first, part.count});
       return false;
     });
     return;

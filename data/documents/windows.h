@@ -32,7 +32,8 @@ class Windows final : public Examples {
   int LengthBound() const override { return longest_; }
 
   int length() const { return length_; }
-  int64_t tokens() const { return tokens_.size(); }
+  // Those that are predicted in an epoch.
+  int64_t tokens() const { return tokens_.size() - own_openers_ * ends_.size(); }
   // Appends some of a row's tokens, as one example for each document that they are from.
   void AppendRow(int64_t row, Stretch part, Microbatch& microbatch) const;
 
@@ -56,7 +57,10 @@ class Windows final : public Examples {
   NumberFile tokens_;
   NumberFile ends_;
   int vocab_size_;
-  int32_t eos_;
+  int32_t opener_;
+  // It is 1 if each document was stored with the model's start of text, which is then never a
+  // target.
+  int own_openers_ = 0;
   int length_;
   int longest_ = 0;
   std::vector<Counts> before_groups_;  // Memory is spent only on every few documents.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <charconv>
 
+#include "data/text/text.h"
+
 namespace deeppipe {
 namespace {
 
@@ -13,7 +15,6 @@ bool InQuotes(std::string_view cell) {
 }  // namespace
 
 std::string_view Trimmed(std::string_view cell) {
-  constexpr std::string_view kByteOrderMark = "\uFEFF";
   if (cell.starts_with(kByteOrderMark)) cell.remove_prefix(kByteOrderMark.size());
   cell.remove_prefix(std::min(cell.find_first_not_of(" \r"), cell.size()));
   return cell.substr(0, cell.find_last_not_of(" \r") + 1);
@@ -27,6 +28,18 @@ std::string Unquoted(std::string_view cell) {
     if (cell[at] == '"' && cell[at + 1] == '"') ++at;
   }
   return text;
+}
+
+bool IsPlaceholder(std::string_view cell, std::string_view other) {
+  constexpr std::string_view kNeverText[] = {"NULL", "\\N",    "#N/A",   "<NA>",
+                                             "NaN",  "(null)", "[NULL]", "<NULL>"};
+  constexpr std::string_view kAlsoWords[] = {"None", "null", "nan", "NA",
+                                             "N/A",  "n/a",  "nil", "undefined"};
+  const bool is_tag =
+      cell.size() > 4 && cell.starts_with("__") && cell.ends_with("__") &&
+      std::ranges::all_of(cell, [](char c) { return c == '_' || (c >= 'A' && c <= 'Z'); });
+  return is_tag || std::ranges::count(kNeverText, cell) > 0 ||
+         (std::ranges::count(kAlsoWords, cell) > 0 && other.find(' ') != std::string_view::npos);
 }
 
 void QuotingSurvey::Add(std::string_view cell) {

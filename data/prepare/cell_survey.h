@@ -15,6 +15,10 @@ std::string_view Trimmed(std::string_view cell);
 // Undoes a spreadsheet's quoting: the quotes around a cell, and the doubling of those inside it.
 std::string Unquoted(std::string_view cell);
 
+// Whether a database or a library has written the cell for a missing value. A word such as "None"
+// counts only if `other`, the text that it would translate, has several words.
+bool IsPlaceholder(std::string_view cell, std::string_view other);
+
 // Tells quotes that a program has put around cells from those that belong to the text.
 class QuotingSurvey {
  public:

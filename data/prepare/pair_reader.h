@@ -7,7 +7,7 @@
 #include <string>
 
 #include "data/prepare/table.h"
-#include "data/text.h"
+#include "data/text/text.h"
 
 namespace deeppipe {
 
@@ -38,6 +38,9 @@ class PairReader {
   // False at the end. Blank lines that only one file has at its end are not pairs; any other
   // difference in length throws UserError.
   bool Next(TextPair& pair);
+  int64_t marked_lines() const {
+    return target_.marked_lines() + (source_ ? source_->marked_lines() : 0);
+  }
 
  private:
   bool NextRow(TextPair& pair);

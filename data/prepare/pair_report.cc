@@ -65,6 +65,11 @@ std::string FormatReport(const PairReport& report) {
   std::string text = fmt::format(
       "{} {}: kept {} {}; dropped {} empty and {} too long\n", direction.Name(), report.subset,
       report.kept, direction.parallel() ? "pairs" : "lines", report.empty, report.overlong);
+  if (report.placeholders > 0) {
+    text +=
+        fmt::format("  dropped {} more, with a placeholder such as NULL in place of a sentence\n",
+                    report.placeholders);
+  }
   text += fmt::format("  {}{} repeat an earlier one", report.repeats_are_exact ? "" : "about ",
                       report.repeats);
   if (report.in_training) text += fmt::format(", and {} are in training too", *report.in_training);
@@ -89,6 +94,10 @@ std::string FormatWarnings(const PairReport& report) {
     text += fmt::format(
         "warning: training has {} of the {} pairs of {}, so validation will flatter the model\n",
         report.in_training.value_or(0), report.kept, report.files);
+  }
+  if (report.marked_lines > 0) {
+    text += fmt::format("note: removed byte-order marks from {} line(s) inside {}\n",
+                        report.marked_lines, report.files);
   }
   if (report.no_break > 0) {
     text += fmt::format(

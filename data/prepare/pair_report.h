@@ -47,9 +47,11 @@ struct PairReport {
   std::string files;
   int64_t kept = 0;
   int64_t empty = 0;
+  int64_t placeholders = 0;
   int64_t overlong = 0;
-  int64_t no_break = 0;  // Kept pairs that have a no-break space.
-  int64_t repeats = 0;   // Kept pairs that equal an earlier one.
+  int64_t marked_lines = 0;  // As LineReader counts them.
+  int64_t no_break = 0;      // Kept pairs that have a no-break space.
+  int64_t repeats = 0;       // Kept pairs that equal an earlier one.
   bool repeats_are_exact = true;
   std::optional<int64_t> in_training;  // Of a validation set's kept pairs.
   SideCounts source;

@@ -10,6 +10,7 @@
 #include "data/batching/shuffle.h"
 #include "data/corpus_file.h"
 #include "data/corpus_folder.h"
+#include "data/prepare/cell_survey.h"
 #include "data/prepare/ordered_map.h"
 #include "data/prepare/repeats.h"
 #include "data/prepare/vocabulary_trainer.h"
@@ -29,7 +30,7 @@ constexpr std::chrono::seconds kProgressInterval{5};
 using Tell = FunctionRef<void(const std::string&)>;
 using FileList = google::protobuf::RepeatedPtrField<proto::CorpusManifest::File>;
 
-enum class Verdict { kKept, kBlank, kEmptySide, kOverlong };
+enum class Verdict { kKept, kBlank, kEmptySide, kPlaceholder, kOverlong };
 
 struct Row {
   TextPair text;
@@ -60,6 +61,7 @@ Verdict CleanAndEncode(const Pass& pass, Row& row) {
   const std::string& target = row.text.target = CleanText(row.text.target);
   if (source.empty() && target.empty()) return Verdict::kBlank;
   if (target.empty() || (pass.parallel && source.empty())) return Verdict::kEmptySide;
+  if (IsPlaceholder(source, target) || IsPlaceholder(target, source)) return Verdict::kPlaceholder;
   const auto plainly_long = [&pass](const std::string& text) {
     return std::ssize(text) > pass.max_pieces * kMaxPieceBytes ||
            std::ranges::count(text, ' ') >= pass.max_pieces;
@@ -88,6 +90,7 @@ void RunPass(const Pass& pass, Tell tell, PairReport& report, FunctionRef<void(c
       if (row.verdict != Verdict::kBlank) report.empty += std::exchange(blanks, 0);
       if (row.verdict == Verdict::kBlank) ++blanks;
       if (row.verdict == Verdict::kEmptySide) ++report.empty;
+      if (row.verdict == Verdict::kPlaceholder) ++report.placeholders;
       if (row.verdict == Verdict::kOverlong) ++report.overlong;
       if (row.verdict != Verdict::kKept) continue;
       ++report.kept;
@@ -100,12 +103,13 @@ void RunPass(const Pass& pass, Tell tell, PairReport& report, FunctionRef<void(c
   };
   tell((pass.vocabulary != nullptr ? "encoding " : "reading ") + pass.files.Name());
   OrderedMap([&reader] { return ReadBlock(reader); }, work, consume);
+  report.marked_lines = reader.marked_lines();
   if (report.kept == 0) {
     throw UserError(
         "there is no usable {} in {}: {} empty, and {} longer than --max_pieces={}; give text with "
         "one sentence on each line, and LF or CRLF line ends",
-        pass.parallel ? "pair" : "line", pass.files.Name(), report.empty + blanks, report.overlong,
-        pass.max_pieces);
+        pass.parallel ? "pair" : "line", pass.files.Name(),
+        report.empty + report.placeholders + blanks, report.overlong, pass.max_pieces);
   }
 }
 
@@ -190,8 +194,7 @@ class Preparer {
       // Not sampled, but a fault in it should show before the long work.
       if (source.valid) Read(*source.valid, [](const Row&) {});
     }
-    VocabularyTrainer trainer(static_cast<int>(languages.size()),
-                              int64_t{options_.sample_mib} << 20);
+    VocabularyTrainer trainer(static_cast<int>(languages.size()), options_.SampleBytes());
     for (const PairSource& source : sources_) {
       const int target = Intern(source.direction.target, languages);
       const int other = parallel() ? Intern(source.direction.source, languages) : target;
@@ -319,7 +322,7 @@ void CheckOptions(const PrepareOptions& options) {
   CheckRange("vocab_size", options.vocab_size, 5, kMaxVocabSize);
   // A side also holds a tag and the end of sentence.
   CheckRange("max_pieces", options.max_pieces, 1, kMaxSideTokens - 2);
-  CheckRange("sample_mib", options.sample_mib, 1, kMaxSampleMib);
+  CheckRange("sample_mib", options.sample_mib.value_or(1), 1, kMaxSampleMib);
 }
 
 PreparedCorpus PrepareCorpus(const PrepareOptions& options, Tell tell) {

@@ -2,7 +2,9 @@
 // vocabulary, and then to encode every pair.
 #pragma once
 
+#include <algorithm>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,8 +21,13 @@ struct PrepareOptions {
   std::filesystem::path spm;  // The user's own model. Without it, one is learnt.
   bool overwrite = false;     // Whether a different corpus in `out` may be replaced.
   int vocab_size = 8000;
-  int max_pieces = 1024;  // A pair with a longer side is dropped.
-  int sample_mib = 32;    // Of text, to learn the vocabulary from.
+  int max_pieces = 1024;          // A pair with a longer side is dropped.
+  std::optional<int> sample_mib;  // Of text, to learn the vocabulary from.
+
+  // The time goes with the sample, and a small vocabulary is no better for a large one.
+  int64_t SampleBytes() const {
+    return int64_t{sample_mib.value_or(std::clamp(vocab_size / 500, 4, 32))} << 20;
+  }
 };
 
 struct PreparedCorpus {

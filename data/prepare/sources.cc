@@ -53,10 +53,10 @@ std::vector<Direction> ParseLangs(const SourceOptions& options) {
   return directions;
 }
 
-// `name` or `name`.gz; empty if neither is a file. A pipe would not last for two passes.
-std::filesystem::path PlainOrGzipped(const std::string& name) {
+// Empty if there is no such file. A pipe would not last for two passes.
+std::filesystem::path PlainOrCompressed(const std::string& name) {
   std::error_code missing;
-  for (const std::string& candidate : {name, name + ".gz"}) {
+  for (const std::string& candidate : {name, name + ".gz", name + ".zst", name + ".zstd"}) {
     if (std::filesystem::is_regular_file(candidate, missing)) return candidate;
   }
   return {};
@@ -85,24 +85,25 @@ void RefuseRecords(const std::filesystem::path& file) {
 
 std::optional<PairFiles> FilesAt(const std::string& prefix, const Direction& direction,
                                  bool named_in_reverse) {
-  const std::filesystem::path target = PlainOrGzipped(prefix + "." + direction.target);
+  const std::filesystem::path target = PlainOrCompressed(prefix + "." + direction.target);
   if (!direction.parallel()) {
-    const std::filesystem::path file = target.empty() ? PlainOrGzipped(prefix) : target;
+    const std::filesystem::path file = target.empty() ? PlainOrCompressed(prefix) : target;
     if (file.empty()) return std::nullopt;
     RefuseRecords(file);
     return PairFiles{.target = file};
   }
-  const std::filesystem::path source = PlainOrGzipped(prefix + "." + direction.source);
+  const std::filesystem::path source = PlainOrCompressed(prefix + "." + direction.source);
   if (!source.empty() && !target.empty()) return PairFiles{.source = source, .target = target};
   for (const std::string& name : {prefix + ".tsv", prefix}) {
-    if (const std::filesystem::path table = PlainOrGzipped(name); !table.empty()) {
+    if (const std::filesystem::path table = PlainOrCompressed(name); !table.empty()) {
       return PairFiles{.target = table, .table = Table(table, direction, named_in_reverse)};
     }
   }
   if (source.empty() && target.empty()) return std::nullopt;
-  throw UserError("{} is there, but not {}.{}, plain or with .gz; check the path and --langs",
-                  (source.empty() ? target : source).string(), prefix,
-                  source.empty() ? direction.source : direction.target);
+  throw UserError(
+      "{} is there, but not {}.{}, plain or with .gz or .zst; check the path and --langs",
+      (source.empty() ? target : source).string(), prefix,
+      source.empty() ? direction.source : direction.target);
 }
 
 // A folder stands for the files of `subset` in OPUS-100's layout.
@@ -136,12 +137,13 @@ UserError NoFiles(std::string_view flag, const std::string& prefix, const Direct
   }
   const std::string stem = WithPair(prefix, direction);
   std::string expected = fmt::format("{}.{}", stem, direction.target);
-  if (stem.ends_with(".tsv") || stem.ends_with(".txt") || stem.ends_with(".gz")) {
+  if (stem.ends_with(".tsv") || stem.ends_with(".txt") || HasCompressedName(stem)) {
     expected = stem;
   } else if (direction.parallel()) {
     expected = fmt::format("{0}.{1} and {2}, or {0}.tsv", stem, direction.source, expected);
   }
-  return UserError("there is no {}, plain or with .gz; check --{} and --langs", expected, flag);
+  return UserError("there is no {}, plain or with .gz or .zst; check --{} and --langs", expected,
+                   flag);
 }
 
 // Without a header, a table says nothing of its languages, so two pairs would read the same text.

@@ -10,7 +10,7 @@
 
 #include "data/prepare/cell_survey.h"
 #include "data/prepare/language_names.h"
-#include "data/text.h"
+#include "data/text/text.h"
 #include "runtime/error.h"
 
 namespace deeppipe {
@@ -187,6 +187,7 @@ void Table::SurveyCells() {
     if (!HoldsText(cells, reader.lines())) continue;
     for (const size_t side : {0, 1}) {
       const std::string_view cell = Trimmed(cells[columns[side]]);
+      if (IsPlaceholder(Unquoted(cell), Trimmed(cells[columns[1 - side]]))) continue;
       quoting.Add(cell);
       repeats[side].Add(cell);
       numberings[side].Add(cell);
@@ -202,12 +203,15 @@ void Table::SurveyCells() {
     }
     const std::optional<std::string> label = repeats[side].Label();
     if (!label) continue;
+    const std::string cure =
+        header_line_ > 0 ? "check that the header names the right column"
+                         : fmt::format("name the columns of sentences {} and {} in a header row",
+                                       direction_.source, direction_.target);
     throw UserError(
-        "{}: \"{:.40}\" fills much of column {}, so that column holds labels and not sentences; "
-        "name "
-        "the columns of sentences {} and {} in a header row. If it really is text, give the two "
-        "sides as two files",
-        file_.string(), *label, columns[side] + 1, direction_.source, direction_.target);
+        "{}: \"{:.40}\" fills much of column {}. If it stands for a missing sentence, remove those "
+        "rows. If the column holds labels, {}. If it really is text, give the two sides as two "
+        "files",
+        file_.string(), *label, columns[side] + 1, cure);
   }
 }
 

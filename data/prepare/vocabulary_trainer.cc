@@ -1,15 +1,19 @@
 #include "data/prepare/vocabulary_trainer.h"
 
 #include <fmt/ranges.h>
+#include <glog/logging.h>
 #include <sentencepiece_trainer.h>
 
 #include <algorithm>
+#include <cmath>
 #include <unordered_map>
 #include <utility>
 
 #include "data/batching/shuffle.h"
-#include "data/text.h"
+#include "data/text/text.h"
+#include "proto/sentencepiece.pb.h"
 #include "runtime/error.h"
+#include "runtime/io/ticker.h"
 
 namespace deeppipe {
 namespace {
@@ -36,6 +40,21 @@ class SentenceList : public sentencepiece::SentenceIterator {
  private:
   std::vector<std::string> sentences_;
 };
+
+// The pieces of a run such as "-----" can come in several orders with one total score.
+// SentencePiece adds scores as floats, so its rounding would choose, and no other tokeniser could
+// follow. Multiples of `step` add exactly, up to a sum of 2^24 steps. A user-defined piece has a
+// score that is no such multiple, so it becomes an ordinary one.
+std::string WithExactScores(const std::string& spm_model, float step) {
+  using Piece = proto::SentencePieceModel::Piece;
+  proto::SentencePieceModel model;
+  CHECK(model.ParseFromString(spm_model));
+  for (Piece& piece : *model.mutable_pieces()) {
+    if (piece.type() == Piece::USER_DEFINED) piece.set_type(Piece::NORMAL);
+    if (piece.type() == Piece::NORMAL) piece.set_score(step * std::round(piece.score() / step));
+  }
+  return model.SerializeAsString();
+}
 
 }  // namespace
 
@@ -169,12 +188,13 @@ std::string VocabularyTrainer::Train(int vocab_size, std::span<const std::string
   if (!reserved.empty()) options["user_defined_symbols"] = reserved;
   SentenceList sentences(TakeSentences(alphabet));
   std::string model;
+  const Ticker ticker("learning the vocabulary");
   const auto status = sentencepiece::SentencePieceTrainer::Train(options, &sentences, &model);
   if (!status.ok()) {
     throw UserError("SentencePiece cannot learn {} pieces from this text ({}); change --vocab_size",
                     vocab_size, status.ToString());
   }
-  return model;
+  return WithExactScores(model, keeps_whitespace_ ? 0x1p-3F : 0x1p-8F);
 }
 
 }  // namespace deeppipe

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "engine/planning/estimate.h"
+#include "model/config.h"
 #include "runtime/error.h"
 #include "runtime/io/choice.h"
 #include "runtime/io/text_proto.h"
@@ -33,7 +34,7 @@ proto::Sequences SequencesOf(const proto::Sample& sample, const CostedJob& job) 
 
 double Distance(const CostedJob& job, const proto::Sample& sample) {
   const ModelSpec& spec = job.spec;
-  const ModelSpec other = ModelSpec::From(sample.config());
+  const ModelSpec other = SpecOf(sample.config());
   const auto apart = [](double a, double b) { return std::abs(std::log(a / b)); };
   return (spec.precision == other.precision ? 0 : 4) +
          4 * apart(job.threads, std::max(1, sample.config().runtime().threads())) +
@@ -107,7 +108,7 @@ proto::Costs CostsOn(const proto::Cluster& cluster, const CostedJob& job) {
   const proto::Sample& sample = NearestSample(cluster, job);
   const proto::Costs& measured = sample.costs();
   const proto::Costs expected =
-      Estimate(cluster, {ModelSpec::From(sample.config()), SequencesOf(sample, job),
+      Estimate(cluster, {SpecOf(sample.config()), SequencesOf(sample, job),
                          std::max(1, sample.config().runtime().threads())});
 
   if (measured.has_embedding()) {

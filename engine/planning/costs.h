@@ -3,7 +3,7 @@
 
 #include <filesystem>
 
-#include "model/spec.h"
+#include "model/spec/spec.h"
 #include "parallel/plan/chain.h"
 #include "proto/cluster.pb.h"
 

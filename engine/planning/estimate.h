@@ -2,7 +2,7 @@
 // operations and bytes and from a device's rates.
 #pragma once
 
-#include "model/spec.h"
+#include "model/spec/spec.h"
 #include "proto/cluster.pb.h"
 
 namespace deeppipe {

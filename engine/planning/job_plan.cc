@@ -5,6 +5,7 @@
 
 #include "engine/input.h"
 #include "engine/planning/costs.h"
+#include "model/config.h"
 #include "parallel/planner.h"
 #include "parallel/schedule/constraints.h"
 #include "parallel/schedule/memory.h"
@@ -30,11 +31,20 @@ Machines MachinesOf(const Resources& resources, int replicas) {
   return machines;
 }
 
+bool Passes(FunctionRef<void()> check) {
+  try {
+    check();
+    return true;
+  } catch (const UserError&) {
+    return false;
+  }
+}
+
 }  // namespace
 
 int Job::microbatches() const { return MicrobatchesOfAReplica(config); }
 
-void CheckLayout(const proto::Config& config, int world_size) {
+void CheckLayout(const proto::Config& config, int world_size, Purpose purpose) {
   if (world_size < 1 || world_size > kMaxWorldSize) {
     throw UserError("a job may have from 1 to {} ranks, not {}", kMaxWorldSize, world_size);
   }
@@ -46,9 +56,24 @@ void CheckLayout(const proto::Config& config, int world_size) {
         replicas, world_size);
   }
   if (!config.pipeline().plan().empty()) return;
-  const ModelSpec spec = ModelSpec::From(config);
-  ReadConstraints(config.pipeline(), {spec.layer_units().first, spec.depth.total(), spec.slices()},
-                  world_size / replicas, MicrobatchesOfAReplica(config));
+  const ModelSpec spec = SpecOf(config);
+  const auto check = [&](int count) {
+    ReadConstraints(
+        config.pipeline(), {spec.layer_units().first, spec.depth.total(), spec.slices()},
+        world_size / count, static_cast<int>(CeilDiv(config.train().microbatches(), count)));
+  };
+  try {
+    check(replicas);
+  } catch (const UserError& error) {
+    for (int more = replicas + 1; more <= world_size && purpose == Purpose::kTraining; ++more) {
+      if (world_size % more != 0 || !Passes([&] { check(more); })) continue;
+      throw UserError(
+          "{}. To use all {} ranks, divide them among replicas, with pipeline.data_parallel={} or "
+          "more",
+          error.what(), world_size, more);
+    }
+    throw;
+  }
 }
 
 JobPlan DescribeJob(const Job& job, const proto::Cluster& cluster) {

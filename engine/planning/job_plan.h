@@ -18,7 +18,7 @@ inline constexpr int kMaxWorldSize = 1 << 16;
 
 // Refuses, at once, a job that is too large to plan or whose keys do not suit that many ranks.
 // Throws UserError.
-void CheckLayout(const proto::Config& config, int world_size);
+void CheckLayout(const proto::Config& config, int world_size, Purpose purpose = Purpose::kTraining);
 
 // What the ranks of a job are given.
 struct Resources {

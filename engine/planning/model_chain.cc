@@ -5,9 +5,10 @@
 
 #include "engine/planning/estimate.h"
 #include "engine/stages.h"
-#include "model/decoding.h"
 #include "model/description.h"
+#include "model/pass/decoding.h"
 #include "model/section.h"
+#include "model/working_memory.h"
 
 namespace deeppipe {
 namespace {
@@ -30,7 +31,7 @@ int64_t StateBytes(const ModelSpec& spec, const ChainOptions& options, int64_t e
 
 int64_t ScratchBytes(const ModelSpec& spec, const ScratchOptions& options) {
   Arena counter;
-  Scratch::Bind(counter, spec, options);
+  BindScratch(counter, spec, options);
   return counter.used();
 }
 
@@ -78,8 +79,8 @@ int64_t CacheBytes(ModelSpec spec, const ChainOptions& options) {
   if (options.validation_beam == 0) return 0;
   spec.capacity = options.evaluated_tokens;
   Arena counter;
-  LayerCache::Bind(counter, spec, MostCacheRows(spec, options.validation_beam, spec.capacity),
-                   [](int layer) { return layer == 0; });
+  BindCaches(counter, spec, MostCacheRows(spec, options.validation_beam, spec.capacity),
+             [](int layer) { return layer == 0; });
   return counter.used();
 }
 

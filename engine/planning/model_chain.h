@@ -1,7 +1,7 @@
 // Describes the model to the planner, without building it.
 #pragma once
 
-#include "model/spec.h"
+#include "model/spec/spec.h"
 #include "parallel/plan/chain.h"
 #include "proto/cluster.pb.h"
 

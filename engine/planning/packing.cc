@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "data/batching/batcher.h"
+#include "model/config.h"
 #include "model/description.h"
 
 namespace deeppipe {
@@ -33,7 +34,7 @@ Microbatches PackSome(const proto::Config& config, const Corpus& corpus) {
 }  // namespace
 
 Packing MeasurePacking(const proto::Config& config, const Corpus& corpus) {
-  const ModelSpec spec = ModelSpec::From(config);
+  const ModelSpec spec = SpecOf(config);
   const ModelDescription model(spec);
   const Microbatches packed = PackSome(config, corpus);
   const double share = 1 / static_cast<double>(packed.size());

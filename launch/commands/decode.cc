@@ -31,6 +31,13 @@ DecodingRequest RequestOf(const Invocation& invocation, int default_beam) {
     search.beam = 1;
     if (FLAGS_temperature != 0) search.sampling = {FLAGS_temperature, FLAGS_top_p};
   }
+  invocation.world.Together(
+      [] {
+        if (!IsGiven("seed") || IsGiven("temperature") || IsGiven("top_p")) return;
+        throw UserError(
+            "--seed would be ignored by a search; give --temperature or --top_p to sample");
+      },
+      "the flags to be checked");
   if (IsGiven("beam")) search.beam = FLAGS_beam;
   return {.model = ChosenModel(),
           .overrides = invocation.overrides,

@@ -14,6 +14,7 @@
 #include "engine/device.h"
 #include "engine/input.h"
 #include "engine/planning/costs.h"
+#include "engine/used_keys.h"
 #include "launch/command.h"
 #include "launch/flags.h"
 #include "launch/version.h"
@@ -207,7 +208,9 @@ int RunDoctor(const Invocation& invocation) {
   std::optional<proto::Cluster> cluster;
   world.Together(
       [&] {
-        runtime = ReadConfig("", invocation.overrides).runtime();
+        const proto::Config keys = ReadConfig("", invocation.overrides);
+        RequireUsedKeys(keys, kDeviceKeys, "doctor");
+        runtime = keys.runtime();
         if (!FLAGS_cluster.empty()) cluster = ReadCluster(FLAGS_cluster);
       },
       "the config to be read");

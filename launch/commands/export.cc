@@ -6,6 +6,7 @@
 #include "launch/command.h"
 #include "launch/flags.h"
 #include "runtime/error.h"
+#include "runtime/io/ticker.h"
 #include "store/stored_run.h"
 
 DEFINE_string(format, "torchscale", "");
@@ -37,6 +38,7 @@ int Export(const Invocation& invocation) {
   World& world = invocation.world;
   const std::optional<transformers::FolderOptions> format = ChosenFormat();
   const OutputFolder out(FLAGS_out);
+  const Ticker ticker("exporting");
   int64_t step = 0;
   UseStoredRun(world, ChosenModel(), [&](StoredRun& stored) {
     ReadTogether(world, [&] { ExportModel(stored, out, format); });

@@ -4,6 +4,7 @@
 #include "engine/messages.h"
 #include "launch/command.h"
 #include "launch/flags.h"
+#include "runtime/io/ticker.h"
 
 DEFINE_string(from, "", "");
 
@@ -11,6 +12,7 @@ namespace deeppipe {
 namespace {
 
 int Import(const Invocation& invocation) {
+  const Ticker ticker("importing");
   for (const std::string& name : ImportModel(FLAGS_from, FLAGS_out)) {
     Warn(invocation.world, "the model has no use for the tensor {}", name);
   }

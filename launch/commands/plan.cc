@@ -13,9 +13,11 @@
 #include "parallel/schedule/plan_file.h"
 #include "parallel/simulate/trace.h"
 #include "runtime/io/files.h"
+#include "runtime/io/ticker.h"
 #include "study/forecast/forecast_report.h"
 #include "study/forecast/profiler.h"
 #include "study/forecast/submission.h"
+#include "train/idle_keys.h"
 
 DECLARE_string(cluster);
 DECLARE_string(trace);
@@ -38,10 +40,13 @@ Forecast ForecastOrAdvise(const ForecastRequest& request) {
 void Report(const ForecastRequest& request, std::span<const std::string> overrides) {
   // A smaller gain is within the forecast's own error.
   constexpr double kWorthwhile = 0.98;
+  std::optional<Ticker> ticker(std::in_place, "planning the job as you gave it");
   const Forecast forecast = ForecastOrAdvise(request);
+  ticker.emplace("looking for a faster way to use these ranks");
   const double seconds = forecast.time.step_seconds();
   Advice advice = {.faster = FindFasterSplit(request, kWorthwhile * seconds, /*sizes=*/true)};
   if (FLAGS_json) advice.faster_by_replicas = FindFasterSplit(request, seconds, /*sizes=*/false);
+  ticker.reset();
   advice.sbatch =
       SbatchLine(request, {FLAGS_config, FLAGS_data, FLAGS_cluster, overrides}, advice.faster);
   if (!FLAGS_out.empty()) WriteFile(FLAGS_out, PlanFileText(forecast.plan));
@@ -67,8 +72,9 @@ int Plan(const Invocation& invocation) {
   Workload workload;
   world.Together(
       [&] {
-        Input input = ResolveInput(keys, FLAGS_data.empty() ? "synthetic" : FLAGS_data, on_gpu);
+        Input input = DescribeInput(keys, FLAGS_data, on_gpu);
         CheckLayout(input.config, FLAGS_ranks);
+        RefuseIdleArguments(input, ReadConfig("", invocation.overrides), /*only_plans=*/true);
         workload = MeasureWorkload(std::move(input));
         if (!world.is_coordinator()) return;
         CheckOutputFile(FLAGS_out, "--out", kPlanFileMark, {FLAGS_config, FLAGS_cluster});

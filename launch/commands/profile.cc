@@ -63,9 +63,8 @@ int Profile(const Invocation& invocation) {
       },
       "the config to be read");
   const bool on_gpu = RunsOnGpus(world, keys.runtime());
-  const std::string data = FLAGS_data.empty() ? "synthetic" : FLAGS_data;
   Workload workload;
-  world.Together([&] { workload = MeasureWorkload(ResolveInput(keys, data, on_gpu)); },
+  world.Together([&] { workload = MeasureWorkload(DescribeInput(keys, FLAGS_data, on_gpu)); },
                  "the corpus to be read");
   Profiler profiler(world, workload.config.runtime());
   const proto::Cluster& cluster = profiler.cluster();

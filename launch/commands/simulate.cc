@@ -7,6 +7,7 @@
 #include <array>
 #include <charconv>
 #include <cstdlib>
+#include <optional>
 
 #include "launch/command.h"
 #include "launch/flags.h"
@@ -21,6 +22,7 @@
 #include "runtime/error.h"
 #include "runtime/io/choice.h"
 #include "runtime/io/files.h"
+#include "runtime/io/ticker.h"
 
 DEFINE_string(schedule, "auto", "");
 DEFINE_string(plan, "", "");
@@ -113,7 +115,7 @@ void PrintDrawing(const IdealSchedule& result) {
   }
   fmt::print(
       "{}\nmakespan {:.6g} (no order on these {} stages beats {:.6g}), bubble {:.1f}%, "
-      "peak in flight {:.4g}\n",
+      "peak in flight {:.6g}\n",
       DrawOrder(result.pipeline, result.order, style), result.makespan,
       result.pipeline.stage_count(), LowerBound(result.pipeline, true), 100 * result.bubble,
       result.peak_in_flight);
@@ -122,7 +124,9 @@ void PrintDrawing(const IdealSchedule& result) {
 int Simulate(const Invocation& /*invocation*/) {
   CheckOutputFile(FLAGS_out, "--out", kPlanFileMark, {FLAGS_plan});
   CheckOutputFile(FLAGS_trace, "--trace", TraceMarkOf(FLAGS_trace), {FLAGS_plan});
+  std::optional<Ticker> ticker(std::in_place, "searching for an order");
   const IdealSchedule result = ScheduleFromFlags();
+  ticker.reset();
   if (!FLAGS_trace.empty()) {
     const proto::Plan plan =
         Lower(result.pipeline, result.order, FLAGS_plan.empty() ? FLAGS_schedule : FLAGS_plan);

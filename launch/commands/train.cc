@@ -50,6 +50,7 @@ int Train(const Invocation& invocation) {
   world.Together(
       [&] {
         request.config = ReadConfig(FLAGS_config, invocation.overrides);
+        request.arguments = ReadConfig("", invocation.overrides);
         if (!world.is_coordinator()) return;
         CheckSideOutput(request.trace, "--trace", TraceMarkOf(request.trace));
         CheckSideOutput(request.gradients, "--gradients", kGradientsMark);

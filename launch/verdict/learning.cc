@@ -77,10 +77,8 @@ Shape ShapeFor(const Jobs& jobs) {
           .steps = 100};
 }
 
-// With shared embeddings, a model may take hundreds of steps to start reading its source.
 Words KeysFor(const Jobs& jobs, const Shape& shape) {
-  const Words keys = {"model.share_embeddings=false",
-                      "model.dropout=0",
+  const Words keys = {"model.dropout=0",
                       "train.label_smoothing=0",
                       "optimizer.schedule=cosine",
                       "train.valid_beam=1",

@@ -8,7 +8,7 @@
 
 #include "launch/verdict/models.h"
 #include "launch/verdict/runs.h"
-#include "model/spec.h"
+#include "model/spec/spec.h"
 #include "runtime/io/files.h"
 
 namespace deeppipe::verdict {
@@ -47,14 +47,12 @@ Words Answers(Jobs& jobs, const std::string& name, const Words& command, const W
 
 }  // namespace
 
-// With shared embeddings, a new model would only repeat its last token.
 Finding Generation(Jobs& jobs) {
   if (!jobs.is_coordinator()) return {};
   const Words size = jobs.options().tiny ? Words{"model.hidden=64", "model.decoder_layers=1"}
                                          : Words{"model.kv_heads=2"};
   Job job = Smooth(jobs, "generation-model",
-                   Join(Join(LlamaKeys(), size),
-                        {"model.share_embeddings=false", "train.steps=0", "runtime.device=cpu"}));
+                   Join(Join(LlamaKeys(), size), {"train.steps=0", "runtime.device=cpu"}));
   job.gradients = false;
   job.saved_in = jobs.Scratch() / "generation";
   const std::string model = "--model=" + jobs.TrainAlone(job).string();

@@ -1,9 +1,9 @@
 #include "model/branch/attention.h"
 
-#include "model/branch/rotary.h"
-#include "model/decoding.h"
-#include "model/observer.h"
-#include "model/parameters/projection.h"
+#include "model/modules/projection.h"
+#include "model/modules/rotary.h"
+#include "model/pass/decoding.h"
+#include "model/pass/observer.h"
 
 namespace deeppipe {
 namespace {

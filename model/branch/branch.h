@@ -3,9 +3,9 @@
 
 #include <utility>
 
-#include "model/binder.h"
-#include "model/part.h"
-#include "model/sublayer_place.h"
+#include "model/pass/binder.h"
+#include "model/pass/part.h"
+#include "model/pass/sublayer_place.h"
 
 namespace deeppipe {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "model/branch/branch.h"
-#include "model/parameters/projection.h"
+#include "model/modules/projection.h"
 
 namespace deeppipe {
 

@@ -29,6 +29,21 @@ TensorDeclaration OutputRows(const ModelSpec& spec, int rows) {
           Role::kEmbeddings};
 }
 
+// A new model passes its input's embedding on almost unchanged. If the head has the same table,
+// that gives the input token a logit of about the root of the width, so the model starts by
+// echoing it, and takes hundreds of steps to stop. Alternating signs in the last norm's
+// gain make the terms of that logit cancel, and leave the size of every signal as it was.
+bool AvoidsEcho(const ModelSpec& spec) { return spec.neutral_start && spec.share_embeddings; }
+
+// Without a norm before the head, only the tables' size can keep the logits small. Shared ones then
+// give the input token a logit of 1.
+double EmbeddingsDeviation(const ModelSpec& spec) {
+  const double usual = 1 / std::sqrt(spec.hidden);
+  const bool unbounded = !spec.scheme(spec.last_stack()).normalizes && spec.block.scales_embeddings;
+  if (!unbounded || !spec.neutral_start) return usual;
+  return usual * std::sqrt(spec.share_embeddings ? usual : 0.5);
+}
+
 double MatrixGain(const ModelSpec& spec, LayerId layer, const TensorDeclaration& matrix) {
   const ResidualScheme& scheme = spec.scheme(layer.stack);
   const double gain =
@@ -37,14 +52,14 @@ double MatrixGain(const ModelSpec& spec, LayerId layer, const TensorDeclaration&
   return gain * scheme.beta * (matrix.ends_branch ? scheme.output_gain : 1);
 }
 
+}  // namespace
+
 double RateScale(const ModelSpec& spec, Stack stack, Reach reach) {
   if (!spec.depth_scaled_lr || reach == Reach::kIndirect) return 1;
   const RatePowers powers = spec.scheme(stack).rate_powers;
   return std::pow(std::min(1.0, kShallowLayers / spec.depth.of(stack)),
                   reach == Reach::kStream ? powers.stream : powers.branch);
 }
-
-}  // namespace
 
 TensorInfo TensorTable::Describe(std::optional<LayerId> layer,
                                  const TensorDeclaration& declared) const {
@@ -57,7 +72,7 @@ TensorInfo TensorTable::Describe(std::optional<LayerId> layer,
   if (layer) tensor.lr_scale = static_cast<float>(RateScale(spec_, layer->stack, declared.reach));
   switch (declared.role) {
     case Role::kEmbeddings:
-      tensor.deviation = static_cast<float>(1 / std::sqrt(declared.shape[1]));
+      tensor.deviation = static_cast<float>(EmbeddingsDeviation(spec_));
       break;
     case Role::kMatrix: {
       const double xavier =
@@ -68,6 +83,7 @@ TensorInfo TensorTable::Describe(std::optional<LayerId> layer,
     }
     case Role::kGain:
       tensor.mean = 1;
+      tensor.alternates = declared.feeds_head && AvoidsEcho(spec_);
       break;
     case Role::kBias:
     case Role::kGate:
@@ -175,6 +191,7 @@ const TensorInfo& TensorTable::TensorOf(const Segment& segment) const {
 
 void InitialValues(const TensorInfo& tensor, uint64_t seed, std::span<float> values) {
   std::ranges::fill(values, tensor.mean);
+  for (size_t i = 1; tensor.alternates && i < values.size(); i += 2) values[i] = -tensor.mean;
   if (tensor.deviation == 0) return;
   const uint64_t stream = StreamNamed(tensor.name);
   for (size_t first = 0; first < values.size(); first += 4) {

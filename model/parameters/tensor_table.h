@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "model/spec.h"
+#include "model/spec/spec.h"
 #include "runtime/function_ref.h"
 #include "runtime/operations.h"
 
@@ -23,6 +23,9 @@ enum class Reach : uint8_t {
   kStream,    // It scales or shifts the stream, or the whole output of a branch.
 };
 
+// The share of the learning rate at which such a tensor of that stack's layers trains.
+double RateScale(const ModelSpec& spec, Stack stack, Reach reach);
+
 // What a part of the model says about one of its tensors. The table works out the rest.
 struct TensorDeclaration {
   std::string name;            // Within its layer, if it has one.
@@ -30,6 +33,7 @@ struct TensorDeclaration {
   Role role = Role::kMatrix;
   Reach reach = Reach::kIndirect;
   bool ends_branch = false;  // Whether it is the matrix whose output joins the stream.
+  bool feeds_head = false;   // Whether it belongs to the norm whose output the head reads.
 };
 
 struct TensorInfo {
@@ -40,8 +44,9 @@ struct TensorInfo {
   // Its elements start as independent normal draws.
   float mean = 0;
   float deviation = 0;
-  float lr_scale = 1;  // Multiplies the learning rate.
-  int64_t first = 0;   // Its first element in the flat buffers.
+  bool alternates = false;  // Whether every second element has the opposite mean.
+  float lr_scale = 1;       // Multiplies the learning rate.
+  int64_t first = 0;        // Its first element in the flat buffers.
   // A table may hold only some rows of the head's weights. The shape is then theirs, and this many
   // of the whole tensor's elements come before them.
   int64_t offset = 0;

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "model/parameters/layer_norm.h"
+#include "model/modules/layer_norm.h"
 #include "model/residual/residual.h"
 
 namespace deeppipe {
@@ -11,7 +11,8 @@ namespace deeppipe {
 class PostNorm final : public Residual {
  public:
   explicit PostNorm(const SublayerPlace& place)
-      : alpha_(static_cast<float>(place.spec.scheme(place.layer.stack).alpha)), norm_(place) {}
+      : alpha_(static_cast<float>(place.spec.scheme(place.layer.stack).alpha)),
+        norm_(LayerNorm::After(place)) {}
 
   void Reserve(Binder& memory) const override { norm_.Bind(memory); }
 

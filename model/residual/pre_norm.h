@@ -3,14 +3,15 @@
 
 #include <cmath>
 
-#include "model/parameters/layer_norm.h"
+#include "model/modules/layer_norm.h"
 #include "model/residual/residual.h"
 
 namespace deeppipe {
 
 class PreNorm final : public Residual {
  public:
-  explicit PreNorm(const SublayerPlace& place) : hidden_(place.spec.hidden), norm_(place) {}
+  explicit PreNorm(const SublayerPlace& place)
+      : hidden_(place.spec.hidden), norm_(LayerNorm::Before(place)) {}
 
   bool passes_stream_on() const override { return false; }
   void Reserve(Binder& memory) const override { Bind(memory); }

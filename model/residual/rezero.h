@@ -51,7 +51,9 @@ class ReZero final : public Residual {
 
 // With no norm on the stream, every tensor acts through a branch, which is one of L that add up.
 inline ResidualScheme ReZeroScheme() {
-  return {.make = MakeResidual<ReZero>, .rate_powers = {.stream = 0.5, .branch = 0.5}};
+  return {.make = MakeResidual<ReZero>,
+          .normalizes = false,
+          .rate_powers = {.stream = 0.5, .branch = 0.5}};
 }
 
 }  // namespace deeppipe

@@ -30,10 +30,10 @@ int ChunksOfPartition(const proto::PipelineConfig& pipeline, int ranks) {
 void CheckFilled(Schedule schedule, int chunks, ChainShape shape, int ranks) {
   const int units = shape.units();
   if (int64_t{chunks} * ranks <= units) return;
-  std::string fix = fmt::format("use at most {} ranks", std::max(1, units / chunks));
+  std::string fix = fmt::format("use at most {} ranks in a pipeline", std::max(1, units / chunks));
   if (units < ranks) {
-    fix =
-        fmt::format("use at most {} ranks{}", units, chunks > 1 ? ", with pipeline.chunks=1" : "");
+    fix = fmt::format("use at most {} ranks in a pipeline{}", units,
+                      chunks > 1 ? ", with pipeline.chunks=1" : "");
   } else if (!AllowsChunks(schedule, 1)) {
     fix += ", or another pipeline.schedule";
   } else {
@@ -41,7 +41,7 @@ void CheckFilled(Schedule schedule, int chunks, ChainShape shape, int ranks) {
   }
   throw UserError(
       "{} ranks with pipeline.chunks={} make {} stages, but the embedding, {} layers and the "
-      "vocabulary head's {} slice(s) can fill only {}; {}, or add layers",
+      "vocabulary head's {} slice(s) can fill only {}; {}",
       ranks, chunks, int64_t{chunks} * ranks, shape.layers, shape.tail, units, fix);
 }
 

@@ -36,7 +36,7 @@ class Drawer {
 #else
 
 // Philox's four words, each in the low half of a 64-bit lane. The high halves are ignored.
-struct Philox {
+struct PhiloxLanes {
   using Tag = hn::Repartition<uint64_t, Floats>;
   using Words = hn::Vec<Tag>;
   static constexpr Tag kTag{};
@@ -51,9 +51,9 @@ struct Philox {
 
   HWY_INLINE void Round(Words key0, Words key1) {
     const Words product0 =
-        hn::MulEven(hn::BitCast(kHalfWords, word0), hn::Set(kHalfWords, PHILOX_M4x32_0));
+        hn::MulEven(hn::BitCast(kHalfWords, word0), hn::Set(kHalfWords, kPhiloxFactor0));
     const Words product1 =
-        hn::MulEven(hn::BitCast(kHalfWords, word2), hn::Set(kHalfWords, PHILOX_M4x32_1));
+        hn::MulEven(hn::BitCast(kHalfWords, word2), hn::Set(kHalfWords, kPhiloxFactor1));
     word0 = hn::ShiftRight<32>(product1) ^ (word1 ^ key0);
     word1 = product1;
     word2 = hn::ShiftRight<32>(product0) ^ (word3 ^ key1);
@@ -77,11 +77,11 @@ class Drawer {
   explicit Drawer(const Dropout& dropout) : active_(dropout.threshold != 0) {
     if (!active_) return;
     const BatchHeader& batch = *dropout.batch;
-    site_ = Philox::Splat(dropout.site);
-    microbatch_ = Philox::Splat(batch.microbatch);
+    site_ = PhiloxLanes::Splat(dropout.site);
+    microbatch_ = PhiloxLanes::Splat(batch.microbatch);
     for (uint32_t round = 0; round < kPhiloxRounds; ++round) {
-      keys_[round][0] = Philox::Splat(batch.dropout_key[0] + round * PHILOX_W32_0);
-      keys_[round][1] = Philox::Splat(batch.dropout_key[1] + round * PHILOX_W32_1);
+      keys_[round][0] = PhiloxLanes::Splat(batch.dropout_key[0] + round * kPhiloxBump0);
+      keys_[round][1] = PhiloxLanes::Splat(batch.dropout_key[1] + round * kPhiloxBump1);
     }
   }
 
@@ -90,16 +90,16 @@ class Drawer {
   template <int kRows>
   HWY_NOINLINE void Draw(uint32_t first, int cols, uint16_t* draws) const {
     constexpr int kTogether = std::min(kRows, 4);
-    constexpr int kDraws = Philox::kBlocks * kDrawsPerBlock;
-    constexpr Philox::Tag kTag;
+    constexpr int kDraws = PhiloxLanes::kBlocks * kDrawsPerBlock;
+    constexpr PhiloxLanes::Tag kTag;
     static_assert(kRows % kTogether == 0);
     if (!active_) return;
     for (int done = 0; done < kRows; done += kTogether) {
-      Philox::Words blocks = hn::Iota(kTag, 0);
+      PhiloxLanes::Words blocks = hn::Iota(kTag, 0);
       for (int col = 0; col < cols; col += kDraws) {
-        Philox rows[kTogether];
+        PhiloxLanes rows[kTogether];
         Repeat<kTogether>([&](int row) DEEPPIPE_INLINED {
-          rows[row] = {blocks, Philox::Splat(first + done + row), site_, microbatch_};
+          rows[row] = {blocks, PhiloxLanes::Splat(first + done + row), site_, microbatch_};
         });
         Repeat<kPhiloxRounds>([&](int round) DEEPPIPE_INLINED {
           Repeat<kTogether>(
@@ -108,15 +108,15 @@ class Drawer {
         Repeat<kTogether>([&](int row) DEEPPIPE_INLINED {
           rows[row].Store(draws + (done + row) * DrawsPerRow(cols) + col);
         });
-        blocks = blocks + hn::Set(kTag, Philox::kBlocks);
+        blocks = blocks + hn::Set(kTag, PhiloxLanes::kBlocks);
       }
     }
   }
 
  private:
-  Philox::Words site_ = {};
-  Philox::Words microbatch_ = {};
-  Philox::Words keys_[kPhiloxRounds][2] = {};
+  PhiloxLanes::Words site_ = {};
+  PhiloxLanes::Words microbatch_ = {};
+  PhiloxLanes::Words keys_[kPhiloxRounds][2] = {};
   bool active_;
 };
 

@@ -6,16 +6,17 @@
 
 #include <cerrno>
 #include <chrono>
+#include <csignal>
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
+#include <regex>
 #include <string>
 #include <thread>
 #include <tuple>
 #include <utility>
 
 #include "runtime/error.h"
-#include "runtime/io/console.h"
 #include "runtime/io/files.h"
 #include "runtime/io/process.h"
 
@@ -28,10 +29,44 @@ namespace fs = std::filesystem;
 constexpr std::chrono::seconds kPatience(3);
 constexpr std::chrono::milliseconds kInterval(20);
 
+std::string Variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
 std::string Holder() {
-  const char* job = std::getenv("SLURM_JOB_ID");
-  return fmt::format("process {} on {}{}\n", getpid(), HostName(),
-                     job != nullptr ? fmt::format(", in SLURM job {}", job) : "");
+  const std::string job = Variable("SLURM_JOB_ID");
+  const std::string restarts = Variable("SLURM_RESTART_COUNT");
+  return fmt::format("process {} on {}{}{}\n", getpid(), HostName(),
+                     job.empty() ? "" : ", in SLURM job " + job,
+                     job.empty() || restarts.empty() ? "" : ", restart " + restarts);
+}
+
+std::string FirstLine(const fs::path& file) {
+  std::string line;
+  std::getline(std::ifstream(file), line);
+  return line;
+}
+
+// That can be known of a process on this host, and of an earlier start of this SLURM job.
+bool HasEnded(const std::string& holder) {
+  const std::regex form(
+      R"(process (\d{1,9}) on ([^,]*)(?:, in SLURM job (\d+)(?:, restart (\d+))?)?)");
+  std::smatch parts;
+  if (!std::regex_match(holder, parts, form)) return false;
+  if (parts[3].matched && parts[3] == Variable("SLURM_JOB_ID") &&
+      parts[4] != Variable("SLURM_RESTART_COUNT")) {
+    return true;
+  }
+  return parts[2] == HostName() && kill(std::stoi(parts[1]), 0) != 0 && errno == ESRCH;
+}
+
+bool CreateAlone(const fs::path& file, const std::string& text) {
+  const int descriptor = open(file.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (descriptor < 0) return false;
+  std::ignore = write(descriptor, text.data(), text.size());
+  close(descriptor);
+  return true;
 }
 
 bool StillHasName(int descriptor, const fs::path& path) {
@@ -64,6 +99,7 @@ FolderLock::FolderLock(fs::path folder, IfBusy if_busy)
 FolderLock::~FolderLock() {
   if (StillHasName(descriptor_, file_)) unlink(file_.c_str());
   close(descriptor_);
+  if (!claim_.empty()) unlink(claim_.c_str());
   for (const fs::path& folder : created_) rmdir(folder.c_str());
 }
 
@@ -84,24 +120,33 @@ bool FolderLock::TryLock() {
   Open();
   struct flock whole = {.l_type = F_WRLCK, .l_whence = SEEK_SET};
   const int error = fcntl(descriptor_, F_OFD_SETLK, &whole) == 0 ? 0 : errno;
-  if (error != 0 && error != EAGAIN && error != EACCES) {
-    PrintToStderr("deeppipe: warning: {} cannot be locked ({}), so start no other job on it\n",
-                  folder_.string(), std::strerror(error));
-    return true;
-  }
+  if (error != 0 && error != EAGAIN && error != EACCES && TryClaim()) return true;
   // A lock on a file that its last holder has removed keeps nobody out.
   if (error == 0 && StillHasName(descriptor_, file_)) return true;
   close(std::exchange(descriptor_, -1));
   return false;
 }
 
+// A dead holder's claim is removed under a guard, so that nobody removes its successor's instead.
+bool FolderLock::TryClaim() {
+  claim_ = folder_ / ".deeppipe-claim";
+  const fs::path guard = folder_ / ".deeppipe-claim-guard";
+  if (const std::string holder = FirstLine(claim_); HasEnded(holder) && CreateAlone(guard, "")) {
+    if (FirstLine(claim_) == holder) unlink(claim_.c_str());
+    unlink(guard.c_str());
+  }
+  return CreateAlone(claim_, Holder());
+}
+
 void FolderLock::Refuse() const {
-  std::string holder;
-  std::getline(std::ifstream(file_), holder);
+  const fs::path& file = claim_.empty() ? file_ : claim_;
   throw UserError(
-      "another job is writing to {} ({:.200}); wait for it to end, or choose another --out. If its "
-      "host has gone down, NFS may keep its lock: delete {}",
-      folder_.string(), holder, file_.string());
+      "another job is writing to {} ({:.200}); wait for it to end, or choose another --out. {}: "
+      "delete {}",
+      folder_.string(), FirstLine(file),
+      claim_.empty() ? "If its host has gone down, NFS may keep its lock"
+                     : "This file system has no locks, so if that job has crashed, its claim stays",
+      file.string());
 }
 
 }  // namespace deeppipe

@@ -8,6 +8,7 @@
 namespace deeppipe {
 
 // The lock is the kernel's, so it ends with its process. While it is held, its file says by whom.
+// On a file system without locks, a second file that only one process can create takes its place.
 class FolderLock {
  public:
   enum class IfBusy : uint8_t { kRefuse, kWait };
@@ -22,11 +23,13 @@ class FolderLock {
  private:
   void Open();
   bool TryLock();
+  bool TryClaim();
   [[noreturn]] void Refuse() const;
 
   std::filesystem::path folder_;
   std::filesystem::path file_;
   std::vector<std::filesystem::path> created_;  // The deepest comes first.
+  std::filesystem::path claim_;                 // Empty where the kernel's lock works.
   int descriptor_ = -1;
 };
 

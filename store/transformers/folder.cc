@@ -6,12 +6,14 @@
 #include <optional>
 
 #include "data/vocabulary.h"
-#include "model/decoding.h"
+#include "model/config.h"
 #include "model/description.h"
-#include "model/input/positions.h"
+#include "model/pass/decoding.h"
+#include "model/spec/positions.h"
 #include "runtime/error.h"
-#include "runtime/io/checksum.h"
+#include "store/export_record.h"
 #include "store/json_file.h"
+#include "store/kept_files.h"
 #include "store/transformers/model_card.h"
 
 namespace deeppipe::transformers {
@@ -19,11 +21,9 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-// It lists what we wrote. transformers does not copy it when it saves the model elsewhere.
-constexpr const char* kRecord = "deeppipe_export.json";
+constexpr const char* kGeneration = "generation_config.json";
 constexpr const char* kIndex = "model.safetensors.index.json";
-constexpr int kRecordVersion = 1;
-constexpr int64_t kMostTextBytes = 256 << 20;
+constexpr int kRecordVersion = 2;
 
 constexpr unsigned char kLayersCode[] = {
 #include "deepnet_layers.inc"
@@ -32,29 +32,28 @@ constexpr unsigned char kModelingCode[] = {
 #include "modeling_deepnet.inc"
 };
 
-uint32_t ChecksumOf(std::string_view text) { return Crc32(std::as_bytes(std::span(text))); }
-
-// In half precision, transformers also keeps the stream so. The sublayers share the work, so each
-// one's part shrinks with their number, and must stay well above the stream's rounding error.
-void RequireEnoughBits(const ModelSpec& spec, FloatFormat precision) {
+// In half precision, transformers also keeps the stream so. What each sublayer adds to it shrinks
+// with their number, and must stay well above the stream's rounding error.
+void RequireEnoughBits(const proto::ModelConfig& model, const ModelSpec& spec,
+                       FloatFormat precision) {
   if (precision == FloatFormat::kF32) return;
   const bool bf16 = precision == FloatFormat::kBf16;
-  const int most = bf16 ? 64 : 512;
+  const int most = TraitsOfNorm(model).bf16_sublayers * (bf16 ? 1 : 8);
   const int sublayers = 2 * spec.depth.total() + (spec.depth.has_both() ? spec.depth.decoder : 0);
   if (sublayers <= most) return;
   throw UserError(
-      "{0} would round away much of what each of this model's {1} sublayers adds to the stream. It "
-      "suits up to {2}; leave --dtype={0} out",
-      bf16 ? "bf16" : "fp16", sublayers, most);
+      "{0} would round away much of what each of this model's {1} sublayers adds to the stream. "
+      "Under {2} it suits up to {3}; leave --dtype={0} out",
+      bf16 ? "bf16" : "fp16", sublayers, model.norm(), most);
 }
 
-Json GenerationConfig(const Target& target, const ModelSpec& spec, int longest_learnt) {
+Json GenerationConfig(const Target& target, const ModelSpec& spec, int longest) {
   Json json = {{"use_cache", target.stock}};
   for (const char* key :
        {"pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"}) {
     json[key] = target.config[key];
   }
-  json["max_length"] = std::max(256, UsualTranslationTokens(longest_learnt));
+  json["max_length"] = longest;
   if (spec.depth.has_both()) json.update({{"num_beams", 5}, {"min_length", 2}});
   return json;
 }
@@ -63,35 +62,30 @@ Json GenerationConfig(const Target& target, const ModelSpec& spec, int longest_l
 // has.
 bool AddEndOfSentence(int32_t eos, Json& config) {
   Json& ids = config["eos_token_id"];
-  if (ids.is_null() || std::find(ids.begin(), ids.end(), eos) != ids.end()) return false;
+  if (ids.is_null()) ids = Json::array();
+  if (std::find(ids.begin(), ids.end(), eos) != ids.end()) return false;
   if (!ids.is_array()) ids = Json::array({ids});
   ids.insert(ids.begin(), eos);
   return true;
 }
 
 // An imported model leaves with its tokeniser, and with the special ids that go with that.
-void RestoreKeptFiles(const proto::Manifest& manifest, Json& config,
-                      std::map<std::string, std::string>& texts) {
-  for (const proto::KeptFile& file : manifest.kept_files()) {
-    if (file.name() != kExportedConfig) {
-      texts[std::filesystem::path(file.name()).filename()] = file.contents();
-      continue;
-    }
-    const Json original = ParseJson(file.contents(), "the imported config.json");
-    for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
-      config[key] = original.value(key, Json());
-    }
-    const char* const length = "max_position_embeddings";
-    config[length] =
-        std::max(original.value(length, Json()), Json(manifest.corpus().longest_side()));
-    if (config[length] == 0) config.erase(length);
-    config["decoder_start_token_id"] = nullptr;
+Texts RestoreKeptFiles(const proto::Manifest& manifest, Json& config) {
+  Texts texts = KeptTexts(manifest, kExportedConfig);
+  const Json original = ParseJson(texts[kExportedConfig], "the imported config.json");
+  config.erase("decoder_start_token_id");
+  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
+    config.erase(key);
+    if (original.contains(key)) config[key] = original[key];
   }
-  if (manifest.kept_files().empty()) return;
+  if (manifest.imported()) return texts;
   AddEndOfSentence(manifest.corpus().eos_id(), config);
-  std::string& text = texts["generation_config.json"];
-  Json generation = ParseJson(text, "the imported generation_config.json");
-  if (AddEndOfSentence(manifest.corpus().eos_id(), generation)) text = generation.dump(2) + "\n";
+  if (const auto file = texts.find(kGeneration); file != texts.end()) {
+    Json generation = ParseJson(file->second, "the imported generation_config.json");
+    if (AddEndOfSentence(manifest.corpus().eos_id(), generation))
+      file->second = generation.dump(2) + "\n";
+  }
+  return texts;
 }
 
 using Shard = std::span<const TargetTensor>;
@@ -136,7 +130,7 @@ std::vector<float> ValuesOf(const TargetTensor& tensor, StoredRun& stored) {
     for (float& value : values) value = static_cast<float>(value * tensor.factor);
     return values;
   }
-  ModelSpec spec = ModelSpec::From(stored.manifest().config());
+  ModelSpec spec = SpecOf(stored.manifest().config());
   spec.capacity = static_cast<int>(tensor.exported.shape[0]) - 2;
   std::ranges::copy_backward(PositionTable(spec), values.end());
   return values;
@@ -160,28 +154,32 @@ void WriteFolder(StoredRun& stored, const FolderOptions& options, const OutputFo
                  const FileNames& earlier) {
   constexpr std::array kTorchNames = {"float32", "bfloat16", "float16"};
   const proto::Manifest& manifest = stored.manifest();
-  const ModelSpec spec = ModelSpec::From(manifest.config());
-  RequireEnoughBits(spec, options.precision);
+  const ModelSpec spec = SpecOf(manifest.config());
+  RequireEnoughBits(manifest.config().model(), spec, options.precision);
   // A language model is of use without a tokeniser, since it may have been trained on another's
   // ids.
   std::optional<Tokenizer> tokenizer;
   if (!manifest.spm_model().empty() || spec.depth.encoder > 0) tokenizer.emplace(manifest);
-  const int longest = manifest.corpus().longest_side();
-  const int most_tokens = std::max(1024, UsualTranslationTokens(longest));
-  Target target = TargetFor(manifest, tokenizer ? tokenizer->pad_id() : manifest.corpus().eos_id(),
-                            most_tokens);
+  const proto::CorpusInfo& corpus = manifest.corpus();
+  const int usual_tokens = UsualTranslationTokens(corpus.longest_side());
+  const int most_tokens = corpus.has_window() ? corpus.window() : std::max(1024, usual_tokens);
+  Target target =
+      TargetFor(manifest, tokenizer ? tokenizer->pad_id() : corpus.eos_id(), most_tokens);
   target.config["dtype"] = kTorchNames.at(static_cast<size_t>(options.precision));
 
   const std::map<std::string, Shard> shards = Shards(target.tensors, options);
-  std::map<std::string, std::string> texts = {{"README.md", ModelCard(stored, target, tokenizer)}};
+  Texts texts;
+  if (!manifest.kept_files().empty()) {
+    texts = RestoreKeptFiles(manifest, target.config);
+  } else if (spec.depth.decoder > 0) {
+    const int longest = std::min(most_tokens, std::max(256, usual_tokens));
+    texts[kGeneration] = GenerationConfig(target, spec, longest).dump(2) + "\n";
+  }
   if (tokenizer) {
     texts["tokenizer.json"] = tokenizer->TokenizerJson();
     texts["tokenizer_config.json"] = tokenizer->ConfigJson(most_tokens);
   }
-  if (spec.depth.decoder > 0) {
-    texts["generation_config.json"] = GenerationConfig(target, spec, longest).dump(2) + "\n";
-  }
-  RestoreKeptFiles(manifest, target.config, texts);
+  texts["README.md"] = ModelCard(stored, target, tokenizer);
   texts[kExportedConfig] = target.config.dump(2) + "\n";
   if (shards.size() > 1) texts[kIndex] = IndexOf(shards, options.precision);
   if (!target.stock) {
@@ -189,40 +187,14 @@ void WriteFolder(StoredRun& stored, const FolderOptions& options, const OutputFo
     texts["modeling_deepnet.py"].assign(std::begin(kModelingCode), std::end(kModelingCode));
   }
 
-  // Another model's weights must not come to stand beside these.
-  FileNames names = {kRecord, kIndex, kExportedWeights};
-  Json record = {{"format_version", kRecordVersion}};
-  for (const auto& [name, text] : texts)
-    record["crc32"][*names.insert(name).first] = ChecksumOf(text);
-  for (const auto& [name, shard] : shards) record["weights"].push_back(*names.insert(name).first);
+  FileNames names = {kRecord};
+  for (const auto& [name, text] : texts) names.insert(name);
   out.RequireFree(names, earlier);
   for (const auto& [name, shard] : shards) {
     WriteShard(out.Draft() / name, shard, options.precision, stored);
   }
   for (const auto& [name, text] : texts) WriteFile(out.Draft() / name, text);
-  WriteFile(out.Draft() / kRecord, record.dump(2) + "\n");
-}
-
-// transformers rewrites config.json whenever it saves weights.
-FileNames FilesOfFolder(const std::filesystem::path& folder) {
-  const FileNames present = FilesMatching(folder, ".*");
-  if (!present.contains(kRecord)) return {};
-  FileNames files = {kRecord};
-  try {
-    const auto record = nlohmann::json::parse(ReadFile(folder / kRecord, 1 << 20));
-    for (const auto& [name, checksum] : record.at("crc32").items()) {
-      if (present.contains(name) &&
-          checksum == ChecksumOf(ReadFile(folder / name, kMostTextBytes))) {
-        files.insert(name);
-      }
-    }
-    for (const std::string& name : record.at("weights").get<FileNames>()) {
-      if (present.contains(name) && files.contains(kExportedConfig)) files.insert(name);
-    }
-  } catch (const nlohmann::json::exception&) {
-    return {};
-  }
-  return files;
+  WriteRecord(out, kRecord, {{"format_version", kRecordVersion}});
 }
 
 }  // namespace deeppipe::transformers

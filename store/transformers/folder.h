@@ -1,13 +1,14 @@
 // Writes a model as a folder that Hugging Face's transformers opens.
 #pragma once
 
-#include <filesystem>
-
 #include "runtime/io/output_folder.h"
 #include "store/safetensors.h"
 #include "store/stored_run.h"
 
 namespace deeppipe::transformers {
+
+// It lists what we wrote. transformers does not copy it when it saves the model elsewhere.
+inline constexpr const char* kRecord = "deeppipe_export.json";
 
 struct FolderOptions {
   FloatFormat precision = FloatFormat::kF32;
@@ -20,8 +21,5 @@ struct FolderOptions {
 // may replace. Throws UserError.
 void WriteFolder(StoredRun& stored, const FolderOptions& options, const OutputFolder& out,
                  const FileNames& earlier);
-
-// The files in a folder that WriteFolder has written, and that nobody has changed since.
-FileNames FilesOfFolder(const std::filesystem::path& folder);
 
 }  // namespace deeppipe::transformers

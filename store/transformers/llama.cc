@@ -2,27 +2,18 @@
 
 #include <utility>
 
+#include "model/config.h"
 #include "runtime/io/text_proto.h"
 #include "store/export_format.h"
 #include "store/json_file.h"
+#include "store/kept_files.h"
+#include "store/transformers/text_settings.h"
 
 namespace deeppipe::transformers {
 namespace {
 
 namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
-
-constexpr int64_t kMostKeptBytes = 128 << 20;
-constexpr const char* kKeptFiles[] = {kExportedConfig,
-                                      "generation_config.json",
-                                      "tokenizer.json",
-                                      "tokenizer.model",
-                                      "tokenizer_config.json",
-                                      "special_tokens_map.json",
-                                      "added_tokens.json",
-                                      "vocab.json",
-                                      "merges.txt",
-                                      "chat_template.jinja"};
 
 constexpr std::pair<std::string_view, std::string_view> kRenamings[] = {
     {"decoder.output_projection", "lm_head"},
@@ -77,11 +68,21 @@ void RefuseWhatWeLack(const ConfigReader& reader) {
   reader.Require("hidden_act", "silu");
   for (const char* key : {"attention_bias", "mlp_bias", "rope_interleaved"})
     reader.Require(key, false);
-  for (const char* key : {"quantization_config", "sliding_window"}) reader.Require(key, Json());
+  reader.Require("is_causal", true);
+  reader.Require("transformers_weights", kExportedWeights);
+  for (const char* key : {"quantization_config", "sliding_window", "attention_chunk_size",
+                          "auto_map/AutoModelForCausalLM"}) {
+    reader.Require(key, Json());
+  }
+  if (!reader.Get("per_layer_config").empty()) reader.Require("per_layer_config", Json());
+  for (size_t layer = 0; layer < reader.Get("layer_types").size(); ++layer) {
+    reader.Require(fmt::format("layer_types/{}", layer), "full_attention");
+  }
   reader.Require("partial_rotary_factor", 1);
   for (const std::string section : {"rope_scaling", "rope_parameters"}) {
     reader.Require(section + "/rope_type", "default");
     reader.Require(section + "/type", "default");
+    reader.Require(section + "/full_attention", Json());
     reader.Require(section + "/partial_rotary_factor", 1);
   }
 }
@@ -101,7 +102,9 @@ proto::Config ModelOf(const ConfigReader& reader) {
   reader.Take("num_key_value_heads", "kv_heads", model.heads(), config);
   reader.Take("vocab_size", "vocab_size", {}, config);
   reader.Take("rms_norm_eps", "norm_eps", 1e-6, config);
-  reader.Take("rope_parameters/rope_theta", "rope_theta", reader.Get("rope_theta", 10000), config);
+  // `rope_scaling` is the older name of `rope_parameters`, and wins over it.
+  const std::string rope = reader.Get("rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
+  reader.Take(rope + "/rope_theta", "rope_theta", reader.Get("rope_theta", 10000), config);
   reader.Take("tie_word_embeddings", "share_embeddings", false, config);
   reader.Take("attention_dropout", "attention_dropout", 0, config);
   reader.Require("head_dim", model.hidden() / model.heads());
@@ -113,13 +116,15 @@ proto::Config ModelOf(const ConfigReader& reader) {
   return config;
 }
 
-// Of several ids, the first is the one that ends a document.
-int32_t EndOfSentence(const ConfigReader& reader, int vocab_size) {
-  const Json ids = reader.Get("eos_token_id", 2);
-  const Json id = ids.is_array() && !ids.empty() ? ids.front() : ids;
-  if (id.is_number_integer() && id >= 0 && id < vocab_size) return id;
-  throw UserError("{}: eos_token_id is {:.100}; give an id below vocab_size", reader.origin(),
-                  ids.dump());
+// transformers would read these, and deeppipe could not give them back.
+void RefuseOtherParts(const fs::path& folder) {
+  using Part = std::pair<const char*, const char*>;
+  for (const auto& [name, cure] :
+       {Part("adapter_config.json", "merge the adapter into the model, and save that"),
+        {"additional_chat_templates", "move them away to import the default template alone"}}) {
+    if (std::error_code absent; !fs::exists(folder / name, absent)) continue;
+    throw UserError("{} cannot be imported; {}", (folder / name).string(), cure);
+  }
 }
 
 }  // namespace
@@ -156,20 +161,20 @@ bool IsTransformersFolder(const fs::path& folder) {
 proto::Manifest ReadLlamaFolder(const fs::path& folder) {
   const ConfigReader reader(folder / kExportedConfig);
   RefuseWhatWeLack(reader);
+  RefuseOtherParts(folder);
   proto::Manifest manifest;
   *manifest.mutable_config() = ModelOf(reader);
   proto::CorpusInfo& corpus = *manifest.mutable_corpus();
   corpus.set_vocab_size(manifest.config().model().vocab_size());
-  corpus.set_eos_id(EndOfSentence(reader, corpus.vocab_size()));
-  corpus.set_unk_id(corpus.eos_id());
   corpus.set_parallel(false);
   corpus.set_documents(true);
-  for (const char* name : kKeptFiles) {
-    if (std::error_code absent; !fs::exists(folder / name, absent)) continue;
-    proto::KeptFile& file = *manifest.add_kept_files();
-    file.set_name(name);
-    file.set_contents(ReadFile(folder / name, kMostKeptBytes));
+  ReadKeptFiles(folder, kExportedConfig, manifest);
+  try {
+    corpus.set_eos_id(ReadTextSettings(manifest));
+  } catch (const UserError& error) {
+    throw UserError("{}: {}", folder.string(), error.what());
   }
+  corpus.set_unk_id(corpus.eos_id());
   return manifest;
 }
 

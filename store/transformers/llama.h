@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "model/spec.h"
+#include "model/spec/spec.h"
 #include "proto/checkpoint.pb.h"
 
 namespace deeppipe::transformers {
@@ -19,7 +19,7 @@ nlohmann::ordered_json LlamaConfig(const proto::ModelConfig& model);
 // Whether the folder's config.json is one of transformers'. Throws UserError.
 bool IsTransformersFolder(const std::filesystem::path& folder);
 
-// Gives the model's keys and its end of sentence, and keeps the config and the tokeniser's files.
+// Gives the model's keys and its special ids, and keeps the config and the tokeniser's files.
 // Throws UserError, which names an architecture or a setting that we lack.
 proto::Manifest ReadLlamaFolder(const std::filesystem::path& folder);
 

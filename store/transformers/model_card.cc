@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "model/config.h"
 #include "model/description.h"
 
 namespace deeppipe::transformers {
@@ -47,7 +48,7 @@ std::string Validation(const proto::Progress& progress) {
 std::string ModelCard(const StoredRun& stored, const Target& target,
                       const std::optional<Tokenizer>& tokenizer) {
   const proto::Manifest& manifest = stored.manifest();
-  const ModelSpec spec = ModelSpec::From(manifest.config());
+  const ModelSpec spec = SpecOf(manifest.config());
   const bool translates = spec.depth.has_both();
   const bool masks = spec.depth.decoder == 0;
   std::vector<std::string> tags;

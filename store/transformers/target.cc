@@ -3,8 +3,10 @@
 #include <cmath>
 #include <functional>
 #include <set>
+#include <stdexcept>
 #include <utility>
 
+#include "model/config.h"
 #include "runtime/io/choice.h"
 #include "store/transformers/llama.h"
 
@@ -41,7 +43,7 @@ double FoldFactor(const ModelSpec& spec, const TensorInfo& tensor) {
 class Builder {
  public:
   Builder(const proto::Manifest& manifest, int most_tokens)
-      : manifest_(manifest), spec_(ModelSpec::From(manifest.config())), most_tokens_(most_tokens) {}
+      : manifest_(manifest), spec_(SpecOf(manifest.config())), most_tokens_(most_tokens) {}
 
   const ModelSpec& spec() const { return spec_; }
 
@@ -118,7 +120,7 @@ class Builder {
 
   Target Own(const std::string& task) const {
     Target target = {.class_name = "DeepNetFor" + task, .stock = false};
-    const Json ours = Json::parse(ConfigJson(manifest_));
+    const Json ours = ConfigJson(manifest_);
     target.config["model_type"] = "deepnet";
     for (const char* key :
          {"encoder_layers", "decoder_layers", "hidden", "ffn", "heads", "norm", "activation",
@@ -127,6 +129,7 @@ class Builder {
     }
     // transformers would take `rope_theta` for a setting of its own.
     target.config.update({{"kv_heads", spec_.kv_heads()}, {"rotary_base", spec_.rope_theta}});
+    if (manifest_.corpus().has_window()) target.config["max_position_embeddings"] = most_tokens_;
     const std::string model = "modeling_deepnet." + target.class_name;
     target.config["auto_map"] = {{"AutoConfig", "modeling_deepnet.DeepNetConfig"},
                                  {"AutoModel", model},
@@ -188,18 +191,34 @@ class Builder {
 
 }  // namespace
 
+// A stream that is normalised again at every sublayer is rounded more often, and by a gain whose
+// own rounding error is the same each time.
+NormTraits TraitsOfNorm(const proto::ModelConfig& model) {
+  switch (ChoiceOf<proto::ModelConfig::Norm>(model.norm())) {
+    case proto::ModelConfig::DEEPNORM:
+    case proto::ModelConfig::POST_LN:
+    case proto::ModelConfig::POST_LN_INIT:
+      return {NormTraits::Stock::kPostLn, 64};
+    case proto::ModelConfig::PRE_LN:
+      return {NormTraits::Stock::kPreLn, 512};
+    case proto::ModelConfig::REZERO:
+      return {NormTraits::Stock::kNone, 512};
+  }
+  throw std::logic_error("not a value of model.norm");
+}
+
 Target TargetFor(const proto::Manifest& manifest, int32_t pad_id, int most_tokens) {
   const Builder builder(manifest, most_tokens);
   const ModelSpec& spec = builder.spec();
   const int32_t eos = manifest.corpus().eos_id();
-  const auto norm = ChoiceOf<proto::ModelConfig::Norm>(manifest.config().model().norm());
-  const bool pre_norm = norm == proto::ModelConfig::PRE_LN;
+  const NormTraits::Stock stock = TraitsOfNorm(manifest.config().model()).stock;
+  const bool pre_norm = stock == NormTraits::Stock::kPreLn;
   const bool both = spec.depth.has_both();
   const std::string task = both ? "Seq2SeqLM" : spec.depth.decoder > 0 ? "CausalLM" : "MaskedLM";
   const auto choose = [&] {
     if (spec.block.rotary)
       return pre_norm && spec.depth.encoder == 0 ? builder.Llama() : builder.Own(task);
-    if (norm == proto::ModelConfig::REZERO || spec.depth.decoder == 0 || pad_id != 1 || eos == 1) {
+    if (stock == NormTraits::Stock::kNone || spec.depth.decoder == 0 || pad_id != 1 || eos == 1) {
       return builder.Own(task);
     }
     if (!both) return pre_norm ? builder.Xglm() : builder.Opt();

@@ -24,6 +24,14 @@ struct Target {
   std::vector<TargetTensor> tensors;
 };
 
+// What transformers can do with a value of `model.norm`.
+struct NormTraits {
+  // The stock classes that compute it. With kNone, tools/deepnet/ must.
+  enum class Stock : uint8_t { kPostLn, kPreLn, kNone } stock;
+  int bf16_sublayers;  // The most whose work a stream in bf16 keeps.
+};
+NormTraits TraitsOfNorm(const proto::ModelConfig& model);
+
 // A stock class counts positions from the padding's id, and has a table of `most_tokens` of them.
 Target TargetFor(const proto::Manifest& manifest, int32_t pad_id, int most_tokens);
 

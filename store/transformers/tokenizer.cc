@@ -174,6 +174,7 @@ std::string Tokenizer::ConfigJson(int most_tokens) const {
   const proto::CorpusInfo& corpus = manifest_.corpus();
   const proto::ModelConfig& model = manifest_.config().model();
   Json json = {{"tokenizer_class", "PreTrainedTokenizerFast"},
+               {"bos_token", Text(corpus.eos_id())},
                {"eos_token", Text(corpus.eos_id())},
                {"unk_token", Text(corpus.unk_id())},
                {"pad_token", Text(pad_id())},

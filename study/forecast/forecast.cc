@@ -6,6 +6,7 @@
 
 #include "data/batching/batcher.h"
 #include "engine/planning/costs.h"
+#include "model/config.h"
 #include "model/description.h"
 #include "parallel/schedule/memory.h"
 #include "parallel/simulate/step_cost.h"
@@ -134,7 +135,7 @@ void AddWholeRun(const Workload& workload, Forecast& forecast) {
 
 Forecast MakeForecast(const ForecastRequest& request) {
   const Workload& workload = request.workload;
-  const ModelSpec spec = ModelSpec::From(workload.config, request.cluster.native_bf16());
+  const ModelSpec spec = SpecOf(workload.config, request.cluster.native_bf16());
   const Job job = JobOf(request, spec);
   Forecast forecast = Predict(request, job);
   const double seconds = forecast.time.step_seconds();
@@ -151,7 +152,7 @@ Forecast MakeForecast(const ForecastRequest& request) {
 
 std::optional<Split> FindFasterSplit(const ForecastRequest& request, double step_seconds,
                                      bool sizes) {
-  const ModelSpec spec = ModelSpec::From(request.workload.config, request.cluster.native_bf16());
+  const ModelSpec spec = SpecOf(request.workload.config, request.cluster.native_bf16());
   const Job job = JobOf(request, spec);
   return FindFasterSplit(
       {job, request.cluster, request.workload.corpus, step_seconds, sizes, sizes ? 8 : 4},

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "engine/planning/costs.h"
@@ -221,18 +222,17 @@ std::string ForecastText(const ForecastRequest& request, const Forecast& forecas
   }
   line("submit", advice.sbatch);
   text += "\n";
-  line("model",
-       fmt::format("{}+{} layers, {}/{}/{}, {} pieces, {} parameters, {}", spec.depth.encoder,
-                   spec.depth.decoder, spec.hidden, spec.ffn, spec.heads, spec.vocabulary,
-                   CountParameters(spec), spec.PrecisionWord()));
+  line("model", fmt::format("{}+{} layers, {}, {} pieces, {} parameters, {}", spec.depth.encoder,
+                            spec.depth.decoder, spec.ShapeText(), spec.vocabulary,
+                            CountParameters(spec), spec.PrecisionWord()));
   line("lengths", DescribeSequences(request.workload));
   line("cluster", DescribeMachines(request, forecast.allotment));
   line("layout", fmt::format("{}, {} stage(s) on {} rank(s) x {} replica(s){}, {} micro-batches of "
-                             "{} tokens, {:.3g} in flight",
+                             "{} tokens, {:g} in flight",
                              plan.schedule(), plan.stages_size(), plan.ranks_size(),
                              forecast.machines.replicas, plan.recompute() ? ", recomputing" : "",
                              request.workload.config.train().microbatches(), spec.capacity,
-                             PeakInFlight(plan)));
+                             std::round(100 * PeakInFlight(plan)) / 100));
   line("step",
        fmt::format("pipeline {}, shared table {}, optimizer {}, replicas {}",
                    FormatSeconds(time.pipeline_seconds), FormatSeconds(time.tied_seconds),

@@ -6,10 +6,12 @@
 #include <cmath>
 #include <cstring>
 #include <future>
+#include <numeric>
 #include <utility>
 
 #include "engine/planning/costs.h"
 #include "engine/planning/model_chain.h"
+#include "model/config.h"
 #include "model/description.h"
 #include "parallel/comm/link_check.h"
 #include "runtime/ceilings.h"
@@ -36,7 +38,7 @@ struct Size {
 };
 
 Size SizeOfSample(const proto::Config& config, const proto::Sequences& sequences, bool on_gpu) {
-  const ModelSpec spec = ModelSpec::From(config);
+  const ModelSpec spec = SpecOf(config);
   const Chain chain = ModelChain(spec, CostsOn(TypicalCluster(on_gpu), {spec, sequences}), {});
   int64_t bytes = CountParameters(spec) * Parameters::BytesPerElement({spec.precision});
   Size size;
@@ -66,8 +68,11 @@ bool Narrow(proto::Config& config, const Size& size, double length) {
   } else if (model.ffn() > 4 * model.hidden()) {
     model.set_ffn(model.ffn() / 2);
   } else if (model.heads() > 1) {
-    model.set_hidden(model.hidden() / model.heads() * (model.heads() / 2));
-    SetHeads(model.heads() / 2, model);
+    const int heads = model.heads() / 2;
+    if (model.has_kv_heads())
+      model.set_kv_heads(heads / std::gcd(heads, model.heads() / model.kv_heads()));
+    model.set_hidden(model.hidden() / model.heads() * heads);
+    model.set_heads(heads);
   } else {
     return false;
   }
@@ -82,8 +87,7 @@ proto::Config SampleConfig(const Workload& workload, int ranks, const proto::Clu
   const proto::Sequences& sequences = workload.packing.sequences;
   proto::Config config;
   *config.mutable_model() = whole.model();
-  config.mutable_train()->set_precision(
-      ModelSpec::From(whole, cluster.native_bf16()).PrecisionWord());
+  config.mutable_train()->set_precision(SpecOf(whole, cluster.native_bf16()).PrecisionWord());
   config.mutable_train()->set_microbatch_tokens(whole.train().microbatch_tokens());
   config.mutable_train()->set_microbatches(whole.train().microbatches());
   if (whole.pipeline().recompute()) config.mutable_pipeline()->set_recompute(true);
@@ -260,7 +264,7 @@ void Profiler::AddSample(const Workload& workload, int world_size, double second
         times = stands_in
                     ? MeasureOnThreads(config, examples, workers, seconds)
                     : std::vector{UnitTimer(config, examples, *device_.backend).Measure(seconds)};
-        MeasurePeak(ModelSpec::From(config));
+        MeasurePeak(SpecOf(config));
       },
       kWhat);
   if (!stands_in) times = GatherFromRanks(world_, times.front());

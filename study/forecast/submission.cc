@@ -8,7 +8,9 @@
 #include <vector>
 
 #include "engine/planning/costs.h"
+#include "runtime/io/checksum.h"
 #include "runtime/io/process.h"
+#include "runtime/io/text_proto.h"
 
 namespace deeppipe {
 namespace {
@@ -39,6 +41,15 @@ std::string Quoted(const std::string& word) {
   return quoted + "'";
 }
 
+// The same job gets the same folder, and so resumes, and any other job gets another.
+std::string RunFolderFor(const ForecastRequest& request, const JobArguments& arguments) {
+  const std::string identity = fmt::format("{}\n{}\n{}", ToText(request.workload.config),
+                                           arguments.data, request.world_size);
+  const std::string stem = fs::path(arguments.config).stem();
+  return fmt::format("runs/{}-{:08x}", stem.empty() ? "run" : stem,
+                     Crc32(std::as_bytes(std::span(identity))));
+}
+
 }  // namespace
 
 std::string SbatchLine(const ForecastRequest& request, const JobArguments& arguments,
@@ -50,6 +61,7 @@ std::string SbatchLine(const ForecastRequest& request, const JobArguments& argum
       "DEEPPIPE=" + Quoted(Shortest(program)),
       "CONFIG=" + Quoted(arguments.config.empty() ? "/dev/null" : arguments.config)};
   words.push_back("DATA=" + Quoted(arguments.data.empty() ? "data" : arguments.data));
+  words.push_back("RUN=" + Quoted(RunFolderFor(request, arguments)));
   words.push_back(fmt::format("sbatch --nodes={} --ntasks={} --ntasks-per-node={}",
                               CeilDiv(request.world_size, share.ranks_per_host), request.world_size,
                               share.ranks_per_host));
@@ -61,6 +73,10 @@ std::string SbatchLine(const ForecastRequest& request, const JobArguments& argum
   const std::string changes = split ? split->KeysBeside(config) : "";
   for (const std::string& assignment : arguments.overrides) {
     const std::string key = assignment.substr(0, assignment.find('=') + 1);
+    // With a corpus of sentences, only planning has a use for a length.
+    const Corpus& corpus = request.workload.corpus;
+    if (key == "train.sequence_tokens=" && !corpus.synthetic() && !corpus.info.documents())
+      continue;
     if (changes.find(key) == std::string::npos) words.push_back(Quoted(assignment));
   }
   if (split) words.push_back(changes);

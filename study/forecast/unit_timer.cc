@@ -6,6 +6,7 @@
 
 #include "engine/planning/costs.h"
 #include "engine/planning/model_chain.h"
+#include "model/config.h"
 #include "parallel/plan/lowering.h"
 #include "parallel/schedule/schedules.h"
 
@@ -90,7 +91,7 @@ proto::PassSeconds Combine(const proto::PassSeconds& a, const proto::PassSeconds
 }  // namespace
 
 UnitTimer::UnitTimer(const proto::Config& config, const Examples& examples, Backend& backend)
-    : spec_(ModelSpec::From(config)),
+    : spec_(SpecOf(config)),
       recomputes_(config.pipeline().recompute()),
       backend_(backend),
       transport_(std::make_unique<NoTransport>(backend)),

@@ -3,27 +3,24 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
 
 #include "engine/device.h"
 #include "engine/input.h"
 #include "engine/planning/costs.h"
-#include "model/choices.h"
-#include "model/description.h"
+#include "model/config.h"
 #include "runtime/cuda/cuda.h"
 #include "runtime/error.h"
 #include "runtime/io/choice.h"
 #include "runtime/io/files.h"
 #include "runtime/io/text_proto.h"
 #include "runtime/random.h"
+#include "study/sweep/shapes.h"
 
 namespace deeppipe {
 namespace {
 
 constexpr int kMaxPoints = 10'000;
-constexpr int kMaxHidden = 16'384;
-constexpr int kMaxFfn = 65'536;
 
 proto::Sweep::Hold HoldOf(const proto::Sweep& sweep) {
   return ChoiceOf<proto::Sweep::Hold>(sweep.hold());
@@ -40,53 +37,6 @@ void SetDepth(int depth, proto::Config& config) {
   const auto share = static_cast<int>(int64_t{depth} * model.encoder_layers() / DepthOf(config));
   model.set_encoder_layers(both ? std::clamp(share, 1, depth - 1) : share);
   model.set_decoder_layers(depth - model.encoder_layers());
-}
-
-// A head keeps about its width, and a multiple of 8 where the model's width is one.
-proto::Config WithWidth(proto::Config config, int hidden) {
-  proto::ModelConfig& model = *config.mutable_model();
-  const double scale = 1.0 * hidden / model.hidden();
-  const int columns = hidden % 8 == 0 ? hidden / 8 : hidden;
-  int heads = std::clamp(static_cast<int>(model.heads() * scale), 1, 1024);
-  while (heads > 1 && columns % heads != 0) --heads;
-  while (hidden / heads > kMaxHeadWidth || hidden % heads != 0) ++heads;
-  if (hidden == model.hidden()) return config;
-  while (TraitsOf(model).rotary && heads > 1 && (hidden % heads != 0 || hidden / heads % 2 != 0))
-    --heads;
-  model.set_ffn(std::clamp(static_cast<int>(std::lround(model.ffn() * scale)), 1, kMaxFfn));
-  model.set_hidden(hidden);
-  SetHeads(heads, model);
-  return config;
-}
-
-int64_t ParametersOf(const proto::Config& config) {
-  return CountParameters(ModelSpec::From(config));
-}
-
-// The multiple of `step`, up to `most`, whose model comes nearest to `target` parameters.
-template <typename Make>
-proto::Config Nearest(int64_t target, int step, int most, Make make) {
-  const auto excess = [&](int count) { return ParametersOf(make(count * step)) - target; };
-  int low = 1;
-  int high = most / step;
-  while (high - low > 1) {
-    const int middle = (low + high) / 2;
-    (excess(middle) < 0 ? low : high) = middle;
-  }
-  return make(step * (std::abs(excess(low)) <= std::abs(excess(high)) ? low : high));
-}
-
-// The width comes near, and the FFN makes up the difference.
-proto::Config WithParameters(const proto::Config& base, int64_t target) {
-  if (ParametersOf(base) == target) return base;
-  const int head = base.model().hidden() / base.model().heads();
-  const int step = std::max(head, 8);
-  proto::Config config =
-      Nearest(target, step, kMaxHidden, [&](int hidden) { return WithWidth(base, hidden); });
-  return Nearest(target, 8, kMaxFfn, [&](int ffn) {
-    config.mutable_model()->set_ffn(ffn);
-    return config;
-  });
 }
 
 void CheckHold(const proto::Sweep& sweep) {
@@ -237,8 +187,12 @@ SweepPoints Expand(const proto::Study& study, const proto::Sweep& sweep,
   const bool on_gpu = swept.cluster ? OnGpu(*swept.cluster)
                                     : GpuUseOf(base.runtime()) != GpuUse::kNever &&
                                           !FindCudaDevices().bus_ids.empty();
-  const Input input = ResolveInput(base, study.data(), on_gpu);
+  if (!base.train().init_from().empty())
+    base.mutable_train()->set_init_from(folder / base.train().init_from());
+  const Input input = DescribeInput(base, study.has_data() ? study.data() : "", on_gpu);
   base = input.config;
+  // That has given the model's shape, and its weights make no difference to a time.
+  base.mutable_train()->clear_init_from();
   // A rank is one device, so that more ranks mean more compute.
   if (base.runtime().threads() == 0) base.mutable_runtime()->set_threads(1);
   base.mutable_train()->set_steps(study.warmup_steps() + study.steps());

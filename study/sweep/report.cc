@@ -7,6 +7,7 @@
 #include <tuple>
 #include <utility>
 
+#include "model/config.h"
 #include "model/description.h"
 #include "runtime/io/choice.h"
 #include "runtime/io/files.h"
@@ -115,17 +116,17 @@ std::string DescribePlan(const Row& row) {
 
 std::string HtmlRow(const Row& row) {
   const proto::Config config = row.point.config_used();
-  const ModelSpec spec = ModelSpec::From(config);
+  const ModelSpec spec = SpecOf(config);
   const int ranks = row.point.ranks_used();
-  std::string html = fmt::format(
-      R"(<tr class="{}{}"><td>{}+{}<td>{}/{}/{}<td>{}<td>{} &times; {}<td>{} &times; {})"
-      R"(<td class="words">{}<td class="words">{}{})",
-      row.source == "simulated" ? "simulated" : "", row.fastest ? " fastest" : "",
-      spec.depth.encoder, spec.depth.decoder, spec.hidden, spec.ffn, spec.heads,
-      Abbreviated(static_cast<double>(CountParameters(spec))),
-      ranks > 0 ? std::to_string(ranks) : "any", config.pipeline().data_parallel(),
-      config.train().microbatches(), spec.capacity, Escaped(DescribePlan(row)), row.source,
-      row.fastest ? ", fastest" : "");
+  std::string html =
+      fmt::format(R"(<tr class="{}{}"><td>{}+{}<td>{}<td>{}<td>{} &times; {}<td>{} &times; {})"
+                  R"(<td class="words">{}<td class="words">{}{})",
+                  row.source == "simulated" ? "simulated" : "", row.fastest ? " fastest" : "",
+                  spec.depth.encoder, spec.depth.decoder, spec.ShapeText(),
+                  Abbreviated(static_cast<double>(CountParameters(spec))),
+                  ranks > 0 ? std::to_string(ranks) : "any", config.pipeline().data_parallel(),
+                  config.train().microbatches(), spec.capacity, Escaped(DescribePlan(row)),
+                  row.source, row.fastest ? ", fastest" : "");
   const std::string note = Escaped(row.result().note());
   if (row.figures == nullptr)
     return html + fmt::format("<td colspan=\"5\" class=\"words\">{}\n", note);
@@ -233,14 +234,14 @@ std::string StudyCsv(const StudyPoints& listed) {
       "sweep,cluster,hold,depth,hidden,ffn,heads,parameters,ranks,replicas,microbatches,schedule,"
       "layout,source,step_seconds,tokens_per_second,bubble,peak_bytes,note,devices,"
       "microbatch_tokens,chunks,recompute,fill_and_drain,imbalance,links,jitter,mfu,efficiency,"
-      "floor_seconds,least_step_seconds,most_step_seconds,limit\n";
+      "floor_seconds,least_step_seconds,most_step_seconds,limit,kv_heads\n";
   for (const SweepPoints& swept : listed.sweeps) {
     for (const Row& row : RowsOf(swept)) {
       const proto::Config config = row.point.config_used();
-      const ModelSpec spec = ModelSpec::From(config);
+      const ModelSpec spec = SpecOf(config);
       const proto::StepFigures* step = row.figures;
       csv += fmt::format(
-          "{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{}\n", CsvText(swept.sweep.name()),
+          "{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{}\n", CsvText(swept.sweep.name()),
           CsvText(swept.cluster ? swept.cluster->name() : ""), swept.sweep.hold(),
           spec.depth.total(), spec.hidden, spec.ffn, spec.heads, CountParameters(spec),
           row.point.ranks_used() > 0 ? std::to_string(row.point.ranks_used()) : "",
@@ -250,7 +251,7 @@ std::string StudyCsv(const StudyPoints& listed) {
               ? ",,,"
               : fmt::format("{:.6g},{:.6g},{:.6g},{}", step->step_seconds(),
                             step->tokens_per_second(), step->bubble(), step->peak_bytes()),
-          CsvText(row.result().note()), CsvDetails(row));
+          CsvText(row.result().note()), CsvDetails(row), spec.kv_heads());
     }
   }
   return csv;

@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "engine/messages.h"
+#include "model/config.h"
 #include "runtime/error.h"
 #include "runtime/io/files.h"
 #include "runtime/io/output_folder.h"
@@ -100,7 +101,7 @@ bool DoPoint(const World& world, const PointRunner& runner, const fs::path& out,
   bool ran = true;
   try {
     runner.Run(swept, point);
-    Say(world, "{}: {}", name, Outcome(*point.result));
+    Say(world, "{}: {}, at {}", name, Outcome(*point.result), SpecOf(point.config).ShapeText());
   } catch (const std::runtime_error& error) {
     ran = false;
     Warn(world, "{}: {}", name, error.what());

@@ -21,7 +21,7 @@ class Documents : public testing::Test {
     proto::CorpusInfo info;
     info.set_vocab_size(1 << 20);
     info.set_eos_id(kEos);
-    DocumentWriter writer(folder_ / "train", info);
+    DocumentWriter writer(folder_ / "train", info, [](uint64_t /*hash*/) {});
     tokens_.clear();
     for (const int length : lengths) {
       for (int i = 1; i <= length; ++i) {
@@ -65,7 +65,7 @@ TEST_F(Documents, AnEpochHasEveryTokenOnceInFullMicrobatchesFromAnyCursor) {
     const int window = 1 + upto(40);
     const BatchShape shape = {trial % 2 == 0 ? window * upto(3) : window + upto(50), upto(5)};
     std::vector<int> lengths(trial == 0 ? 1500 : 40 + upto(40));
-    for (int& length : lengths) length = upto(4) == 1 ? window * upto(3) : upto(70);
+    for (int& length : lengths) length = upto(4) == 1 ? window * upto(3) : 1 + upto(70);
     const Windows windows = Store(lengths, window);
     const auto batcher = MakeBatcher(windows, shape, trial, {});
     std::map<int32_t, int> counts;
@@ -89,15 +89,42 @@ TEST_F(Documents, AnEpochHasEveryTokenOnceInFullMicrobatchesFromAnyCursor) {
   }
 }
 
+TEST_F(Documents, AStartOfTextOpensEachOneOnceAndIsNeverATarget) {
+  constexpr int32_t kBos = 99;
+  for (const bool stored_with_it : {false, true}) {
+    proto::CorpusInfo info;
+    info.set_vocab_size(100);
+    info.set_eos_id(kEos);
+    DocumentWriter writer(folder_ / "train", info, [](uint64_t /*hash*/) {});
+    for (const std::vector<int32_t>& document : {std::vector{1, 2, 3, 4, 5}, {6}}) {
+      if (stored_with_it) writer.Add(kBos);
+      for (const int32_t token : document) writer.Add(token);
+      writer.EndDocument();
+    }
+    const auto files = std::move(writer).Finish();
+    info.set_bos_id(kBos);
+    const Windows windows(folder_.path(), {files.begin(), files.end()}, info, 4);
+    Example in_order;
+    for (int64_t i = 0; i < windows.size(); ++i) windows.AppendTo(i, in_order);
+    Microbatch in_rows;
+    for (const int row : {0, 1}) windows.AppendRow(row, {0, 4}, in_rows);
+    for (const Example& all : {in_order, in_rows.tokens}) {
+      EXPECT_THAT(all.target, testing::ElementsAre(1, 2, 3, 4, 5, kEos, 6, kEos));
+      EXPECT_THAT(all.openers, testing::ElementsAre(kBos, 4, kBos));
+    }
+    EXPECT_EQ(windows.tokens(), 8);
+  }
+}
+
 TEST_F(Documents, EachIsCutFromItsOwnStart) {
-  const Windows windows = Store({3, 17, 8, 1}, 8);
+  const Windows windows = Store({3, 17, 8, 2}, 8);
   std::vector<int> lengths;
   Example all;
   for (int64_t i = 0; i < windows.size(); ++i) {
     lengths.push_back(windows.Lengths(i).target);
     windows.AppendTo(i, all);
   }
-  EXPECT_THAT(lengths, testing::ElementsAre(3, 8, 8, 1, 8, 1));
+  EXPECT_THAT(lengths, testing::ElementsAre(3, 8, 8, 1, 8, 2));
   EXPECT_THAT(all.openers, testing::ElementsAre(kEos, kEos, 11, 19, kEos, kEos));
   EXPECT_EQ(all.target, tokens_);
 }

@@ -16,7 +16,7 @@
 #include "data/corpus_file.h"
 #include "data/corpus_folder.h"
 #include "data/scoring_input.h"
-#include "data/text.h"
+#include "data/text/text.h"
 #include "data/vocabulary.h"
 #include "runtime/error.h"
 #include "runtime/io/files.h"
@@ -298,8 +298,7 @@ TEST_F(PrepareTest, BadTextIsRefusedByNameAndHarmsNothing) {
               HasSubstr("t.de:1: the bytes at this line are not"));
   EXPECT_THAT(Refused({{"t.de", "a\nB\xE4r\nc\n"}}),
               AllOf(HasSubstr("t.de:2:"), HasSubstr("iconv")));
-  EXPECT_THAT(Refused({{"t.de", std::string("a\0\n\0b\0\n\0c\0", 10)}}),
-              HasSubstr("gzipped UTF-8"));
+  EXPECT_THAT(Refused({{"t.de", std::string("a\0\n\0b\0\n\0c\0", 10)}}), HasSubstr("not UTF-8"));
   EXPECT_THAT(Refused({{"t.de", "a\n" + std::string(kMaxLineBytes + 1, 'b')}}),
               HasSubstr("t.de:2: the line is over the limit"));
   EXPECT_THAT(Refused({{"t.de", "\n\n\n"}}), AllOf(HasSubstr("no usable pair"), HasSubstr("t.en")));

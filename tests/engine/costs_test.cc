@@ -5,6 +5,7 @@
 
 #include "engine/place.h"
 #include "engine/planning/estimate.h"
+#include "model/config.h"
 
 namespace deeppipe {
 namespace {
@@ -25,7 +26,7 @@ TEST(Costs, AreTheSamplesOwnAtItsShapeAndScaleBeyondIt) {
     sample.mutable_config()->mutable_model()->set_hidden(hidden);
     sample.mutable_costs()->mutable_head()->set_input_gradient(hidden);
   }
-  ModelSpec spec = ModelSpec::From(cluster.samples(1).config());
+  ModelSpec spec = SpecOf(cluster.samples(1).config());
   EXPECT_DOUBLE_EQ(CostsOn(cluster, {spec}).head().backward(), 512);
   spec.capacity *= 4;
   EXPECT_NEAR(CostsOn(cluster, {spec}).head().backward(), 4 * 512, 20);
@@ -40,7 +41,7 @@ TEST(Costs, CountTheHeadsOperationsAndBytes) {
 }
 
 TEST(Costs, AGpuTakesTheHeadInBlocksOfAtLeast2048Rows) {
-  ModelSpec spec = ModelSpec::From({});
+  ModelSpec spec = SpecOf({});
   spec.vocabulary = 250'000;
   for (const auto& [capacity, rows] : {std::pair(300, 300),
                                        {2048, 2048},

@@ -15,6 +15,7 @@
 #include "data/model_input.h"
 #include "data/prepare/pair_reader.h"
 #include "engine/input.h"
+#include "model/config.h"
 #include "parallel/plan/validator.h"
 #include "parallel/schedule/plan_file.h"
 #include "runtime/error.h"
@@ -128,7 +129,7 @@ void ReadTokenFile(const std::string& bytes, const fs::path& folder) {
   const size_t bar = bytes.find('|');
   fs::path path = Put(folder / "a.bin", bytes.substr(0, bar));
   if (bar != std::string::npos) path = Put(folder / "a.idx", bytes.substr(bar + 1));
-  DocumentWriter writer(folder / "out", DocumentsInfo());
+  DocumentWriter writer(folder / "out", DocumentsInfo(), [](uint64_t /*hash*/) {});
   CopyTokens(path, {kVocabSize, 2, 2}, writer);
   CHECK_LE(writer.tokens(), 2 * std::ssize(bytes));
 }
@@ -222,7 +223,7 @@ void ReadSafetensors(const std::string& bytes, const fs::path& folder) {
 Seeds ExportedConfigSeeds(const fs::path& /*folder*/) {
   proto::Manifest manifest;
   manifest.mutable_corpus()->add_target_languages()->set_tag_id(4);
-  return {ConfigJson(manifest)};
+  return {ConfigJson(manifest).dump()};
 }
 
 void ReadExportedConfig(const std::string& bytes, const fs::path& folder) {

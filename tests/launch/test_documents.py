@@ -6,7 +6,6 @@ import json
 import math
 import re
 import shutil
-import struct
 from pathlib import Path
 
 from documents import (
@@ -15,29 +14,15 @@ from documents import (
     llmc,
     megatron,
     random_documents,
+    stored_tokens,
     toy_documents,
     write_jsonl,
+    zstd,
 )
 from harness import contents
 
 DOCUMENTS = random_documents([5, 1, 300, 17], 500)
 TOKENS = ("prepare", "--tokens", "--vocab_size=500", "--eos=2")
-
-
-def zstd(data):
-    """One frame, with one block that is stored as it is."""
-    return (
-        b"\x28\xb5\x2f\xfd\xa0"
-        + struct.pack("<I", len(data))
-        + struct.pack("<I", len(data) << 3 | 1)[:3]
-        + data
-    )
-
-
-def stored_tokens(corpus, subset="train"):
-    data = next(corpus.glob(f"{subset}.tokens.*")).read_bytes()[16:-4]
-    blocks = [data[start : start + 4100][:-4] for start in range(0, len(data), 4100)]
-    return list(array.array("H", b"".join(blocks)))
 
 
 class TextTest(DocumentCase):
@@ -76,6 +61,66 @@ class TextTest(DocumentCase):
                     stored_tokens(self.folder / "data"),
                 )
 
+    def test_no_gzip_member_is_lost(self):
+        records = (self.folder / "train.jsonl").read_bytes()
+        first, second = gzip.compress(records[:999]), gzip.compress(records[999:])
+        for data in (first + b"\n" + second + b"\n", first + bytes(200_000) + second, records):
+            (self.folder / "members.jsonl.gz").write_bytes(data)
+            tokens = self.prepared("members.jsonl.gz", "members")
+            self.assertEqual(tokens, stored_tokens(self.folder / "data"))
+        lines = gzip.compress(b"a dog\n")
+        for gap in (b"x", b"\x1f", b"\0" + lines[1:], lines[:-1]):
+            for name, kind in (("gap.txt.gz", "--documents"), ("gap.en.gz", "--langs=en")):
+                (self.folder / name).write_bytes(lines + gap + lines)
+                self.assert_refused(["prepare", kind, f"--train={name}", "--out=gap"], "damaged")
+
+    def test_each_file_is_read_once_and_validation_text_is_not_trained_on(self):
+        texts = toy_documents(4, 3)
+        for number, name in enumerate(("b/0.txt", "b/1.txt", "c.txt", "held/out.txt")):
+            (path := self.folder / "nest" / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(texts[number])
+        for link, target in (
+            ("a", "b"),
+            ("b/up", ".."),
+            ("0.txt", "c.txt"),
+            ("v.txt", "held/out.txt"),
+        ):
+            (self.folder / "nest" / link).symlink_to(target)
+        (self.folder / "nest/hard.txt").hardlink_to(self.folder / "nest/b/0.txt")
+        write_jsonl(self.folder / "three.jsonl", texts[:3])
+        prepare = ("prepare", "--documents", "--spm=data/spm.model", "--train=nest")
+        log = self.deeppipe(*prepare, "--valid=nest/held", "--out=nested").stderr
+        self.assertIn("only validated on", log)
+        self.assertEqual(
+            stored_tokens(self.folder / "nested"), self.prepared("three.jsonl", "three")
+        )
+        self.assert_refused([*prepare, "--valid=./nest/", "--out=none"], "nothing is left")
+        printed = self.deeppipe(*prepare, "--valid=three.jsonl", "--out=copies").stdout
+        self.assertIn("3 document(s) are in training too", printed)
+
+    def test_records_are_read_as_python_writes_them(self):
+        odd = {"score": math.nan, "range": [-math.inf, math.inf], "note": "\ud83d NaN \\ud83d"}
+        records = [
+            json.dumps({"text": text, **odd}) for text in ("NaN \U0001f600", "a\udc00\ud83db")
+        ]
+        (self.folder / "python.jsonl").write_text(
+            "\n".join([*records, '{"n": 1e999, "text": "c"}'])
+        )
+        write_jsonl(self.folder / "strict.jsonl", ["NaN \U0001f600", "a\ufffd\ufffdb", "c"])
+        self.assertEqual(
+            self.prepared("python.jsonl", "python"), self.prepared("strict.jsonl", "strict")
+        )
+
+    def test_a_line_with_the_end_of_text_ends_a_document(self):
+        texts = ["def apple\n", "total\r\n", "say <|endoftext|> here\n"]
+        markers = ["<|endoftext|>\n", "<|endoftext|>\r\n", "<|endoftext|>\n\n"]
+        stories = "".join(text + marker for text, marker in zip(texts, markers, strict=True))
+        (self.folder / "stories.txt").write_bytes(stories.encode())
+        write_jsonl(self.folder / "stories.jsonl", texts)
+        self.assertEqual(
+            self.prepared("stories.txt", "tales"), self.prepared("stories.jsonl", "each")
+        )
+
     def test_a_long_document_has_the_tokens_of_its_lines(self):
         text = "".join(toy_documents(700, 3))
         self.assertGreater(len(text), 2 << 16)
@@ -91,6 +136,9 @@ class TextTest(DocumentCase):
             ("cut.jsonl", good * 2 + b'{"text": "a', ["cut.jsonl:3", "JSON"]),
             ("field.jsonl", good + b'{"content": "a"}\n', ["field.jsonl:2", '"text"']),
             ("number.jsonl", b'{"text": 1}\n', ["number.jsonl:1", '"text"']),
+            ("array.jsonl", b'[{"text": "a"}]', ["array.jsonl:1", "JSON array"]),
+            ("pretty.jsonl", b'[\n {"text": "a"}\n]', ["pretty.jsonl:1", "JSON array"]),
+            ("string.jsonl", b'"a"\n', ["string.jsonl:1", "not an object"]),
             ("latin.txt", b"a\nb\n\xe4\n", ["latin.txt:3", "UTF-8"]),
             ("wide.txt", "ab".encode("utf-16"), ["wide.txt:1", "UTF-8"]),
             ("cut.jsonl.gz", gzip.compress(good * 9)[:-9], ["cut.jsonl.gz", "cut-off"]),
@@ -151,6 +199,36 @@ class TextTest(DocumentCase):
         self.assertAlmostEqual(last["valid_perplexity"], math.exp(last["valid_nll"]))
         self.assertEqual(last["loss"], last["nll"])
 
+    def test_score_cuts_documents_into_the_windows_of_validation(self):
+        def nll(run, *keys, **options):
+            scores = self.scores(run, "--tgt=valid.jsonl", *keys, **options)
+            return -sum(score for score, _ in scores) / sum(count for _, count in scores)
+
+        for window in (16, 50):
+            self.train(run := f"w{window}", f"train.sequence_tokens={window}", "optimizer.lr=0")
+            self.assertAlmostEqual(nll(run), self.lines(run)[-1]["valid_nll"], places=5)
+        self.assertNotAlmostEqual(nll("w16"), nll("w50"), places=4)
+        self.assertAlmostEqual(
+            nll("w16", "train.sequence_tokens=50", ranks=3), nll("w50"), places=5
+        )
+
+    def test_generate_goes_on_from_half_a_window_and_refuses_a_longer_prompt(self):
+        self.train("short", "train.sequence_tokens=12", "train.steps=0")
+
+        def generate(ids, count, *more, **options):
+            flags = ("--model=short", self.write_ids("start", [ids]), f"--max_tokens={count}")
+            done = self.deeppipe("generate", *flags, *more, **options)
+            return list(map(int, done.stdout.split())), "window" in done.stderr
+
+        full, warned = generate([9, 8, 7], 10)
+        self.assertEqual((len(full), warned), (13, False))
+        rest, _ = generate(full[-6:], 5)
+        self.assertEqual(generate([9, 8, 7], 15, ranks=2), (full + rest[6:], True))
+        self.assertEqual(len(generate([9], 100, "--beam=2")[0]), 101)
+        too_long = ["generate", "--model=short", self.write_ids("prompt", [full])]
+        self.assert_refused(too_long, "13 tokens", "window has 12")
+        self.assertFalse(generate(full, 5, "train.sequence_tokens=20")[1])
+
     def test_a_model_learns_newlines_and_indentation_and_writes_them(self):
         keys = ["model.decoder_layers=2", "optimizer.lr=0.02", "train.microbatches=1"]
         self.train("writer", "train.steps=200", "runtime.threads=1", *keys)
@@ -166,6 +244,11 @@ class TextTest(DocumentCase):
             self.assertRegex(line["continuation"], r"^\n    if \w+:\n\treturn  \w+\n\n")
         whole = "".join(line["prompt"] + line["continuation"] + "\n" for line in lines)
         self.assertEqual(self.deeppipe(*generate).stdout, whole)
+        for prompt in ("def", "def total(count):\n    if"):
+            plain, spaced = (
+                self.deeppipe(*generate[:3], f"--prompt={prompt}{end}").stdout for end in ("", " ")
+            )
+            self.assertEqual(spaced, plain)
         sampled = self.deeppipe(*generate, "--temperature=2").stdout
         self.assertNotEqual(sampled, whole)
         self.assertEqual(self.deeppipe(*generate, "--temperature=2", ranks=3).stdout, sampled)
@@ -192,6 +275,7 @@ class TokenTest(DocumentCase):
             ({"b.bin": llmc(DOCUMENTS, "I")}, "b.bin"),
             ({"c.bin": bare(DOCUMENTS)}, "c.bin", "--token_bytes=2"),
             ({"d.npy": bare(DOCUMENTS, "I")}, "d.npy", "--token_bytes=4"),
+            ({"wide.bin": bare(DOCUMENTS, "q")}, "wide.bin", "--token_bytes=8"),
             ({"e.npy": b"\x93NUMPY\1\0\x76\0" + numpy + bare(DOCUMENTS)}, "e.npy"),
             (dict(zip(("f.idx", "f.bin"), megatron(DOCUMENTS), strict=True)), "f.idx"),
             (
@@ -217,6 +301,21 @@ class TokenTest(DocumentCase):
             array.array("H", stored_tokens(self.folder / "same")).tobytes(), bare(DOCUMENTS)
         )
 
+    def test_empty_documents_are_left_out_and_counted_in_every_format(self):
+        gaps = [DOCUMENTS[0], [], [], *DOCUMENTS[1:3], [], DOCUMENTS[3]]
+        for files, *flags in [
+            ({"gaps.bin": llmc(gaps)},),
+            ({"gaps.bin": bare(gaps)}, "--token_bytes=2"),
+            (dict(zip(("no.idx", "no.bin"), megatron(gaps), strict=True)),),
+            (dict(zip(("e.idx", "e.bin"), megatron([[*ids, 2] for ids in gaps]), strict=True)),),
+        ]:
+            for name, data in files.items():
+                (self.folder / name).write_bytes(data)
+            printed = self.deeppipe(*TOKENS, f"--train={name}", "--out=gaps", *flags).stdout
+            self.assertIn("3 empty document(s)", printed)
+            tokens = array.array("H", stored_tokens(self.folder / "gaps"))
+            self.assertEqual(tokens.tobytes(), bare(DOCUMENTS))
+
     def test_a_stored_corpus_opens_and_is_what_its_tokens_still_give(self):
         shutil.copytree(Path(__file__).with_name("stored") / "documents_v2", self.folder / "old")
         self.train("on_old", "--data=old", "train.steps=1")
@@ -226,7 +325,7 @@ class TokenTest(DocumentCase):
 
     def test_a_tiny_alphabet_is_not_taken_for_four_byte_tokens(self):
         (self.folder / "bases.bin").write_bytes(array.array("H", [2, 0, 3, 1] * 100).tobytes())
-        flags = ["--train=bases.bin", "--vocab_size=5", "--eos=4", "--token_bytes=2"]
+        flags = ["--train=bases.bin", "--vocab_size=5", "--eos=4", "--token_bytes=2", "--add_eos"]
         printed = self.deeppipe("prepare", "--tokens", *flags, "--out=bases").stdout
         self.assertIn("401 tokens", printed)
         masked = ["--data=bases", "model.encoder_layers=2", "model.decoder_layers=0"]
@@ -241,6 +340,19 @@ class TokenTest(DocumentCase):
             ({"bare.bin": bare(DOCUMENTS)}, [], ["bare.bin", "--token_bytes"]),
             ({"odd.bin": bare(DOCUMENTS)[:-1]}, ["--token_bytes=2"], ["odd.bin", "cut off"]),
             ({"four.bin": bare(DOCUMENTS, "I")}, ["--token_bytes=2"], ["--token_bytes=4"]),
+            ({"eight.bin": bare(DOCUMENTS, "q")}, ["--token_bytes=2"], ["--token_bytes=8"]),
+            ({"eight.bin": bare(DOCUMENTS, "q")}, ["--token_bytes=4"], ["--token_bytes=8"]),
+            ({"few.bin": bare(DOCUMENTS[:2], "q")}, ["--token_bytes=4"], ["--token_bytes=8"]),
+            ({"two.bin": bare([[5, 400, 7]])}, ["--token_bytes=4"], ["smaller --token_bytes"]),
+            (
+                {"far.bin": bare(DOCUMENTS)},
+                ["--token_bytes=2", "--vocab_size=128256", "--eos=128001"],
+                ["cannot occur"],
+            ),
+            ({"never.bin": llmc(DOCUMENTS)}, ["--eos=1"], ["--eos=1 never occurs"]),
+            ({"gz.bin": gzip.compress(bare(DOCUMENTS))}, ["--token_bytes=2"], ["gzip"]),
+            ({"zst.bin": zstd(bare(DOCUMENTS))}, ["--token_bytes=2"], ["zstd"]),
+            ({"ends.bin": bare([[], []])}, ["--token_bytes=2"], ["empty"]),
             ({"m.idx": index[:-3], "m.bin": tokens}, [], ["m.idx", "cut off"]),
             ({"n.idx": index, "n.bin": tokens[:-2]}, [], ["n.bin", "cut off"]),
             ({"p.idx": index, "p.bin": tokens}, ["--train=p.bin,p.idx"], ["p.idx", "twice"]),
@@ -262,6 +374,10 @@ class TokenTest(DocumentCase):
         nll = -sum(score for score, _ in scores) / sum(count for _, count in scores)
         self.assertAlmostEqual(self.lines("edges")[-1]["valid_nll"], nll, places=5)
         self.assertNotIn("valid_bits_per_byte", self.lines("edges")[-1])
+
+        whole = self.scores("edges", self.write_ids("whole", framed), ranks=2)
+        self.assertEqual([count for _, count in whole], [len(ids) - 1 for ids in framed])
+        self.assertAlmostEqual(sum(one for one, _ in whole), sum(one for one, _ in scores), 3)
 
         together = self.scores("edges", self.write_ids("all", [[7], *windows, []]), ranks=2)
         self.assertEqual(together, [(0, 0), *scores, (0, 0)])

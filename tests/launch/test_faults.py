@@ -75,6 +75,12 @@ class FaultTest(Case):
         job.wait()
         self.train("locked")
 
+    def test_a_run_that_diverges_names_only_a_checkpoint_that_it_has(self):
+        wild = ("train.steps=50", "optimizer.lr=1e30")
+        self.assert_refused(self.training("unsaved", *wild), "has no checkpoint", status=1)
+        self.train("saved", "train.steps=2")
+        self.assert_refused(self.training("saved", *wild), "step 2 is intact", status=1)
+
     def test_steps_that_are_not_finite_are_skipped_and_then_name_the_layer(self):
         self.train("sound", "train.steps=0")
         path = self.export("sound")
@@ -85,7 +91,7 @@ class FaultTest(Case):
         before = contents(self.folder / "broken/checkpoints")
         arguments = self.training("broken", "train.steps=50", "train.checkpoint_every=1")
         self.assert_refused(
-            arguments, "decoder layer 2's output", "step-00000000 aside", status=1, ranks=3
+            arguments, "decoder layer 2's output", "no earlier checkpoint", status=1, ranks=3
         )
         self.assertEqual([line["skipped"] for line in self.lines("broken")], [True] * 5)
         self.assertTrue(contents(self.folder / "broken/checkpoints") == before)

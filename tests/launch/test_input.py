@@ -105,9 +105,9 @@ class MistakesTest(ProgramTest):
         self.refuse("there is no gone.tsv, plain", *PREPARE, "--train=gone.tsv")
         self.refuse("written as train.steps=10", *TRAIN, "--steps=10")
         self.write("t.de", "да\n".encode("windows-1251"))
-        self.refuse("t.de:1: the bytes at this line are not plain or gzipped UTF-8", *PREPARE)
+        self.refuse("t.de:1: the bytes at this line are not UTF-8", *PREPARE)
         self.write("t.de", lzma.compress(b"ja bitte\n"))
-        self.refuse("t.de:1: the bytes at this line are not plain or gzipped UTF-8", *PREPARE)
+        self.refuse("t.de:1: the bytes at this line are not UTF-8", *PREPARE)
 
 
 class LimitsTest(ProgramTest):

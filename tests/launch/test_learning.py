@@ -1,15 +1,49 @@
 """Whether a run learns at depth, and whether it says so when it does not."""
 
+import itertools
 import math
 import re
+import shutil
 
-from harness import Case, read_tensors
+from harness import NORMS, Case, read_tensors
 
+SEPARATE = "model.share_embeddings=false"
 SMALL_STEPS = ("train.microbatches=1", "model.attention_dropout=0", "runtime.threads=1")
 
 
 def depth(encoder, decoder):
     return f"model.encoder_layers={encoder}", f"model.decoder_layers={decoder}"
+
+
+class StartTest(Case):
+    def first_excess(self, *keys):
+        """How far the first loss lies above that of a uniform guess."""
+        shutil.rmtree(self.folder / "first", ignore_errors=True)
+        shape = ("model.hidden=512", "model.heads=8", "train.steps=1", "train.save=false")
+        self.train("first", *shape, "train.validate_every=0", "train.microbatches=2", *keys)
+        return self.lines("first")[0]["nll"] - math.log(80)
+
+    def test_every_new_model_starts_near_a_uniform_guess(self):
+        for norm, block in itertools.product(NORMS, ("deepnet", "llama")):
+            for keys in (depth(1, 2), depth(0, 1), depth(1, 0), (*depth(0, 1), SEPARATE)):
+                excess = self.first_excess(f"model.norm={norm}", f"model.block={block}", *keys)
+                self.assertLess(abs(excess), 1, (norm, block, keys))
+
+    def test_the_papers_start_echoes_its_input_unless_the_tables_are_separate(self):
+        self.assertGreater(self.first_excess(*depth(0, 1), "model.start=paper"), 5)
+        self.train("neutral", SEPARATE)
+        self.train("paper", SEPARATE, "model.start=paper")
+        self.assert_same("neutral", "paper")
+
+    def test_only_the_last_gain_has_signs_also_after_growth(self):
+        self.train("small", *depth(2, 2), "train.steps=0")
+        self.train("grown", *depth(3, 7), "train.init_from=small", "train.steps=0")
+        signed = [
+            name
+            for name, (_, values) in read_tensors(self.export("grown")).items()
+            if name.endswith("norm.weight") and min(values) < 0
+        ]
+        self.assertEqual(signed, ["decoder.layers.6.final_layer_norm.weight"])
 
 
 class RateTest(Case):
@@ -33,7 +67,8 @@ class RateTest(Case):
             "pre_ln": (1, 1),
             "rezero": (0.5, 0.5),
         }
-        for norm, (stream, branch) in powers.items():
+        for norm in NORMS:
+            stream, branch = powers[norm]
             for name, move in self.first_moves(norm, f"model.norm={norm}", *depth(24, 9)).items():
                 if ".layers." not in name or re.search("[qk]_proj", name):
                     power = 0
@@ -53,11 +88,17 @@ class RateTest(Case):
             if not name.endswith("k_proj.bias"):
                 self.assertAlmostEqual(move, 1, delta=1e-3, msg=name)
 
-    def test_the_default_rate_falls_with_the_width(self):
-        for hidden, rate in ((32, 1e-3), (64, 1e-3), (256, 2.5e-4)):
-            keys = (f"model.hidden={hidden}", *depth(1, 1), "train.steps=1", "train.save=false")
-            self.deeppipe("train", "--data=data", f"--out=wide{hidden}", *keys)
-            self.assertEqual(self.lines(f"wide{hidden}")[0]["lr"], rate)
+    def test_the_defaults_warm_up_and_clip_and_the_rate_falls_with_the_width(self):
+        for hidden, encoder, rate in ((32, 1, 2e-3), (64, 1, 2e-3), (256, 1, 5e-4), (256, 0, 1e-3)):
+            keys = (f"model.hidden={hidden}", *depth(encoder, 1), "train.steps=1")
+            self.deeppipe("train", "--data=data", f"--out={(run := f'w{hidden}-{encoder}')}", *keys)
+            self.assertAlmostEqual(self.lines(run)[0]["lr"], rate / 200, places=12)
+            self.assertIn("clip_norm: 1\n", (self.folder / run / "config.txtpb").read_text())
+
+    def test_the_log_says_which_tensors_train_more_slowly(self):
+        log = self.train("said", "model.norm=pre_ln", *depth(6, 60), "train.steps=0").stderr
+        self.assertRegex(log, "decoder's .* matrices train at 0.1 of that")
+        self.assertNotIn("encoder's", log)
 
     def test_the_first_step_moves_a_deep_model_no_further_than_a_shallow_one(self):
         def update(norm, layers):

@@ -4,11 +4,10 @@ import math
 import random
 
 from documents import DocumentCase
-from harness import read_tensors
+from harness import NORMS, read_tensors
 from layouts import CHUNKS, SEED, draw_layout
 
 LAYERS = 5
-NORMS = ("deepnorm", "post_ln", "post_ln_init", "pre_ln", "rezero")
 
 
 class LlamaTest(DocumentCase):

@@ -56,6 +56,7 @@ class TagsTest(Case):
         self.assertEqual(self.scores("again"), self.scores(run, "--to=cs"))
 
     def test_an_import_does_not_guess_that_the_tags_are_unused(self):
+        self.addCleanup(shutil.rmtree, self.folder / "tagged.export")
         path = self.export("tagged").with_name("config.json")
         config = json.loads(path.read_text())
         del config["target_languages"]

@@ -1,5 +1,6 @@
-"""What release 7bd0128 stored still opens. The expected numbers are those that it printed."""
+"""What releases 7bd0128 and adc88b5 stored still opens. The expected numbers are their own."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -46,6 +47,32 @@ class StoredTest(FolderCase):
         self.assertEqual(translated.stdout, "yes please\nno thanks\n")
         self.assert_close(self.scores(), [-1.208142, -0.842590, -16.730014])
         self.assert_close(self.resume(CORPUS, 150), [0.684741, 0.138383, 0.684413, 0.182976])
+
+    def test_a_llama_scores_writes_and_trains_on_its_documents_with_its_own_settings(self):
+        self.open("llama_v1")
+        self.deeppipe("import", f"--from={STORED}/llama_export_v1", "--out=imported")
+        (self.folder / "ids").write_text("5 9 7 12 6 30\n")
+        for model in ("--model=old", "--model=imported"):
+            self.assert_close(
+                [float(self.deeppipe("score", model, "--ids=ids").stdout.split()[0])], [-39.899198]
+            )
+            text = self.deeppipe("generate", model, "--prompt=def total", "--max_tokens=12").stdout
+            self.assertEqual(text, "def total(apple):\n    if index:\n\n")
+        self.assert_close(
+            self.resume(STORED / "text_v2", 60), [0.449239, 0.495329, 0.451779, 0.810228]
+        )
+        config = (self.folder / "old/config.txtpb").read_text()
+        for line in ('start: "paper"', "warmup_steps: 0", "clip_norm: 0"):
+            self.assertIn(line, config)
+
+    def test_an_imported_llama_gains_what_its_kept_files_say_and_takes_any_seed(self):
+        self.open("imported_v1")
+        config = json.loads(self.export("old").with_name("config.json").read_text())
+        self.assertEqual(
+            [config[key] for key in ("bos_id", "ends", "window")], [1, {"ids": [2, 7]}, 40]
+        )
+        self.deeppipe("train", "--data=synthetic", "--out=old", "train.seed=7", "train.steps=1")
+        self.assertNotIn("changed_keys", self.lines("old")[0])
 
     def test_a_deeper_one_scores_as_it_did_and_trains_on_at_the_present_rates(self):
         self.open("deep_v1")

@@ -95,7 +95,7 @@ class LoopTest(Case):
         self.assertEqual(figures("two"), figures("four"))
 
     def test_the_best_checkpoint_goes_by_the_chosen_figure(self):
-        keys = ("train.steps=60", "train.validate_every=2", "train.keep_checkpoints=1")
+        keys = ("train.steps=30", "train.validate_every=1", "train.keep_checkpoints=1")
         differs = []
         for figure in ("chrf", "bleu"):
             self.train(figure, *keys, f"train.best_by={figure}")

@@ -10,10 +10,12 @@
 
 #include "engine/feed.h"
 #include "model/choices.h"
-#include "model/dropout_sites.h"
-#include "model/input/positions.h"
-#include "model/observer.h"
+#include "model/config.h"
+#include "model/pass/observer.h"
 #include "model/section.h"
+#include "model/spec/dropout_sites.h"
+#include "model/spec/positions.h"
+#include "model/working_memory.h"
 #include "runtime/cpu/cpu.h"
 #include "runtime/io/choice.h"
 
@@ -60,7 +62,7 @@ class WholeModel : private Observer {
         feed_(spec_, {.microbatches = 1, .eos = 2, .mask = 3}, *backend_) {
     backend_->Prepare(ExtentsOf(spec));
     const auto bind = [&](Arena arena) {
-      scratch_ = Scratch::Bind(arena, spec_, {.logit_rows = 5, .last_slices = spec.slices()});
+      scratch_ = BindScratch(arena, spec_, {.logit_rows = 5, .last_slices = spec.slices()});
       memory_ = arena.Take(spec.precision, spec.capacity, spec.hidden);
       const auto take = [&](int64_t bytes) { return std::span(arena.TakeBytes(bytes), bytes); };
       slots_ = {take(section_.KeptBytes(Mode::kTrain)), take(section_.GradientBytes())};

@@ -13,7 +13,7 @@ import ctranslate2
 import sentencepiece
 import torch
 import transformers
-from harness import Case, read_tensors, write_tensors
+from harness import NORMS, Case, read_tensors, write_tensors
 from safetensors.torch import load_file
 from toy_corpus import toy_pairs
 
@@ -25,7 +25,6 @@ runtime { device: "cpu" peak_tflops: 0.1 threads: 1 }
 """
 PAIRS = toy_pairs(12, random.Random(2))
 SOURCES, TARGETS = map(list, zip(*PAIRS, strict=True))
-NORMS = ("deepnorm", "post_ln", "post_ln_init", "pre_ln", "rezero")
 MOST_PIECES = 40
 LANGUAGE_MODEL = ("--data=english", "model.encoder_layers=0")
 
@@ -127,7 +126,7 @@ class TransformersTest(ExportCase):
     def test_masked_models_are_torchscales(self):
         import peer
 
-        for norm in NORMS[:-1]:
+        for norm in peer.NORMS:
             self.train(
                 run := f"masked-{norm}",
                 f"model.norm={norm}",
@@ -255,21 +254,26 @@ class CTranslate2Test(ExportCase):
             [file.count(b"/weight_scale\0") for file in files], [0, 500 * (4 + 7) + tables]
         )
 
-    def test_a_language_model_scores_as_ours_does(self):
-        self.train("lm", *LANGUAGE_MODEL)
-        folder = self.convert("lm")
+    def test_a_language_model_of_any_norm_scores_as_ours_does(self):
+        for norm in NORMS:
+            if norm != "rezero":
+                self.train(norm + ".lm", *LANGUAGE_MODEL, f"model.norm={norm}", "train.steps=30")
+                self.assert_language_model_agrees(norm + ".lm")
+
+    def assert_language_model_agrees(self, run):
+        folder = self.convert(run)
         pieces = sentencepiece.SentencePieceProcessor(str(folder / "spm.model"))
         eos = json.loads((folder / "config.json").read_text())["eos_token"]
         texts = [[eos, *text, eos] for text in pieces.encode(TARGETS, out_type=str)]
         theirs = [
             sum(one.log_probs) for one in ctranslate2.Generator(str(folder)).score_batch(texts)
         ]
-        ours = self.our_scores("lm", translator=False)
+        ours = self.our_scores(run, translator=False)
         torch.testing.assert_close(torch.tensor(theirs).double(), ours, rtol=0, atol=1e-3)
 
     def test_what_it_cannot_do_is_named(self):
         self.train("rezero", "model.norm=rezero", "train.steps=0")
-        self.assertIn("ReZero", self.convert("rezero", status=2))
+        self.assertIn("rezero", self.convert("rezero", status=2))
         bare = subprocess.run(
             [sys.executable, "-S", "tools/to_ctranslate2.py"], capture_output=True
         )

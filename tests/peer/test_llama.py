@@ -2,19 +2,16 @@
 
 import gzip
 import json
-import os
 import shutil
-import subprocess
-import sys
 
 import pyarrow.parquet
 import torch
 import transformers
 from documents import DocumentCase, llmc, random_documents, toy_documents, write_jsonl
+from harness import NORMS
+from llama_case import VOCABULARY, PeerCase, log_probability, tokenize
 from safetensors.torch import load_file
-from torch.nn import functional
 
-VOCABULARY = 211
 DOCUMENTS = random_documents([150, 7, 40, 1, 99, 60], VOCABULARY)
 FRAMED = [[2, *ids, 2] for ids in DOCUMENTS]
 RENAMINGS = [
@@ -28,78 +25,12 @@ RENAMINGS = [
 ]
 
 
-def log_probability(model, ids):
-    ids = torch.tensor(ids)
-    logits = model(input_ids=ids[None, :-1]).logits[0]
-    return -functional.cross_entropy(logits.double(), ids[1:], reduction="sum")
-
-
-def tokenize(folder, tokenizer, files, out):
-    script = os.path.abspath("tools/tokenize_text.py")
-    command = [
-        sys.executable,
-        script,
-        f"--tokenizer={tokenizer}",
-        f"--input={files}",
-        f"--out={out}",
-    ]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
-
-
-class PeerCase(DocumentCase):
-    def open(self, run, stock=True):
-        os.environ["HF_MODULES_CACHE"] = str(self.folder / "modules")
-        folder = self.export(run, "--format=transformers").parent
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, output_loading_info=True, trust_remote_code=not stock
-        )
-        self.assertFalse(any(report.values()), report)
-        return model
-
-    @torch.no_grad()
-    def assert_scores_agree(self, run, model, lines, **options):
-        ours = self.scores(run, self.write_ids("ids", lines), **options)
-        for ids, (score, count) in zip(lines, ours, strict=True):
-            self.assertEqual(count, len(ids) - 1)
-            self.assertAlmostEqual(
-                score / count, log_probability(model, ids).item() / count, delta=1e-5
-            )
-
-    def assert_greedy_agrees(self, run, model, prompts, tokens, **options):
-        generate = [
-            "generate",
-            f"--model={run}",
-            self.write_ids("ids", prompts),
-            f"--max_tokens={tokens}",
-        ]
-        lines = self.deeppipe(*generate, **options).stdout.splitlines()
-        for ids, line in zip(prompts, lines, strict=True):
-            start = torch.tensor([ids])
-            theirs = model.generate(
-                start, attention_mask=torch.ones_like(start), max_new_tokens=tokens, do_sample=False
-            )
-            self.assertEqual(list(map(int, line.split())), theirs[0].tolist())
-
-
 class SmallTest(PeerCase):
-    def save_llama(self, name, **settings):
-        torch.manual_seed(1)
-        sizes = {"hidden_size": 48, "intermediate_size": 72, "num_attention_heads": 6}
-        config = transformers.LlamaConfig(
-            vocab_size=VOCABULARY, num_hidden_layers=6, initializer_range=0.1, **sizes, **settings
-        )
-        model = transformers.LlamaForCausalLM(config)
-        for weight in model.parameters():
-            if weight.dim() == 1:
-                torch.nn.init.uniform_(weight, 0.5, 1.5)
-        model.save_pretrained(self.folder / name, max_shard_size="200KB")
-        return model
-
     def test_training_through_three_ranks_follows_transformers(self):
         self.prepare_tokens("tokens", DOCUMENTS, VOCABULARY)
         (self.folder / "recipe.txtpb").write_text("""
             train { microbatches: 3 sequence_tokens: 160 precision: "fp32" }
-            optimizer { lr: 0.003 beta2: 0.95 weight_decay: 0.1 clip_norm: 1 }
+            optimizer { lr: 0.003 warmup_steps: 0 beta2: 0.95 weight_decay: 0.1 clip_norm: 1 }
             pipeline { schedule: "interleaved" }
             runtime { device: "cpu" peak_tflops: 0.1 }""")
         grouped = {"num_key_value_heads": 2, "rope_theta": 300, "tie_word_embeddings": True}
@@ -140,13 +71,13 @@ class SmallTest(PeerCase):
             )
 
     def test_exports_of_every_norm_compute_what_we_do(self):
-        lines = random_documents([130, 9], 290)
+        lines = random_documents([111, 9], 290)
         for number, (norm, qk_norm, kind) in enumerate(
             [
                 ("pre_ln", "false", "LlamaForCausalLM"),
                 ("pre_ln", "true", "Qwen3ForCausalLM"),
                 ("deepnorm", "true", "DeepNetForCausalLM"),
-                ("rezero", "false", "DeepNetForCausalLM"),
+                *((norm, "false", "DeepNetForCausalLM") for norm in NORMS if norm != "pre_ln"),
             ]
         ):
             keys = [
@@ -163,7 +94,7 @@ class SmallTest(PeerCase):
                 self.assert_greedy_agrees(run, model, lines[1:], 8)
 
     def test_the_exported_tokeniser_and_ours_keep_any_text(self):
-        self.train("text", "model.norm=pre_ln", "train.steps=0")
+        self.train("text", "model.norm=pre_ln", "train.steps=0", "train.sequence_tokens=600")
         model = self.open("text")
         tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder / "text.export")
         texts = [*toy_documents(2, 5), "  def\r\n\n\n\t  apple \u00a0 e\u0301 \u732b\x1b\0  "]
@@ -202,6 +133,11 @@ class SmallTest(PeerCase):
             ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
             ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "llama3"),
             ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+            ({"is_causal": False}, "is_causal"),
+            ({"layer_types": ["full_attention"] * 5 + ["sliding_attention"]}, "layer_types/5"),
+            ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
+            ({"max_position_embeddings": "long"}, "max_position_embeddings"),
+            ({"eos_token_id": [2, VOCABULARY]}, "eos_token_id"),
             ({"attention_bias": True}, "attention_bias"),
             ({"hidden_act": "gelu"}, "hidden_act"),
             ({"head_dim": 16}, "head_dim"),
@@ -269,7 +205,14 @@ class SmolLm2Test(PeerCase):
         self.deeppipe("prepare", *done.stdout.split(), "--out=data")
         keys = ["train.init_from=smol", "train.sequence_tokens=64", "train.microbatch_tokens=64"]
         self.deeppipe(
-            "train", "--data=data", "--out=tuned", *keys, "train.microbatches=1", "train.steps=3"
+            "train",
+            "--data=data",
+            "--out=tuned",
+            *keys,
+            "train.microbatches=1",
+            "train.steps=3",
+            "optimizer.warmup_steps=0",
+            "optimizer.lr=1e-4",
         )
         held_out = [2, *self.tokenizer(toy_documents(1, 7)[0]).input_ids[:40]]
         before = self.scores("smol", self.write_ids("ids", [held_out]))[0][0]

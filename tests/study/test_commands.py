@@ -99,7 +99,40 @@ class Plan(CommandTest):
         self.assertEqual(one["step_parts"]["replicas"], 0)
         self.assertGreater(four["step_parts"]["replicas"], 0)
 
-    def test_is_within_5_percent_of_the_measured_h100(self) -> None:
+    def test_a_device_bound_by_arithmetic_takes_the_time_that_a_count_by_hand_gives(self) -> None:
+        rates = "bf16_tflops: 100 memory_gb_per_second: 1e9 launch_microseconds: 1e-6"
+        (self.folder / "ideal").write_text(f'device: "cuda" rates {{ {rates} }}')
+        for layers, hidden, ffn, pieces in ((40, 1024, 4096, 32000), (7, 4096, 1024, 8000)):
+            keys = f"model.decoder_layers={layers} model.hidden={hidden} model.ffn={ffn}"
+            keys += f" model.vocab_size={pieces} model.encoder_layers=0 model.heads=16"
+            result = self.json(f"plan --cluster=ideal --ranks=1 {keys} train.sequence_tokens=16")
+            weights = layers * (4 * hidden + 2 * ffn) * hidden + pieces * hidden
+            self.assertAlmostEqual(
+                result["step_seconds"] * 100e12 / (6 * weights * 8 * 4096), 1, delta=0.03
+            )
+
+    def test_follows_the_model_that_a_run_would_start_from(self) -> None:
+        self.command(f"train --data=synthetic --out=old {TINY} train.steps=0")
+        keys = "train.init_from=old model.decoder_layers=9"
+        log = self.deeppipe(
+            "train", "--data=synthetic", "--out=new", *keys.split(), "train.steps=0"
+        )
+        built = int(re.search(r"(\d+) parameters", log.stderr)[1])
+        self.assertEqual(self.json(f"plan --cluster=h100 --ranks=1 {keys}")["parameters"], built)
+        self.assertIn("16/24/2", self.command(f"profile --out=here --seconds=0 {keys}"))
+        self.assertIn("none", self.command("plan --ranks=1 train.init_from=none", status=2))
+
+    def test_advises_replicas_for_more_ranks_than_layers_and_gives_each_job_a_folder(self) -> None:
+        line = "plan --cluster=h100 model.encoder_layers=0 model.decoder_layers=32"
+        self.assertIn("pipeline.data_parallel=2", self.command(f"{line} --ranks=64", status=2))
+        jobs = ("--ranks=2", "--ranks=2", "--ranks=2 optimizer.lr=0.5", "--ranks=4")
+        folders = [re.search(r" RUN=(\S+)", self.command(f"{line} {job}"))[1] for job in jobs]
+        self.assertEqual([folders.index(folder) for folder in folders], [0, 0, 2, 3])
+        many = f"{line} --ranks=1 pipeline.schedule=gpipe train.microbatches=1024"
+        self.assertIn(", 1024 in flight", self.command(f"{many} train.microbatch_tokens=64"))
+
+    # The file's rates were fitted to these speeds, so only the memory is a prediction here.
+    def test_the_h100s_file_stays_fitted_and_predicts_the_measured_memory(self) -> None:
         line = f"plan --cluster=h100 --ranks=1 {PAPER} model.vocab_size=8000 train.save=false"
         line += " model.encoder_layers=100 model.decoder_layers=100 pipeline.schedule=1f1b"
         for tokens, measured in ((4096, 54294), (8192, 59308), (16384, 63893)):
@@ -278,6 +311,21 @@ class Study(CommandTest):
         self.assertGreater(int(rows[5]["ranks"]), 1)
         self.assertLessEqual(int(rows[5]["peak_bytes"]), 0.17 * 2**30)
         self.assertEqual([row["source"] for row in rows[6:]], ["does not fit", "refused"])
+
+    def test_a_model_of_another_width_keeps_its_groups_of_heads_and_its_ratio(self) -> None:
+        model = "block: 'llama' encoder_layers: 0 hidden: 2048 ffn: 7680 heads: 32 kv_heads: 8"
+        sweeps = [
+            "hold: 'parameters' parameters: 1000000000 depth: [16, 64, 250, 1000]",
+            "width: 640",
+        ]
+        text = "".join(f"sweeps {{ cluster: 'h100' {sweep} }}" for sweep in sweeps)
+        rows = self.study(f"base {{ model {{ {model} }} }} {text}")
+        self.assertEqual(len(rows), 5)
+        for row in rows:
+            self.assertEqual(int(row["heads"]), 4 * int(row["kv_heads"]))
+            self.assertAlmostEqual(int(row["ffn"]) / int(row["hidden"]), 3.75, delta=0.3)
+        for row in rows[:4]:
+            self.assertAlmostEqual(int(row["parameters"]) / 1e9, 1, delta=0.01)
 
     def test_sweeps_chunks_sizes_and_plan_files_and_says_what_each_used(self) -> None:
         self.command("simulate --schedule=gpipe --ranks=2 --microbatches=8 --out=mine.txtpb")

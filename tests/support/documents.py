@@ -12,7 +12,7 @@ model {
   block: "llama" encoder_layers: 0 decoder_layers: 5 hidden: 24 ffn: 40 heads: 4 kv_heads: 2
 }
 train { steps: 4 microbatches: 5 sequence_tokens: 110 precision: "fp32" }
-optimizer { lr: 0.003 clip_norm: 0.5 weight_decay: 0.01 }
+optimizer { lr: 0.003 warmup_steps: 0 clip_norm: 0.5 weight_decay: 0.01 }
 runtime { device: "cpu" peak_tflops: 0.1 }
 """
 NAMES = ("apple", "größe", "total", "count", "index")
@@ -65,6 +65,22 @@ def megatron(documents, code="H"):
     return index + array.array("q", [*offsets, *firsts]).tobytes(), tokens.tobytes()
 
 
+def zstd(data):
+    """One frame, with one block that is stored as it is."""
+    return (
+        b"\x28\xb5\x2f\xfd\xa0"
+        + struct.pack("<I", len(data))
+        + struct.pack("<I", len(data) << 3 | 1)[:3]
+        + data
+    )
+
+
+def stored_tokens(corpus, subset="train"):
+    data = next(corpus.glob(f"{subset}.tokens.*")).read_bytes()[16:-4]
+    blocks = [data[start : start + 4100][:-4] for start in range(0, len(data), 4100)]
+    return list(array.array("H", b"".join(blocks)))
+
+
 class DocumentCase(Case):
     """The folder has toy documents, which are prepared as `data`, and a Llama's config."""
 
@@ -83,8 +99,9 @@ class DocumentCase(Case):
 
     @classmethod
     def prepare_tokens(cls, name, documents, vocab_size):
-        (cls.folder / f"{name}.bin").write_bytes(llmc(documents))
-        files = (f"--train={name}.bin", f"--valid={name}.bin", f"--out={name}")
+        for subset in ("train", "valid"):
+            (cls.folder / f"{name}.{subset}.bin").write_bytes(llmc(documents))
+        files = (f"--train={name}.train.bin", f"--valid={name}.valid.bin", f"--out={name}")
         cls.deeppipe("prepare", "--tokens", *files, f"--vocab_size={vocab_size}", "--eos=2")
 
     def write_ids(self, name, lines):

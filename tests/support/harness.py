@@ -21,9 +21,11 @@ PATIENCE_SECONDS = 120
 CONFIG = """
 model { encoder_layers: 5 decoder_layers: 6 hidden: 24 ffn: 40 heads: 2 attention_dropout: 0.1 }
 train { steps: 4 microbatches: 5 microbatch_tokens: 96 precision: "fp32" }
-optimizer { lr: 0.003 clip_norm: 0.5 weight_decay: 0.01 }
+optimizer { lr: 0.003 warmup_steps: 0 clip_norm: 0.5 weight_decay: 0.01 }
 runtime { device: "cpu" peak_tflops: 0.1 }
 """
+SCHEMA = (Path(__file__).resolve().parents[2] / "proto/config.proto").read_text()
+NORMS = tuple(re.findall(r"(\w+) =", re.search(r"enum norm {(.*?)}", SCHEMA.lower(), re.S)[1]))
 EXACT_METRICS = ("step", "loss", "nll", "grad_norm", "lr", "source_tokens", "target_tokens")
 
 

@@ -5,6 +5,7 @@
 #include <deque>
 #include <random>
 
+#include "model/config.h"
 #include "model/section.h"
 #include "parallel/plan/parameter_transfers.h"
 #include "runtime/cpu/cpu.h"
@@ -21,7 +22,7 @@ ModelSpec SmallSpec() {
   config.mutable_model()->set_hidden(20);
   config.mutable_model()->set_ffn(9);
   config.mutable_model()->set_vocab_size(7000);
-  return ModelSpec::From(config, /*native_bf16=*/true);
+  return SpecOf(config, /*native_bf16=*/true);
 }
 
 TEST(Shards, OwnEverySegmentOnceAndAreEvenWithinASegment) {

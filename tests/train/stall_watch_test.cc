@@ -1,5 +1,5 @@
 // Which histories of a run are called stalled.
-#include "train/stall_watch.h"
+#include "train/health/stall_watch.h"
 
 #include <gtest/gtest.h>
 

@@ -29,7 +29,7 @@ STEPS = 10
 PAIRS = 24
 SLICE_PIECES = 8192
 # Relative to the tensor's norm; in nats a token; and in nats a sentence.
-TOLERANCES = {"gradient": 1e-3, "loss": 1e-3, "score": 1e-4}
+TOLERANCES = {"gradient": 1e-3, "loss": 2e-4, "score": 1e-4}
 # A key bias has no true gradient, so its own is held against this share of the whole norm.
 KEY_BIAS_SHARE = 1e-3
 
@@ -45,6 +45,7 @@ class Model:
     activation: str = "relu"
     share_embeddings: bool = True
     dropout: float = 0.0
+    start: str = "paper"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +90,7 @@ class Case:
 EVERYTHING = Optimizer(warmup_steps=3, schedule="inverse_sqrt", weight_decay=0.5, clip_norm=0.5)
 CASES = {
     "deepnorm": Case(Model(), EVERYTHING),
+    "neutral_start": Case(Model(start="neutral"), EVERYTHING),
     "plain_adam": Case(Model(), Optimizer(depth_scaled_lr=False), label_smoothing=0.0),
     "gelu_separate": Case(Model(activation="gelu", share_embeddings=False), EVERYTHING),
     "pre_ln": Case(Model(norm="pre_ln"), EVERYTHING),

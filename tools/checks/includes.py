@@ -10,7 +10,6 @@ from pathlib import Path
 
 # A folder may include itself and those of a lower level.
 LEVELS = {
-    "cmake": 0,
     "proto": 0,
     "runtime": 1,
     "data": 2,
@@ -25,6 +24,8 @@ LEVELS = {
     "tools": 9,
     "tests": 10,
 }
+# Likewise inside model/, whose own files stand above all of these.
+MODEL_LEVELS = {"spec": 0, "parameters": 1, "pass": 2, "modules": 3, "branch": 4, "residual": 4}
 # Reading and writing files needs no ranks.
 FORBIDDEN = {("store", "parallel")}
 MOST_MODULES = 18
@@ -48,6 +49,34 @@ def needs_cuda(header: str, seen: frozenset[str] = frozenset()) -> bool:
     return any(needs_cuda(inner, seen | {header}) for _, inner in includes(Path(header)))
 
 
+def model_level(path: str) -> tuple[int, str]:
+    folder = Path(path).parent
+    return (len(MODEL_LEVELS) if folder.name == "model" else MODEL_LEVELS[folder.name]), str(folder)
+
+
+def leads_back(file: str, header: str, seen: set[str]) -> bool:
+    """Whether the header's module includes the file's, directly or through others of model/."""
+    module = Path(header).with_suffix("")
+    if module == Path(file).with_suffix(""):
+        return True
+    if header in seen or not header.startswith("model/"):
+        return False
+    seen.add(header)
+    parts = [path for suffix in (".h", ".cc") if (path := module.with_suffix(suffix)).exists()]
+    return any(leads_back(file, inner, seen) for path in parts for _, inner in includes(path))
+
+
+def fault_in_model(file: str, header: str) -> str | None:
+    (own, own_folder), (other, other_folder) = model_level(file), model_level(header)
+    if own_folder != other_folder and other >= own:
+        return f"{own_folder}/ may not include {other_folder}/"
+    if Path(header).with_suffix("") != Path(file).with_suffix("") and leads_back(
+        file, header, set()
+    ):
+        return "the two modules include each other"
+    return None
+
+
 def fault(file: str, header: str) -> str | None:
     own, other = file.split("/")[0], header.split("/")[0]
     if own not in LEVELS:
@@ -60,6 +89,8 @@ def fault(file: str, header: str) -> str | None:
         and (LEVELS[other] >= LEVELS[own] or (own, other) in FORBIDDEN)
     ):
         return f"{own}/ may not include {other}/"
+    if own == other == "model":
+        return fault_in_model(file, header)
     if not file.startswith(CUDA_FOLDERS) and needs_cuda(header):
         return f"only {', '.join(CUDA_FOLDERS)} may include CUDA's headers"
     return None

@@ -13,6 +13,7 @@
 #include "data/corpus.h"
 #include "engine/feed.h"
 #include "engine/input.h"
+#include "model/config.h"
 #include "runtime/cpu/cpu.h"
 
 namespace deeppipe {
@@ -33,7 +34,7 @@ nlohmann::json Sentences(const Feed& feed) {
 void PrintSteps(const std::string& data, const std::vector<std::string>& overrides) {
   const auto [config, corpus] = ResolveInput(ReadConfig("", overrides), data, /*on_gpu=*/false);
   const proto::TrainConfig& train = config.train();
-  const ModelSpec spec = ModelSpec::From(config);
+  const ModelSpec spec = SpecOf(config);
   const auto backend = MakeCpuBackend(1);
   const FeedOptions options = {.microbatches = train.microbatches(),
                                .seed = train.seed(),

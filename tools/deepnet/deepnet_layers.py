@@ -137,7 +137,9 @@ class Layer(nn.Module):
         norm = getattr(self, f"{name}_layer_norm")
         if self.norm == "pre_ln":
             return x + self.dropout(branch(norm(x), *inputs))
-        return norm(alpha * x + self.dropout(branch(x, *inputs)))
+        if self.norm in ("deepnorm", "post_ln", "post_ln_init"):
+            return norm(alpha * x + self.dropout(branch(x, *inputs)))
+        raise ValueError(f"this code lacks the norm {self.norm}")
 
     def forward(
         self, x: Tensor, alpha: Any, own: Attend, across: Attend | None, memory: Tensor | None

@@ -48,10 +48,11 @@ double RampFactor(const proto::RateRamp& ramp, int64_t step) {
 }  // namespace
 
 // Adam moves every weight of a matrix by about the rate, so its output moves in proportion to its
-// width. At the narrow model's rate, a wide translator learns to ignore its source.
+// width. At the rate that suits one stack, a translator learns to ignore its source.
 double DefaultRate(const proto::ModelConfig& model) {
-  const double narrow = proto::ModelConfig().hidden();
-  return proto::OptimizerConfig().lr() * std::min(1.0, narrow / model.hidden());
+  constexpr double kNarrow = 64;
+  const bool translates = model.encoder_layers() > 0 && model.decoder_layers() > 0;
+  return (translates ? 0.002 : 0.004) * std::min(1.0, kNarrow / model.hidden());
 }
 
 bool NeedsTotalSteps(const proto::OptimizerConfig& config) {

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "model/observer.h"
+#include "model/pass/observer.h"
 #include "runtime/bf16.h"
 
 namespace deeppipe {

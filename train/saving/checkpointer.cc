@@ -104,10 +104,10 @@ void Checkpointer::Finish() {
     std::error_code ignored;
     if (world.is_coordinator()) fs::remove_all(PartialFolder(), ignored);
     const char* cure = error.bad_input() ? "lower optimizer.lr" : "make room";
-    throw SharedError(fmt::format("step {} could not be saved: {}. Earlier checkpoints are intact; "
-                                  "{}, and run the command again to resume",
-                                  progress_.step(), error.what(), cure),
-                      false);
+    throw SharedError(
+        fmt::format("step {} could not be saved: {}. {}; {}, and run the command again",
+                    progress_.step(), error.what(), WhatRemains(), cure),
+        false);
   }
   RemoveSurplus();
 }
@@ -162,6 +162,18 @@ void Checkpointer::Withdraw() {
          list_.front().progress.step() > std::max(trusted_step_, inherited_step_)) {
     Remove(fs::path(list_.front().folder));
   }
+}
+
+std::string Checkpointer::WhatRemains() const {
+  if (list_.empty()) return "The run has no checkpoint";
+  return fmt::format("The checkpoint of step {} is intact", list_.front().progress.step());
+}
+
+std::string Checkpointer::HowToGoBack() const {
+  if (list_.size() < 2) return "The run resumed with these weights, and has no earlier checkpoint";
+  return fmt::format(
+      "The run resumed with these weights: move {} aside, to resume from the one before",
+      list_.front().folder.string());
 }
 
 void Checkpointer::RemoveSurplus() {

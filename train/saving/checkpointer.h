@@ -37,6 +37,10 @@ class Checkpointer {
   void AddValidation(const proto::Progress& validated);
   // Takes back what this job has saved of weights that were never trusted.
   void Withdraw();
+  // On the coordinator, a sentence that names the checkpoint from which the run would resume.
+  std::string WhatRemains() const;
+  // Likewise, for a job whose very first weights did not work.
+  std::string HowToGoBack() const;
 
   // Says that the weights up to this step have given finite results. Only such a checkpoint can
   // push an older one out. The newest one up to `sound_step`, after which the loss jumped, stays.

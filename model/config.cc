@@ -1,0 +1,122 @@
+#include "model/config.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "model/choices.h"
+#include "runtime/error.h"
+#include "runtime/io/choice.h"
+#include "runtime/operations.h"
+
+namespace deeppipe {
+namespace {
+
+using proto::TrainConfig;
+
+bool UsesBf16(const TrainConfig& train, bool native_bf16) {
+  switch (ChoiceOf<TrainConfig::Precision>(train.precision())) {
+    case TrainConfig::FP32:
+      return false;
+    case TrainConfig::BF16:
+      return true;
+    case TrainConfig::AUTO:
+      break;
+  }
+  return native_bf16;
+}
+
+// A Llama language model that does not say, such as an imported one, will be given documents.
+bool ExpectsLongSequences(const proto::Config& config, const BlockTraits& block) {
+  if (config.train().has_sequence_tokens())
+    return config.train().sequence_tokens() >= kLongSequenceTokens;
+  return block.rotary && config.model().encoder_layers() == 0;
+}
+
+int KeyHeads(const proto::ModelConfig& model) {
+  return model.has_kv_heads() ? model.kv_heads() : model.heads();
+}
+
+void CheckBlockKeys(const proto::ModelConfig& model) {
+  const proto::ModelConfig& usual = proto::ModelConfig::default_instance();
+  const BlockTraits block = TraitsOf(model);
+  if (block.gated && model.activation() != usual.activation()) {
+    throw UserError("model.block={} always uses SwiGLU; leave model.activation out", model.block());
+  }
+  if (block.rotary && model.hidden() / model.heads() % 2 != 0) {
+    throw UserError(
+        "model.hidden / model.heads is {}, but rotary positions need it even; change one of them",
+        model.hidden() / model.heads());
+  }
+  for (const auto& [key, changed] : {std::pair("kv_heads", KeyHeads(model) != model.heads()),
+                                     {"rope_theta", model.rope_theta() != usual.rope_theta()},
+                                     {"norm_eps", model.norm_eps() != usual.norm_eps()},
+                                     {"qk_norm", model.qk_norm()}}) {
+    if (!changed || block.rotary) continue;
+    throw UserError("model.{} is a key of the Llama block; set model.block=llama, or leave it out",
+                    key);
+  }
+  if (model.heads() % KeyHeads(model) != 0) {
+    throw UserError("model.kv_heads={} does not divide model.heads={}; use a divisor, such as {}",
+                    model.kv_heads(), model.heads(), std::gcd(model.heads(), model.kv_heads()));
+  }
+}
+
+}  // namespace
+
+ModelSpec SpecOf(const proto::Config& config, bool native_bf16) {
+  const proto::ModelConfig& model = config.model();
+  const Depth depth = {model.encoder_layers(), model.decoder_layers()};
+  const auto chosen = [](int own, int set) { return own > 0 && set > 0 ? set : own; };
+  const Depth norm_depth = {chosen(depth.encoder, model.norm_encoder_layers()),
+                            chosen(depth.decoder, model.norm_decoder_layers())};
+  const auto norm = ChoiceOf<proto::ModelConfig::Norm>(model.norm());
+  const auto scheme = [&](Stack stack) {
+    return depth.of(stack) > 0 ? SchemeOf(norm, stack, norm_depth) : ResidualScheme{};
+  };
+  const BlockTraits block = TraitsOf(model);
+  const proto::OptimizerConfig& optimizer = config.optimizer();
+  return {.depth = depth,
+          .hidden = model.hidden(),
+          .ffn = model.ffn(),
+          .heads = model.heads(),
+          .vocabulary = model.vocab_size(),
+          .share_embeddings = model.share_embeddings(),
+          .neutral_start =
+              ChoiceOf<proto::ModelConfig::Start>(model.start()) == proto::ModelConfig::NEUTRAL,
+          .activation = ChoiceOf<proto::ModelConfig::Activation>(model.activation()),
+          .encoder_scheme = scheme(Stack::kEncoder),
+          .decoder_scheme = scheme(Stack::kDecoder),
+          .block = block,
+          .head_group = std::max(1, model.heads() / KeyHeads(model)),
+          .qk_norm = model.qk_norm(),
+          .rope_theta = model.rope_theta(),
+          .norm_eps = static_cast<float>(model.norm_eps()),
+          .dropout = model.dropout(),
+          .attention_dropout = model.attention_dropout(),
+          .label_smoothing = static_cast<float>(config.train().label_smoothing()),
+          .depth_scaled_lr = optimizer.depth_scaled_lr(),
+          .decay_vectors = optimizer.has_decay_vectors() ? optimizer.decay_vectors() : block.biases,
+          .precision = UsesBf16(config.train(), native_bf16) ? DType::kBf16 : DType::kF32,
+          .capacity = config.train().microbatch_tokens(),
+          .long_sequences = ExpectsLongSequences(config, block)};
+}
+
+void CheckModel(const proto::ModelConfig& model) {
+  if (model.encoder_layers() + model.decoder_layers() == 0) {
+    throw UserError("model.encoder_layers and model.decoder_layers are both 0; raise one of them");
+  }
+  if (model.hidden() % model.heads() != 0) {
+    int heads = model.heads();
+    while (model.hidden() % heads != 0) --heads;
+    throw UserError("model.heads={} does not divide model.hidden={}; use a divisor, such as {}",
+                    model.heads(), model.hidden(), heads);
+  }
+  if (model.hidden() / model.heads() > kMaxHeadWidth) {
+    throw UserError("model.hidden / model.heads is {}, over the limit of {}; raise model.heads",
+                    model.hidden() / model.heads(), kMaxHeadWidth);
+  }
+  CheckBlockKeys(model);
+}
+
+}  // namespace deeppipe
