@@ -8,8 +8,10 @@ The same command resumes an interrupted experiment, and runs only the new points
 """
 
 import argparse
+import filecmp
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +25,7 @@ from experiments.runs import Direction, Run, Runner
 from text_files import side
 
 ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ("results.csv", "plot.svg")
 
 
 def parse_options() -> argparse.Namespace:
@@ -57,13 +60,13 @@ def make_runner(options: argparse.Namespace, experiment: Experiment) -> Runner:
     langs = options.langs or experiment.langs
     translates = "-" in langs
     directions = bleu_directions(options.valid, langs) if experiment.bleu and translates else []
-    data = options.out / "data"
-    if not data.exists():
-        corpus = [f"--train={options.train}", f"--valid={options.valid}"]
-        corpus += ["--documents" if langs == "documents" else f"--langs={langs}"]
-        corpus += [f"--vocab_size={experiment.vocab_size}", f"--out={data}"]
-        if subprocess.call([options.deeppipe, "prepare", *corpus]) != 0:
-            raise ExperimentError("the corpus could not be prepared")
+    # Preparing again mends an interrupted corpus, and shows whether the text has changed.
+    data = options.out / "runs/data"
+    corpus = [f"--train={options.train}", f"--valid={options.valid}", "--overwrite"]
+    corpus += ["--documents" if langs == "documents" else f"--langs={langs}"]
+    corpus += [f"--vocab_size={experiment.vocab_size}", f"--out={data}"]
+    if subprocess.call([options.deeppipe, "prepare", *corpus]) != 0:
+        raise ExperimentError("the corpus could not be prepared")
     ranks = experiment.ranks
     launcher = [*shlex.split(options.launcher), str(ranks)] if ranks > 1 else []
     return Runner([*launcher, options.deeppipe], data, translates, options.out, directions)
@@ -79,6 +82,14 @@ def run_all(experiment: Experiment, runner: Runner, jobs: int) -> list[Run]:
     return [runner.read(*point) for point in wanted]
 
 
+def require_own(out: Path) -> None:
+    """Each result is replaced only if it equals the copy that was kept of it."""
+    for name in RESULTS:
+        file, copy = out / name, out / "runs" / name
+        if file.exists() and not (copy.exists() and filecmp.cmp(file, copy, shallow=False)):
+            raise ExperimentError(f"{file} was not written by this script, or has changed; move it")
+
+
 def main(options: argparse.Namespace) -> None:
     experiment = read_experiment(options.experiment)
     if experiment.figure not in FIGURES:
@@ -86,13 +97,19 @@ def main(options: argparse.Namespace) -> None:
     probed = all(settings.get("train.probe_every") for _, settings in experiment.points())
     if experiment.figure == "update" and not probed:
         raise ExperimentError("the figure `update` needs `train.probe_every`")
+    require_own(options.out)
     jobs = options.jobs or max(1, len(os.sched_getaffinity(0)) // experiment.ranks)
     runs = run_all(experiment, make_runner(options, experiment), jobs)
-    write_table(runs, options.out / "results.csv")
+    require_own(options.out)
+    for name in RESULTS:
+        (options.out / name).unlink(missing_ok=True)
+    write_table(runs, options.out / "runs/results.csv")
     print("\n".join(summary(runs)))
     with matplotlib.rc_context({"svg.fonttype": "none", "font.size": 9}):
         figure = FIGURES[experiment.figure](runs)
-        figure.savefig(options.out / "plot.svg", metadata={"Date": None, "Creator": None})
+        figure.savefig(options.out / "runs/plot.svg", metadata={"Date": None, "Creator": None})
+    for name in RESULTS:
+        shutil.copyfile(options.out / "runs" / name, options.out / name)
     print(f"Wrote {options.out / 'results.csv'} and {options.out / 'plot.svg'}")
 
 

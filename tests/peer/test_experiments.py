@@ -22,6 +22,7 @@ SHRINK = {
     r"train\.steps = \d+": "train.steps = 1",
     r"\{ steps = \d+": "{ steps = 2",
     r"vocab_size = \d+": "vocab_size = 80",
+    r", sequence_tokens = \d+": "",
     r"langs = .*": 'langs = "de-en,en-de"',
 }
 HEAD = """
@@ -53,6 +54,24 @@ class ExperimentTest(Case):
     def words(self, out):
         return "".join(ElementTree.parse(self.folder / out / "plot.svg").getroot().itertext())
 
+    def test_it_keeps_a_users_table_and_trains_again_on_another_corpus(self):
+        text = f'figure = "quality"\n{HEAD}\n[[sweeps]]\nname = "One"\nmodel.encoder_layers = 1\n'
+        (self.folder / "mine/runs/data/.deeppipe-draft/writing").mkdir(parents=True)
+        (table := self.folder / "mine/results.csv").write_text("my own")
+        self.assertIn("results.csv", self.experiment("mine", text, status=2).stderr)
+        self.assertEqual(table.read_text(), "my own")
+        table.unlink()
+        losses = []
+        for changed, *flags in (
+            (text,),
+            (text,),
+            (text.replace("80", "70"),),
+            (text, "--train=valid"),
+        ):
+            self.experiment("mine", changed, *flags)
+            losses.append(self.rows("mine")[0]["valid_nll"])
+        self.assertEqual([losses.index(loss) for loss in losses], [0, 0, 2, 3])
+
     def test_each_shipped_one_gives_a_row_for_each_run_and_a_plot(self):
         for path in Path("examples/experiments").glob("*.toml"):
             self.assertIn(read_experiment(path).figure, FIGURES)
@@ -76,7 +95,7 @@ class ExperimentTest(Case):
         self.assertEqual(len({row["valid_nll"] for row in rows}), 4)
         for number, row in enumerate(rows):
             keys = [f"{key}={value}" for key, value in row.items() if "." in key]
-            self.deeppipe("train", "--data=rows/data", f"--out=by_hand{number}", *keys)
+            self.deeppipe("train", "--data=rows/runs/data", f"--out=by_hand{number}", *keys)
             last = self.lines(f"by_hand{number}")[-1]
             for key in ("valid_nll", "valid_nll_baseline", "source_gain"):
                 self.assertEqual(float(row[key]), last[key], (key, keys))

@@ -18,7 +18,7 @@ from text_files import read_lines
 from experiments.points import SHALLOW, ExperimentError, Settings, overrides
 
 # It is part of each run's folder name. It rises when the same settings come to mean another run.
-RUNS_VERSION = 4
+RUNS_VERSION = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +113,9 @@ class Runner:
         return [(folder / "shallow", settings | shallow), (folder / "run", deep)]
 
     def folder(self, settings: Settings) -> Path:
-        identity = json.dumps([RUNS_VERSION, bool(self.bleu_directions), settings], sort_keys=True)
+        corpus = (self.data / "corpus.txtpb").read_text(encoding="utf-8")
+        inputs = [RUNS_VERSION, corpus, bool(self.bleu_directions), settings]
+        identity = json.dumps(inputs, sort_keys=True)
         return self.out / "runs" / hashlib.sha256(identity.encode()).hexdigest()[:12]
 
     def finish(self, settings: Settings) -> None:
