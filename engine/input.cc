@@ -183,7 +183,7 @@ Input ResolveInput(const proto::Config& keys, const std::string& data, bool on_g
                    const StartingPoint& start) {
   Input input = {.config = OverStartingPoint(keys, start)};
   CheckModel(input.config.model());
-  const proto::TrainConfig& train = input.config.train();
+  proto::TrainConfig& train = *input.config.mutable_train();
   const bool trained = start.resumes && !start.stored->manifest().imported();
   const int usual = on_gpu && !train.has_microbatch_tokens() && !trained
                         ? kGpuMicrobatchTokens
@@ -198,8 +198,7 @@ Input ResolveInput(const proto::Config& keys, const std::string& data, bool on_g
       documents && trained &&
       train.sequence_tokens() != start.stored->manifest().config().train().sequence_tokens();
   const bool is_given = (refits ? keys.train() : train).has_microbatch_tokens();
-  input.config.mutable_train()->set_microbatch_tokens(
-      CapacityOf(train, is_given, usual, input.corpus));
+  train.set_microbatch_tokens(CapacityOf(train, is_given, usual, input.corpus));
   input.config.mutable_model()->set_vocab_size(input.corpus.info.vocab_size());
   return input;
 }

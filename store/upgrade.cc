@@ -41,7 +41,10 @@ void AddOrigin(proto::Manifest& manifest) {
   if (manifest.kept_files().empty()) return;
   try {
     transformers::ReadTextSettings(manifest);
-    if (!manifest.imported()) corpus = DocumentsInModelsIds(corpus, corpus);
+    if (manifest.imported()) return;
+    // It was trained to start and to end its documents with the corpus's end of sentence.
+    corpus.clear_bos_id();
+    corpus = DocumentsInModelsIds(corpus, corpus);
   } catch (const UserError&) {
     // Such files were never read before, and the model must still open.
   }

@@ -42,6 +42,9 @@ std::vector<std::string> IdleKeys(const Input& input, const proto::Config& keys,
        "no constant of this model depends on it");
   note("train.valid_beam", train.valid_beam() > 0 && !SpecOf(config).depth.has_both(),
        "the model is not a translator");
+  note("model.start",
+       keys.model().start() != proto::ModelConfig().start() && !train.init_from().empty(),
+       "train.init_from gives the weights");
   // A plan is often made without the corpus.
   if (only_plans && corpus.synthetic()) return clauses;
   const bool validates = LongestValidated(config, corpus) > 0;

@@ -65,6 +65,9 @@ TrainingInput Read(const TrainingRequest& request, bool on_gpu, const StartingPo
   if (!input.config.optimizer().has_lr()) {
     input.config.mutable_optimizer()->set_lr(DefaultRate(input.config.model()));
   }
+  if (!input.config.optimizer().has_warmup_steps()) {
+    input.config.mutable_optimizer()->set_warmup_steps(DefaultWarmup(input.config));
+  }
   const Corpus& corpus = input.corpus;
   if (const double temperature = input.config.train().temperature();
       temperature > 1 && corpus.train_directions.size() > 1) {

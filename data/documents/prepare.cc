@@ -135,7 +135,6 @@ class Preparer {
       if (!tokens_) manifest_.set_valid_bytes(reports.back().bytes);
     }
     reports.insert(reports.begin(), Write("train", train_, *manifest_.mutable_train()));
-    RequireEnds();
     if (!valid_.empty()) reports.back().in_training = in_training_;
     for (const auto& listed : manifest_.train()) {
       info.set_train_fingerprint(MixWords(info.train_fingerprint(), listed.checksum()));
@@ -163,10 +162,9 @@ class Preparer {
                       shared));
   }
 
-  void RequireEnds() const {
-    if (!tokens_ || has_ends_ || tokens_->add_eos) return;
+  [[noreturn]] void RefuseEndless() const {
     throw UserError(
-        "--eos={} never occurs in the files; give the id that ends a document. If each file is one "
+        "--eos={} never occurs in --train; give the id that ends a document. If each file is one "
         "document without that id, give --add_eos",
         tokens_->eos);
   }
@@ -223,10 +221,13 @@ class Preparer {
       }
     });
     if (tokens_) {
+      // Validation text is often a stretch of one document.
+      bool has_ends = tokens_->add_eos || subset == "valid";
       for (const fs::path& file : files) {
         NoteProgress("copying", file);
-        if (CopyTokens(file, *tokens_, writer)) has_ends_ = true;
+        if (CopyTokens(file, *tokens_, writer)) has_ends = true;
       }
+      if (!has_ends && writer.documents() > 0) RefuseEndless();
     } else {
       Encoder encoder(*vocabulary_, writer, report);
       for (const fs::path& file : files) {
@@ -268,7 +269,6 @@ class Preparer {
   std::optional<Vocabulary> vocabulary_;
   proto::CorpusManifest manifest_;
   std::chrono::steady_clock::time_point next_note_;
-  bool has_ends_ = false;
   std::unordered_map<uint64_t, int64_t>
       held_out_;  // Validation's documents, until training has them.
   int64_t in_training_ = 0;

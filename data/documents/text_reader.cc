@@ -80,7 +80,7 @@ void ForEachLine(const std::filesystem::path& path, size_t most_bytes,
       take(std::string_view(text).substr(start, end + 1 - start), line++, true);
     }
     text.erase(0, start);
-    if (text.size() > most_bytes) text.erase(0, take(text, line, false));
+    while (text.size() > most_bytes) text.erase(0, take(text, line, false));
   }
   take(text, line, true);
 }

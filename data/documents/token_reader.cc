@@ -190,6 +190,14 @@ Stretch BareTokens(BinaryFile& file, const TokenOptions& options) {
   return {0, file.size() / width, width};
 }
 
+void RequireRoomForEos(const BinaryFile& file, int width, int32_t eos) {
+  if (width > 2 || eos >> (8 * width) == 0) return;
+  throw UserError(
+      "--eos={} cannot occur in {}, whose tokens have {} byte(s); check --eos and --token_bytes. "
+      "Tokens that were saved in too narrow a type must be made again",
+      eos, file.name(), width);
+}
+
 // llm.c puts the end of sentence before each document, and others put it after.
 bool CopyStream(const fs::path& path, const TokenOptions& options, DocumentWriter& to) {
   TokenFile file(path, options.vocab_size);
@@ -197,12 +205,7 @@ bool CopyStream(const fs::path& path, const TokenOptions& options, DocumentWrite
   if (!tokens) tokens = AfterNumpyHeader(file);
   if (!tokens) tokens = BareTokens(file, options);
   RequireSize(file, tokens->offset + tokens->count * tokens->width);
-  if (tokens->width <= 2 && options.eos >> (8 * tokens->width) != 0) {
-    throw UserError(
-        "--eos={} cannot occur in {}, whose tokens have {} byte(s); check --eos and --token_bytes. "
-        "Tokens that were saved in too narrow a type must be made again",
-        options.eos, file.name(), tokens->width);
-  }
+  RequireRoomForEos(file, tokens->width, options.eos);
   std::optional<int32_t> last;
   bool has_eos = false;
   file.ForEach(*tokens, [&](int32_t id) {
@@ -254,6 +257,7 @@ bool CopyMegatron(const fs::path& path, const TokenOptions& options, DocumentWri
   BinaryFile file(path);
   const MegatronIndex index(file);
   TokenFile tokens(fs::path(path).replace_extension(".bin"), options.vocab_size);
+  RequireRoomForEos(tokens, index.width, options.eos);
   int64_t sequence = 0;
   int64_t end = 0;
   for (int64_t entry = 0; entry <= index.entries; ++entry) {

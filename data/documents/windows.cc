@@ -6,6 +6,7 @@
 
 #include "data/documents/document_writer.h"
 #include "data/special_ids.h"
+#include "runtime/error.h"
 #include "runtime/tensor.h"
 
 namespace deeppipe {
@@ -24,14 +25,16 @@ Windows::Windows(const std::filesystem::path& folder, const Files& files,
       ends_(folder, files[1], kEndBytes),
       vocab_size_(info.vocab_size()),
       opener_(OpenerOf(info)),
+      has_bos_(opener_ != info.eos_id()),
       length_(length) {
   constexpr int64_t kDocumentsInMemory = 1 << 22;
-  std::array<uint64_t, 1> first_token = {};
-  if (tokens_.size() > 0) tokens_.Read(0, first_token);
-  if (opener_ != info.eos_id() && std::cmp_equal(first_token[0], opener_)) own_openers_ = 1;
+  constexpr int64_t kStartsCheckedOnOpening = 4096;
+  if (tokens_.size() > 0 && has_bos_ && StartsWithOpener(0)) own_openers_ = 1;
   int64_t document = 0;
   Scan(0, {}, [&](const Counts& before, const Counts& after) {
     if (document % kDocumentsInMemory == 0) ends_.Release();
+    if (document < kStartsCheckedOnOpening || document % kGroupDocuments == 0)
+      CheckStart(before.tokens);
     if (document++ % kGroupDocuments == 0) before_groups_.push_back(before);
     const int64_t own = after.tokens - before.tokens - own_openers_;
     longest_ = static_cast<int>(std::clamp<int64_t>(own, longest_, length));
@@ -47,6 +50,20 @@ Windows::Windows(const std::filesystem::path& folder, const Files& files,
   }
   tokens_.Release();
   ends_.Release();
+}
+
+bool Windows::StartsWithOpener(int64_t document_start) const {
+  uint64_t first = 0;
+  tokens_.Read(document_start, {&first, 1});
+  return std::cmp_equal(first, opener_);
+}
+
+void Windows::CheckStart(int64_t document_start) const {
+  if (!has_bos_ || StartsWithOpener(document_start) == (own_openers_ == 1)) return;
+  throw UserError(
+      "only some of the corpus's documents begin with the model's start of text, which is id {}; "
+      "make all of its token files with that token, or all without it",
+      opener_);
 }
 
 void Windows::Scan(int64_t group, Counts counts, Visit visit) const {
@@ -104,6 +121,7 @@ ExampleLengths Windows::Lengths(int64_t index) const {
 
 void Windows::AppendTo(int64_t index, Example& example) const {
   ScanFrom(&Counts::windows, index, [&](const Counts& before, const Counts& after) {
+    CheckStart(before.tokens);
     const int64_t first = before.tokens + own_openers_ + (index - before.windows) * length_;
     Append(before.tokens, {first, std::min<int64_t>(length_, after.tokens - first)}, example);
     return false;
@@ -112,6 +130,7 @@ void Windows::AppendTo(int64_t index, Example& example) const {
 
 void Windows::AppendRow(int64_t row, Stretch part, Microbatch& microbatch) const {
   const auto append = [&](const Counts& before, Stretch stretch) {
+    CheckStart(before.tokens);
     Append(before.tokens, stretch, microbatch.tokens);
     microbatch.lengths.push_back({.target = static_cast<int>(stretch.count)});
   };

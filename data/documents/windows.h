@@ -49,6 +49,8 @@ class Windows final : public Examples {
   // Is given the counts before a document and after it, and returns whether to go on.
   using Visit = FunctionRef<bool(const Counts&, const Counts&)>;
 
+  bool StartsWithOpener(int64_t document_start) const;
+  void CheckStart(int64_t document_start) const;
   void Scan(int64_t group, Counts counts, Visit visit) const;
   // Scans from the document in which `count` passes `value`.
   void ScanFrom(Count count, int64_t value, Visit visit) const;
@@ -58,6 +60,7 @@ class Windows final : public Examples {
   NumberFile ends_;
   int vocab_size_;
   int32_t opener_;
+  bool has_bos_;  // Whether that is another token than the end of sentence.
   // It is 1 if each document was stored with the model's start of text, which is then never a
   // target.
   int own_openers_ = 0;

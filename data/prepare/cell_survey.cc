@@ -30,7 +30,7 @@ std::string Unquoted(std::string_view cell) {
   return text;
 }
 
-bool IsPlaceholder(std::string_view cell, std::string_view other) {
+bool IsPlaceholder(std::string_view cell, std::string_view other, bool in_table) {
   constexpr std::string_view kNeverText[] = {"NULL", "\\N",    "#N/A",   "<NA>",
                                              "NaN",  "(null)", "[NULL]", "<NULL>"};
   constexpr std::string_view kAlsoWords[] = {"None", "null", "nan", "NA",
@@ -39,7 +39,8 @@ bool IsPlaceholder(std::string_view cell, std::string_view other) {
       cell.size() > 4 && cell.starts_with("__") && cell.ends_with("__") &&
       std::ranges::all_of(cell, [](char c) { return c == '_' || (c >= 'A' && c <= 'Z'); });
   return is_tag || std::ranges::count(kNeverText, cell) > 0 ||
-         (std::ranges::count(kAlsoWords, cell) > 0 && other.find(' ') != std::string_view::npos);
+         (std::ranges::count(kAlsoWords, cell) > 0 &&
+          std::ranges::count(other, ' ') >= (in_table ? 1 : 3));
 }
 
 void QuotingSurvey::Add(std::string_view cell) {

@@ -16,8 +16,9 @@ std::string_view Trimmed(std::string_view cell);
 std::string Unquoted(std::string_view cell);
 
 // Whether a database or a library has written the cell for a missing value. A word such as "None"
-// counts only if `other`, the text that it would translate, has several words.
-bool IsPlaceholder(std::string_view cell, std::string_view other);
+// counts only if `other`, the text that it would translate, has several words. Outside a table,
+// where placeholders are rare, it must have more.
+bool IsPlaceholder(std::string_view cell, std::string_view other, bool in_table);
 
 // Tells quotes that a program has put around cells from those that belong to the text.
 class QuotingSurvey {

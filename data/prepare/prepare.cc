@@ -61,7 +61,9 @@ Verdict CleanAndEncode(const Pass& pass, Row& row) {
   const std::string& target = row.text.target = CleanText(row.text.target);
   if (source.empty() && target.empty()) return Verdict::kBlank;
   if (target.empty() || (pass.parallel && source.empty())) return Verdict::kEmptySide;
-  if (IsPlaceholder(source, target) || IsPlaceholder(target, source)) return Verdict::kPlaceholder;
+  const bool in_table = pass.files.table.has_value();
+  if (IsPlaceholder(source, target, in_table) || IsPlaceholder(target, source, in_table))
+    return Verdict::kPlaceholder;
   const auto plainly_long = [&pass](const std::string& text) {
     return std::ssize(text) > pass.max_pieces * kMaxPieceBytes ||
            std::ranges::count(text, ' ') >= pass.max_pieces;

@@ -187,7 +187,8 @@ void Table::SurveyCells() {
     if (!HoldsText(cells, reader.lines())) continue;
     for (const size_t side : {0, 1}) {
       const std::string_view cell = Trimmed(cells[columns[side]]);
-      if (IsPlaceholder(Unquoted(cell), Trimmed(cells[columns[1 - side]]))) continue;
+      if (IsPlaceholder(Unquoted(cell), Trimmed(cells[columns[1 - side]]), /*in_table=*/true))
+        continue;
       quoting.Add(cell);
       repeats[side].Add(cell);
       numberings[side].Add(cell);

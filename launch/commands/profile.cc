@@ -11,8 +11,11 @@
 #include "runtime/io/files.h"
 #include "runtime/io/text_proto.h"
 #include "study/forecast/profiler.h"
+#include "train/idle_keys.h"
 
 DEFINE_double(seconds, 3, "");
+
+#include <utility>
 
 namespace deeppipe {
 namespace {
@@ -64,8 +67,13 @@ int Profile(const Invocation& invocation) {
       "the config to be read");
   const bool on_gpu = RunsOnGpus(world, keys.runtime());
   Workload workload;
-  world.Together([&] { workload = MeasureWorkload(DescribeInput(keys, FLAGS_data, on_gpu)); },
-                 "the corpus to be read");
+  world.Together(
+      [&] {
+        Input input = DescribeInput(keys, FLAGS_data, on_gpu);
+        RefuseIdleArguments(input, ReadConfig("", invocation.overrides), /*only_plans=*/true);
+        workload = MeasureWorkload(std::move(input));
+      },
+      "the corpus to be read");
   Profiler profiler(world, workload.config.runtime());
   const proto::Cluster& cluster = profiler.cluster();
   profiler.AddSample(workload, world.size(), FLAGS_seconds);

@@ -18,12 +18,12 @@ LayerNorm::LayerNorm(const ModelSpec& spec, std::optional<LayerId> layer,
   if (spec.block.biases) bias_ = add(".bias", Role::kBias);
 }
 
-LayerNorm::LayerNorm(const SublayerPlace& place, bool feeds_head)
+LayerNorm::LayerNorm(const SublayerPlace& place, bool makes_logits)
     : LayerNorm(place.spec, place.layer,
                 {.name = place.name + "_layer_norm",
                  .shape = {place.spec.hidden},
                  .reach = Reach::kStream,
-                 .feeds_head = feeds_head},
+                 .makes_logits = makes_logits},
                 place.table) {}
 
 LayerNorm LayerNorm::Before(const SublayerPlace& place) { return {place, false}; }
@@ -35,7 +35,7 @@ LayerNorm LayerNorm::Final(const ModelSpec& spec, Stack stack, TensorTable& tabl
           std::nullopt,
           {.name = std::string(NameOf(stack)) + ".layer_norm",
            .shape = {spec.hidden},
-           .feeds_head = stack == spec.last_stack()},
+           .makes_logits = stack == spec.last_stack()},
           table};
 }
 

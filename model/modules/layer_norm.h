@@ -42,7 +42,7 @@ class LayerNorm {
   void Repeat(const Pass& pass, const LayerNormKept& kept, const Tensor& operand) const;
 
  private:
-  LayerNorm(const SublayerPlace& place, bool feeds_head);
+  LayerNorm(const SublayerPlace& place, bool makes_logits);
   LayerNorm(const ModelSpec& spec, std::optional<LayerId> layer, const TensorDeclaration& declared,
             TensorTable& table);
 

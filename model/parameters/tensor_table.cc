@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "model/parameters/start.h"
 #include "runtime/arena.h"
 #include "runtime/random.h"
 
@@ -24,24 +25,10 @@ std::string OutputName(const ModelSpec& spec) {
 }
 
 TensorDeclaration OutputRows(const ModelSpec& spec, int rows) {
-  return {spec.share_embeddings ? kSharedEmbeddingsName : OutputName(spec),
-          {rows, spec.hidden},
-          Role::kEmbeddings};
-}
-
-// A new model passes its input's embedding on almost unchanged. If the head has the same table,
-// that gives the input token a logit of about the root of the width, so the model starts by
-// echoing it, and takes hundreds of steps to stop. Alternating signs in the last norm's
-// gain make the terms of that logit cancel, and leave the size of every signal as it was.
-bool AvoidsEcho(const ModelSpec& spec) { return spec.neutral_start && spec.share_embeddings; }
-
-// Without a norm before the head, only the tables' size can keep the logits small. Shared ones then
-// give the input token a logit of 1.
-double EmbeddingsDeviation(const ModelSpec& spec) {
-  const double usual = 1 / std::sqrt(spec.hidden);
-  const bool unbounded = !spec.scheme(spec.last_stack()).normalizes && spec.block.scales_embeddings;
-  if (!unbounded || !spec.neutral_start) return usual;
-  return usual * std::sqrt(spec.share_embeddings ? usual : 0.5);
+  return {.name = spec.share_embeddings ? kSharedEmbeddingsName : OutputName(spec),
+          .shape = {rows, spec.hidden},
+          .role = Role::kEmbeddings,
+          .makes_logits = true};
 }
 
 double MatrixGain(const ModelSpec& spec, LayerId layer, const TensorDeclaration& matrix) {
@@ -70,9 +57,11 @@ TensorInfo TensorTable::Describe(std::optional<LayerId> layer,
                        .first = size_,
                        .ends_branch = declared.ends_branch};
   if (layer) tensor.lr_scale = static_cast<float>(RateScale(spec_, layer->stack, declared.reach));
+  const HeadStart start = HeadStartOf(spec_);
   switch (declared.role) {
     case Role::kEmbeddings:
-      tensor.deviation = static_cast<float>(EmbeddingsDeviation(spec_));
+      tensor.deviation =
+          static_cast<float>(declared.makes_logits ? start.head_deviation : start.input_deviation);
       break;
     case Role::kMatrix: {
       const double xavier =
@@ -82,8 +71,8 @@ TensorInfo TensorTable::Describe(std::optional<LayerId> layer,
       break;
     }
     case Role::kGain:
-      tensor.mean = 1;
-      tensor.alternates = declared.feeds_head && AvoidsEcho(spec_);
+      tensor.mean = declared.makes_logits ? static_cast<float>(start.gain) : 1;
+      tensor.alternates = declared.makes_logits && start.alternates;
       break;
     case Role::kBias:
     case Role::kGate:

@@ -32,8 +32,8 @@ struct TensorDeclaration {
   std::vector<int64_t> shape;  // A matrix is [out, in].
   Role role = Role::kMatrix;
   Reach reach = Reach::kIndirect;
-  bool ends_branch = false;  // Whether it is the matrix whose output joins the stream.
-  bool feeds_head = false;   // Whether it belongs to the norm whose output the head reads.
+  bool ends_branch = false;   // Whether it is the matrix whose output joins the stream.
+  bool makes_logits = false;  // Whether it is the head's table, or of the norm just before that.
 };
 
 struct TensorInfo {

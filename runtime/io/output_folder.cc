@@ -70,7 +70,8 @@ void OutputFolder::RequireFree(const FileNames& names, const FileNames& earlier)
   for (const std::string& name : names) {
     if (earlier.contains(name) || !IsTaken(path_ / name)) continue;
     throw UserError(
-        "{} was not written by this command, or has changed since, and would be lost; move it, or "
+        "{} was not written by this command, or may have changed since, and would be lost; move "
+        "it, or "
         "choose another --out",
         (path_ / name).string());
   }

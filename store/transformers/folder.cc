@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 
+#include "data/special_ids.h"
 #include "data/vocabulary.h"
 #include "model/config.h"
 #include "model/description.h"
@@ -15,6 +16,7 @@
 #include "store/json_file.h"
 #include "store/kept_files.h"
 #include "store/transformers/model_card.h"
+#include "store/transformers/text_settings.h"
 
 namespace deeppipe::transformers {
 namespace {
@@ -78,13 +80,15 @@ Texts RestoreKeptFiles(const proto::Manifest& manifest, Json& config) {
     config.erase(key);
     if (original.contains(key)) config[key] = original[key];
   }
-  if (manifest.imported()) return texts;
-  AddEndOfSentence(manifest.corpus().eos_id(), config);
+  const int32_t eos = manifest.corpus().eos_id();
+  if (std::ranges::count(EndsOf(manifest.corpus()), eos) == 0) return texts;
   if (const auto file = texts.find(kGeneration); file != texts.end()) {
     Json generation = ParseJson(file->second, "the imported generation_config.json");
-    if (AddEndOfSentence(manifest.corpus().eos_id(), generation))
-      file->second = generation.dump(2) + "\n";
+    if (!AddEndOfSentence(eos, generation)) return texts;
+    file->second = generation.dump(2) + "\n";
   }
+  if (!config.contains("eos_token_id")) config["eos_token_id"] = kUsualEos;
+  AddEndOfSentence(eos, config);
   return texts;
 }
 

@@ -13,7 +13,6 @@ using Json = nlohmann::json;
 
 // The defaults of LlamaConfig.
 constexpr int kUsualBos = 1;
-constexpr int kUsualEos = 2;
 constexpr int kUsualPositions = 2048;
 
 std::optional<Json> Kept(const proto::Manifest& manifest, const std::string& name) {

@@ -199,6 +199,12 @@ class TextTest(DocumentCase):
         self.assertAlmostEqual(last["valid_perplexity"], math.exp(last["valid_nll"]))
         self.assertEqual(last["loss"], last["nll"])
 
+    def test_the_shape_alone_is_enough(self):
+        shape = ("--data=data", "model.encoder_layers=0", "model.decoder_layers=1")
+        (self.folder / "cluster").write_text('device: "cpu"')
+        planned = self.deeppipe("plan", "--ranks=1", "--cluster=cluster", *shape).stdout
+        self.assertIn("8 micro-batches of 2048 tokens", planned)
+
     def test_score_cuts_documents_into_the_windows_of_validation(self):
         def nll(run, *keys, **options):
             scores = self.scores(run, "--tgt=valid.jsonl", *keys, **options)
@@ -353,6 +359,16 @@ class TokenTest(DocumentCase):
             ({"gz.bin": gzip.compress(bare(DOCUMENTS))}, ["--token_bytes=2"], ["gzip"]),
             ({"zst.bin": zstd(bare(DOCUMENTS))}, ["--token_bytes=2"], ["zstd"]),
             ({"ends.bin": bare([[], []])}, ["--token_bytes=2"], ["empty"]),
+            (
+                {"q.idx": index, "q.bin": tokens},
+                ["--vocab_size=128256", "--eos=128001"],
+                ["cannot occur"],
+            ),
+            (
+                {"r.bin": llmc([[5, 6]]), "s.bin": llmc([[5, 7]])},
+                ["--valid=s.bin", "--eos=7"],
+                ["never occurs"],
+            ),
             ({"m.idx": index[:-3], "m.bin": tokens}, [], ["m.idx", "cut off"]),
             ({"n.idx": index, "n.bin": tokens[:-2]}, [], ["n.bin", "cut off"]),
             ({"p.idx": index, "p.bin": tokens}, ["--train=p.bin,p.idx"], ["p.idx", "twice"]),

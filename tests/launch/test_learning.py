@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 import shutil
+import statistics
 
 from harness import NORMS, Case, read_tensors
 
@@ -29,11 +30,14 @@ class StartTest(Case):
                 excess = self.first_excess(f"model.norm={norm}", f"model.block={block}", *keys)
                 self.assertLess(abs(excess), 1, (norm, block, keys))
 
-    def test_the_papers_start_echoes_its_input_unless_the_tables_are_separate(self):
+    def test_the_papers_start_echoes_its_input(self):
         self.assertGreater(self.first_excess(*depth(0, 1), "model.start=paper"), 5)
-        self.train("neutral", SEPARATE)
-        self.train("paper", SEPARATE, "model.start=paper")
-        self.assert_same("neutral", "paper")
+        self.train("paper", "model.start=paper", "train.steps=0")
+        for name, (_, values) in read_tensors(self.export("paper")).items():
+            if name.endswith("norm.weight"):
+                self.assertEqual(set(values), {1})
+            if "embed" in name:
+                self.assertAlmostEqual(statistics.pvariance(values) * 24, 1, delta=0.1)
 
     def test_only_the_last_gain_has_signs_also_after_growth(self):
         self.train("small", *depth(2, 2), "train.steps=0")
@@ -94,6 +98,13 @@ class RateTest(Case):
             self.deeppipe("train", "--data=data", f"--out={(run := f'w{hidden}-{encoder}')}", *keys)
             self.assertAlmostEqual(self.lines(run)[0]["lr"], rate / 200, places=12)
             self.assertIn("clip_norm: 1\n", (self.folder / run / "config.txtpb").read_text())
+
+    def test_a_short_run_under_a_falling_schedule_reaches_its_rate_and_falls(self):
+        keys = (*depth(1, 1), "train.steps=10", "optimizer.schedule=cosine", "train.save=false")
+        self.deeppipe("train", "--data=data", "--out=short", *keys)
+        rates = [line["lr"] for line in self.lines("short")]
+        self.assertEqual(rates[4], 0.002)
+        self.assertLess(rates[-1], 0.0002)
 
     def test_the_log_says_which_tensors_train_more_slowly(self):
         log = self.train("said", "model.norm=pre_ln", *depth(6, 60), "train.steps=0").stderr

@@ -45,6 +45,7 @@ class SilenceTest(Case):
             ("optimizer.final_lr_share=0.1",),
             ("train.skip_data_at=2",),
             ("train.temperature=5",),
+            ("model.start=paper", "train.init_from=run"),
             ("train.sequence_tokens=16",),
             ("train.patience=2", "train.validate_every=0"),
             ("train.best_by=chrf", "--data=synthetic"),
@@ -72,7 +73,7 @@ class SilenceTest(Case):
                 path.write_bytes(other)
                 before = contents(self.folder / out)
                 for again in ([], ["--format=transformers"]):
-                    self.assert_refused([*export, *again], name, "has changed")
+                    self.assert_refused([*export, *again], name, "have changed")
                 self.assertEqual(contents(self.folder / out), before)
 
     def test_without_locks_a_second_job_is_refused_and_a_dead_ones_claim_is_taken_over(self):
@@ -106,6 +107,14 @@ class SilenceTest(Case):
         with (self.folder / "packed.de.zst").open("rb") as pipe:
             piped = subprocess.check_output([DEEPPIPE, *translate], stdin=pipe, cwd=self.folder)
         self.assertEqual(piped.decode(), self.deeppipe(*translate, "--input=train.de").stdout)
+
+    def test_a_short_answer_in_plain_files_is_no_placeholder(self):
+        (self.folder / "menu.de").write_text("Keine Angabe\nnull\nein Hund sieht eine Katze\n")
+        (self.folder / "menu.en").write_text("None\nzero\nnan\n")
+        printed = self.deeppipe(
+            "prepare", "--train=menu", "--langs=de-en", "--out=menu.data"
+        ).stdout
+        self.assertRegex(printed, "kept 2 pairs.*\n  dropped 1 more")
 
     def test_rows_with_a_placeholder_are_dropped_and_marks_are_counted(self):
         sides = ((self.folder / f"train.{side}").read_text().splitlines() for side in ("de", "en"))

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+from documents import llmc
 from harness import FolderCase
 
 STORED = Path(__file__).resolve().with_name("stored")
@@ -73,6 +74,13 @@ class StoredTest(FolderCase):
         )
         self.deeppipe("train", "--data=synthetic", "--out=old", "train.seed=7", "train.steps=1")
         self.assertNotIn("changed_keys", self.lines("old")[0])
+
+    def test_a_run_that_started_from_one_keeps_opening_its_documents_as_it_did(self):
+        self.open("tuned_v1")
+        (self.folder / "text.bin").write_bytes(llmc([[5, 6, 7], [8, 9]]))
+        flags = ("--train=text.bin", "--vocab_size=12", "--eos=2", "--out=data")
+        self.deeppipe("prepare", "--tokens", *flags)
+        self.assert_close(self.resume("data", 20), [0.297217, 0.385183, 0.277826, 0.281309])
 
     def test_a_deeper_one_scores_as_it_did_and_trains_on_at_the_present_rates(self):
         self.open("deep_v1")

@@ -62,6 +62,8 @@ class ImportedTest(PeerCase):
                 )
                 for key in ("nll", "valid_nll"):
                     self.assertAlmostEqual(self.lines(run)[-1][key], nll, delta=1e-5)
+        self.prepare_tokens("mixed", [DOCUMENTS[0], [BOS, *DOCUMENTS[1]]], VOCABULARY)
+        self.assert_refused(["train", "--out=mixed.run", *keys, "--data=mixed"], "only some")
 
     def test_it_stops_where_transformers_does(self):
         model = self.save_llama("stops")
@@ -99,7 +101,7 @@ class ImportedTest(PeerCase):
         flags = ("--train=other.bin", f"--vocab_size={VOCABULARY}", "--eos=9", "--out=other")
         self.deeppipe("prepare", "--tokens", *flags)
         self.deeppipe("train", "--data=other", f"--out={run}", "train.steps=1")
-        tuned = self.open(run)
+        tuned = self.open(self.imported(self.export(run).parent.name))
         self.assertEqual(tuned.generation_config.eos_token_id, [9, 2, 7])
         self.assertEqual(tuned.config.max_position_embeddings, 300)
 

@@ -55,6 +55,16 @@ double DefaultRate(const proto::ModelConfig& model) {
   return (translates ? 0.002 : 0.004) * std::min(1.0, kNarrow / model.hidden());
 }
 
+// A schedule that falls to the run's end needs room to do so. Under any other, the run's length
+// must not matter, so that a run which is made longer equals one that was so long from the start.
+int64_t DefaultWarmup(const proto::Config& config) {
+  const int64_t usual = proto::OptimizerConfig().warmup_steps();
+  const proto::TrainConfig& train = config.train();
+  const bool must_fall =
+      NeedsTotalSteps(config.optimizer()) && !train.has_epochs() && train.steps() > 0;
+  return must_fall ? std::min(usual, train.steps() / 2) : usual;
+}
+
 bool NeedsTotalSteps(const proto::OptimizerConfig& config) {
   switch (ChoiceOf<proto::OptimizerConfig::Schedule>(config.schedule())) {
     case proto::OptimizerConfig::CONSTANT:

@@ -11,6 +11,9 @@ namespace deeppipe {
 // The peak rate of a run that sets none.
 double DefaultRate(const proto::ModelConfig& model);
 
+// The warm-up of a run that sets none.
+int64_t DefaultWarmup(const proto::Config& config);
+
 // Whether the rate depends on where the run will end.
 bool NeedsTotalSteps(const proto::OptimizerConfig& config);
 
