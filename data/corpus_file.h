@@ -1,4 +1,4 @@
-// The files that hold a prepared corpus's token ids. docs/data.md gives the format.
+// The files that hold a prepared corpus's token ids. docs/formats.md gives the format.
 #pragma once
 
 #include <algorithm>

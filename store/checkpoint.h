@@ -1,4 +1,4 @@
-// Finds and reads checkpoints. docs/training.md gives the format.
+// Finds and reads checkpoints. docs/formats.md gives the format.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,5 @@
 // A file of whole numbers, in blocks that each have a checksum. A corpus of documents keeps its
-// tokens in one, and its documents' ends in another. docs/documents.md gives the format.
+// tokens in one, and its documents' ends in another. docs/formats.md gives the format.
 #pragma once
 
 #include <cstdint>

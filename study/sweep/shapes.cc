@@ -28,7 +28,8 @@ int GroupOf(const proto::ModelConfig& model) {
 
 struct Heads {
   int count = 0;
-  double distance = 0;  // Of their width from the model's own, with a penalty for a slow one.
+  double distance =
+      0;  // Of their width from the model's own, with penalties for any other and for a slow one.
 };
 
 std::optional<Heads> HeadsFor(const proto::Config& base, int hidden) {
@@ -40,7 +41,8 @@ std::optional<Heads> HeadsFor(const proto::Config& base, int hidden) {
     const int width = hidden / count;
     if (hidden % count != 0 || width > kMaxHeadWidth || (rotary && width % 2 != 0)) continue;
     const bool slower = width % kFastMultiple != 0 && own_width % kFastMultiple == 0;
-    const double distance = Distance(width, own_width) + (slower ? 1 : 0);
+    const double distance =
+        Distance(width, own_width) + (width != own_width ? 0.5 : 0) + (slower ? 0.5 : 0);
     if (!best || distance < best->distance) best = {count, distance};
   }
   return best;
@@ -84,8 +86,8 @@ proto::Config WithWidth(proto::Config config, int hidden) {
 // The width comes near, and the feed-forward width makes up what is left.
 proto::Config WithParameters(const proto::Config& base, int64_t target) {
   if (ParametersOf(base) == target) return base;
-  // A width that is off by 1% moves the feed-forward ratio by about 3%. So with this weight, heads
-  // of another width are worth it when they save a twentieth as much change in that ratio.
+  // A width that is off by 1% moves the feed-forward ratio by about 3%, and weighs about as much as
+  // heads of another width.
   constexpr double kWidthWeight = 60;
   const int group = GroupOf(base.model());
   const int step = std::lcm(kFastMultiple, 2 * group);

@@ -57,12 +57,12 @@ class SmallTest(PeerCase):
                 optimizer.zero_grad()
                 loss = -sum(log_probability(model, ids) for ids in FRAMED) / line["target_tokens"]
                 loss.backward()
-                self.assertAlmostEqual(line["loss"], loss.item(), delta=1e-3)
+                self.assertAlmostEqual(line["loss"], loss.item(), delta=1e-4)
                 for key, weight in model.named_parameters() if line["step"] == 1 else ():
                     for theirs, ours in RENAMINGS:
                         key = key.replace(theirs, ours)
                     self.assertLess(
-                        (gradients[key] - weight.grad).norm(), 1e-3 * weight.grad.norm(), key
+                        (gradients[key] - weight.grad).norm(), 1e-4 * weight.grad.norm(), key
                     )
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
                 optimizer.step()

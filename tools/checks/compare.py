@@ -29,7 +29,7 @@ STEPS = 10
 PAIRS = 24
 SLICE_PIECES = 8192
 # Relative to the tensor's norm; in nats a token; and in nats a sentence.
-TOLERANCES = {"gradient": 1e-3, "loss": 2e-4, "score": 1e-4}
+TOLERANCES = {"gradient": 1e-3, "loss": 2e-4, "score": 3e-5}
 # A key bias has no true gradient, so its own is held against this share of the whole norm.
 KEY_BIAS_SHARE = 1e-3
 
