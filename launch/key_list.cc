@@ -6,6 +6,7 @@
 #include <google/protobuf/text_format.h>
 
 #include <map>
+#include <regex>
 #include <sstream>
 #include <vector>
 
@@ -39,9 +40,12 @@ std::map<FieldPlace, std::string> ReadComments() {
   return comments;
 }
 
-std::string Heading(const pb::Message& section, const pb::FieldDescriptor& field) {
+std::string Heading(const pb::Message& section, const pb::FieldDescriptor& field,
+                    const std::string& comment) {
   std::string heading(field.name());
-  if (field.has_default_value()) {
+  // Such a key behaves differently once it is set, even to the schema's default.
+  const bool follows_others = std::regex_search(comment, std::regex(R"(If\s+it\s+is\s+unset)"));
+  if (field.has_default_value() && !follows_others) {
     std::string value;
     pb::TextFormat::PrintFieldValueToString(section, &field, -1, &value);
     std::erase(value, '"');
@@ -63,8 +67,10 @@ std::string KeyList() {
     if (type == nullptr) continue;
     const pb::Message& section = proto::Config::GetReflection()->GetMessage(config, root.field(i));
     for (int j = 0; j < type->field_count(); ++j) {
-      list += fmt::format("  {}.{}\n", root.field(i)->name(), Heading(section, *type->field(j)));
-      std::istringstream lines(comments.at({type->index(), j}));
+      const std::string& comment = comments.at({type->index(), j});
+      list += fmt::format("  {}.{}\n", root.field(i)->name(),
+                          Heading(section, *type->field(j), comment));
+      std::istringstream lines(comment);
       for (std::string line; std::getline(lines, line);) list += fmt::format("   {}\n", line);
     }
   }

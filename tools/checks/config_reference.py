@@ -53,8 +53,10 @@ def values(field: re.Match[str]) -> str:
 
 def row(prefix: str, field: re.Match[str]) -> str:
     default = re.search(r'default = "?([^",\]]*)', field["options"])
-    shown = f"`{default[1]}`" if default and default[1] else "unset"
     meaning = prose(field["comment"]).replace("|", r"\|")
+    # Such a key behaves differently once it is set, even to the schema's default.
+    follows_others = "If it is unset" in meaning
+    shown = f"`{default[1]}`" if default and default[1] and not follows_others else "unset"
     return f"| `{prefix}{field['name']}` | {shown} | {values(field)} | {meaning} |\n"
 
 
