@@ -47,7 +47,7 @@ std::vector<fs::path> FilesUnder(const fs::path& root, std::vector<fs::path>& re
 // Of a file's names, the first that is not a link stays.
 void RemoveRepeats(FileList& list) {
   std::vector<fs::path> real_first = list.files;
-  std::ranges::stable_partition(real_first, std::not_fn(IsLink));
+  std::stable_partition(real_first.begin(), real_first.end(), std::not_fn(IsLink));
   FileSet seen;
   std::set<fs::path> repeats;
   for (const fs::path& file : real_first) {

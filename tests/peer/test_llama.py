@@ -7,7 +7,7 @@ import shutil
 import pyarrow.parquet
 import torch
 import transformers
-from documents import DocumentCase, llmc, random_documents, toy_documents, write_jsonl
+from documents import llmc, random_documents, toy_documents, write_jsonl
 from harness import NORMS
 from llama_case import VOCABULARY, PeerCase, log_probability, tokenize
 from safetensors.torch import load_file
