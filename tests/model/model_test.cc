@@ -150,6 +150,7 @@ TEST(Initialisation, ScalesOnlyValuesOutputsAndFeedForwardByBeta) {
   spec.hidden = 64;
   spec.ffn = 192;
   spec.vocabulary = 100;
+  spec.neutral_start = false;
   const TensorTable table = WholeTable(spec);
   for (const TensorInfo& tensor : table.tensors()) {
     SCOPED_TRACE(tensor.name);

@@ -110,6 +110,7 @@ class Runner:
             return [(folder / "run", settings)]
         rest = settings["train.steps"] - shallow["train.steps"]
         deep = {**settings, "train.steps": rest, "train.init_from": folder / "shallow"}
+        deep.pop("model.start", None)
         return [(folder / "shallow", settings | shallow), (folder / "run", deep)]
 
     def folder(self, settings: Settings) -> Path:
