@@ -128,7 +128,7 @@ Device OpenDevice(World& world, const proto::RuntimeConfig& runtime) {
     const int share = ShareOfCores(world);
     device.threads = runtime.threads() > 0 ? runtime.threads() : share;
     device.backend = MakeCpuBackend(device.threads);
-    device.transport = MakeMpiTransport(world);
+    device.transport = MakeMpiTransport(world, *device.backend);
     sharers = Sharers(world, "");
   }
 

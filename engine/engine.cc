@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/input.h"
 #include "engine/planning/costs.h"
 #include "engine/planning/packing.h"
 #include "engine/planning/split_search.h"
@@ -58,7 +59,7 @@ Engine::Engine(World& world, const proto::Config& config, const proto::CorpusInf
       device_(OpenDevice(world, config.runtime())),
       spec_(SpecOf(config, device_.all_have_bf16)),
       evaluation_spec_(spec_) {
-  evaluation_spec_.capacity = std::max(spec_.capacity, options.longest_validated);
+  evaluation_spec_.capacity = CapacityToEvaluate(spec_, options.longest_validated);
   if (options.time_operations) {
     device_.backend = std::make_unique<TimedBackend>(std::move(device_.backend));
   }
@@ -70,8 +71,10 @@ Engine::Engine(World& world, const proto::Config& config, const proto::CorpusInf
         backend.Prepare(ExtentsOf(evaluation_spec_));
         peak_flops_ = 1e12 * config.runtime().peak_tflops();
         if (training && peak_flops_ == 0) peak_flops_ = PeakFlops(backend, spec_.precision);
-        stages_ = std::make_unique<Stages>(spec_, job_.plan, Stages::Options{place_.rank, training},
-                                           backend, *device_.transport);
+        stages_ = std::make_unique<Stages>(
+            spec_, job_.plan,
+            Stages::Options{.rank = place_.rank, .training = training, .replica = place_.replica},
+            backend, *device_.transport);
         if (evaluation_spec_.capacity == spec_.capacity) return;
         roomier_stages_ = std::make_unique<Stages>(
             evaluation_spec_, job_.plan,
@@ -140,6 +143,7 @@ std::unique_ptr<Executor> Engine::MakeExecutor(const proto::Plan& plan,
   ExecutorOptions options = {.rank = place_.rank,
                              .poison_slots = config_.runtime().poison_slots(),
                              .world_ranks = place_.OwnPipeline(),
+                             .replica = place_.replica.index,
                              .parameter_memory = std::move(parameter_memory)};
   const auto [own, replicas] = place_.replica;
   for (int offset = 0; offset < replicas; ++offset) {
@@ -156,7 +160,7 @@ std::unique_ptr<Executor> Engine::MakeExecutor(const proto::Plan& plan,
 }
 
 std::unique_ptr<Feed> Engine::MakeFeed(const ModelSpec& spec) {
-  const FeedOptions options = {.microbatches = config_.train().microbatches(),
+  const FeedOptions options = {.windows = BatchShapeOf(config_.train()).microbatches,
                                .replica = place_.replica,
                                .seed = config_.train().seed(),
                                .eos = corpus_.eos_id(),

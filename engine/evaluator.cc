@@ -11,7 +11,6 @@ namespace deeppipe {
 Evaluator::Evaluator(Engine& engine, std::function<bool()> stop_requested)
     : rank_(engine.rank()),
       stages_(engine.evaluation().stages),
-      last_stack_(engine.spec().last_stack()),
       stop_requested_(std::move(stop_requested)),
       executor_(engine.MakeExecutor(engine.evaluation().plan)),
       feed_(engine.MakeFeed(engine.evaluation().spec)) {}
@@ -33,19 +32,17 @@ void Evaluator::Run(const Examples& examples, FunctionRef<void(const Losses&)> e
     if (step.empty()) return;
     feed_->Pack(step, 0);
     FeedRunner runner(stages_, {*feed_});
-    executor_->Run(runner, feed_->count());
+    executor_->Run(runner, feed_->present());
     rank_.transport.Finish();
 
     entries.clear();
     for (int number = 0; number < std::ssize(step); ++number) {
       const bool own = stages_.has_losses() && number % replica.count == replica.index;
       const int local = number / replica.count;
-      for (size_t i = 0; i < step[number].lengths.size(); ++i) {
-        Losses losses;
-        if (own) {
-          const BatchSide& side = feed_->batch(local).side(last_stack_);
-          losses = feed_->SumLosses(local, side.sentences[i]);
-        }
+      RowSpan rows = {};
+      for (const ExampleLengths& lengths : step[number].lengths) {
+        rows = {rows.first + rows.length, lengths.target};
+        const Losses losses = own ? feed_->SumLosses(local, rows) : Losses{};
         entries.insert(entries.end(),
                        {losses.loss, losses.nll, static_cast<double>(losses.tokens)});
       }

@@ -29,7 +29,6 @@ class Evaluator {
  private:
   RankContext rank_;
   Stages& stages_;
-  Stack last_stack_;
   std::function<bool()> stop_requested_;
   std::unique_ptr<Executor> executor_;
   std::unique_ptr<Feed> feed_;

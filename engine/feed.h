@@ -17,7 +17,7 @@
 namespace deeppipe {
 
 struct FeedOptions {
-  int microbatches = 0;  // The most in a step, over all replicas.
+  int windows = 0;  // The most in a step, over all replicas.
   Replica replica;
   uint64_t seed = 0;
   int32_t eos = 0;   // Starts the decoder's input.
@@ -31,17 +31,21 @@ struct Losses {
   int64_t tokens = 0;
 };
 
-// Micro-batch numbers here are those of this replica.
+// It calls what a batcher packs a window, although that may be several windows of documents, or
+// sentences. A window is one micro-batch, or is cut into slices that each are one. All numbers here
+// are those of this replica.
 class Feed {
  public:
   Feed(const ModelSpec& spec, const FeedOptions& options, Backend& backend);
 
-  // Takes the micro-batches of all replicas. The back end must be done with the previous ones.
-  void Pack(std::span<const Microbatch> microbatches, int64_t step);
+  // Takes the windows of all replicas. The back end must be done with the previous ones.
+  void Pack(std::span<const Microbatch> windows, int64_t step);
 
   // The most that Pack takes.
-  BatchShape shape() const { return {spec_.capacity, options_.microbatches}; }
-  int count() const { return count_; }
+  BatchShape shape() const { return {spec_.window_rows(), options_.windows}; }
+  int windows() const { return windows_; }
+  // By micro-batch, whether it has tokens. A short window leaves its last slices without any.
+  const std::vector<bool>& present() const { return present_; }
   // Over all replicas, without padding.
   int64_t source_tokens() const { return source_tokens_; }
   int64_t target_tokens() const { return target_tokens_; }
@@ -51,11 +55,12 @@ class Feed {
   const Batch& batch(int microbatch) const { return batches_[microbatch]; }
   // Where the head's losses for each row are to be downloaded.
   float* row_losses(int microbatch) const;
-  Losses SumLosses(int microbatch, RowSpan rows) const;
+  Losses SumLosses(int window, RowSpan rows) const;
 
  private:
   int TargetsIn(const Microbatch& microbatch) const;
-  void PackOne(const Microbatch& microbatch, int64_t step, Batch& batch) const;
+  void PackOne(const Microbatch& window, int64_t step, Batch& batch) const;
+  void PackDecoder(const Microbatch& window, int used, const Batch& batch) const;
   void HideTokens(int64_t step, Batch& batch) const;
 
   const ModelSpec& spec_;
@@ -65,7 +70,8 @@ class Feed {
   Buffer memory_;
   Buffer losses_;
   std::vector<Batch> batches_;
-  int count_ = 0;
+  std::vector<bool> present_;
+  int windows_ = 0;
   int64_t source_tokens_ = 0;
   int64_t target_tokens_ = 0;
   double flops_ = 0;

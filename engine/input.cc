@@ -41,15 +41,49 @@ int WindowOf(const proto::TrainConfig& train) {
 // and the longest example.
 int CapacityOf(const proto::TrainConfig& train, bool is_given, int usual, const Corpus& corpus) {
   constexpr int kMultiple = 64;
-  if (is_given && train.sequence_tokens() > usual) {
-    throw UserError(
-        "train.sequence_tokens={} does not fit in train.microbatch_tokens={}; raise the latter",
-        train.sequence_tokens(), usual);
-  }
   if (is_given) return usual;
   if (corpus.info.documents()) return static_cast<int>(RoundUp(usual, train.sequence_tokens()));
   const int longest = LongestSequence(corpus, train);
   return longest <= usual ? usual : static_cast<int>(RoundUp(longest, kMultiple));
+}
+
+void CheckSlices(const proto::Config& config, const Corpus& corpus) {
+  const int window = config.train().sequence_tokens();
+  const int tokens = config.train().microbatch_tokens();
+  if (window <= tokens) return;
+  const std::string fault = fmt::format(
+      "train.sequence_tokens={} does not fit in train.microbatch_tokens={}", window, tokens);
+  if (config.model().encoder_layers() > 0) {
+    throw UserError(
+        "{}, and a model with an encoder cannot take a window in slices, since its tokens attend "
+        "to "
+        "later ones; set train.microbatch_tokens={}, or model.encoder_layers=0 for a language "
+        "model",
+        fault, window);
+  }
+  if (!CanBeSliced(config, corpus)) {
+    throw UserError(
+        "{}, and only documents are cut into slices; leave train.sequence_tokens out for this "
+        "corpus "
+        "of sentences",
+        fault);
+  }
+  if (window % tokens != 0) {
+    int divisor = tokens;
+    while (window % divisor != 0) ++divisor;
+    throw UserError(
+        "{}, and is no whole number of such slices; set train.microbatch_tokens to a divisor of "
+        "the "
+        "window, such as {}",
+        fault, divisor);
+  }
+  const int slices = window / tokens;
+  if (const int count = config.train().microbatches(); count % slices != 0) {
+    throw UserError(
+        "a window of {} tokens is {} slices of {}, so a step of train.microbatches={} would end "
+        "inside a window; set that key to a multiple of {}, such as {}",
+        window, slices, tokens, count, slices, RoundUp(count, slices));
+  }
 }
 
 // Language models see most of their text only once, and so have no use for regularisers.
@@ -139,6 +173,23 @@ int LongestSequence(const Corpus& corpus, const proto::TrainConfig& train) {
                    train.sequence_tokens()});
 }
 
+BatchShape BatchShapeOf(const proto::TrainConfig& train) {
+  const int slices = WindowSlices(train);
+  return {train.microbatch_tokens() * slices, train.microbatches() / slices};
+}
+
+std::string DescribeStep(const proto::TrainConfig& train) {
+  const auto [tokens, count] = BatchShapeOf(train);
+  if (WindowSlices(train) == 1) return fmt::format("{} micro-batches of {} tokens", count, tokens);
+  return fmt::format("{} window(s) of {} tokens, in {} slices of {}", count, tokens,
+                     train.microbatches(), train.microbatch_tokens());
+}
+
+bool CanBeSliced(const proto::Config& config, const Corpus& corpus) {
+  return config.model().encoder_layers() == 0 && config.train().has_sequence_tokens() &&
+         (corpus.info.documents() || corpus.synthetic());
+}
+
 void RefuseCorpusNamedSynthetic(const std::filesystem::path& folder) {
   std::error_code absent;
   if (!std::filesystem::exists(folder / kSynthetic / "corpus.txtpb", absent)) return;
@@ -193,12 +244,13 @@ Input ResolveInput(const proto::Config& keys, const std::string& data, bool on_g
   CheckModelSuits(keys.model(), input, data);
   const bool documents = input.corpus.info.documents();
   if (documents) SuitDocuments(WindowOf(train), input.config);
-  // A resume with a new window fits the stored micro-batch to it.
+  // A resume with a new window fits the stored micro-batch to it, unless that is a slice.
   const bool refits =
-      documents && trained &&
+      documents && trained && WindowSlices(start.stored->manifest().config().train()) == 1 &&
       train.sequence_tokens() != start.stored->manifest().config().train().sequence_tokens();
   const bool is_given = (refits ? keys.train() : train).has_microbatch_tokens();
   train.set_microbatch_tokens(CapacityOf(train, is_given, usual, input.corpus));
+  CheckSlices(input.config, input.corpus);
   input.config.mutable_model()->set_vocab_size(input.corpus.info.vocab_size());
   return input;
 }

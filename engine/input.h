@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 
+#include "data/batching/batcher.h"
 #include "data/corpus.h"
 #include "proto/config.pb.h"
 #include "store/stored_run.h"
@@ -27,6 +28,15 @@ struct Input {
 
 // No side of an example is longer than this, and nor is the length that planning assumes.
 int LongestSequence(const Corpus& corpus, const proto::TrainConfig& train);
+
+// What a batcher packs for a step. Where micro-batches are slices, that is their whole windows.
+BatchShape BatchShapeOf(const proto::TrainConfig& train);
+
+// "8 micro-batches of 256 tokens", or "2 window(s) of 4096 tokens, in 16 slices of 512".
+std::string DescribeStep(const proto::TrainConfig& train);
+
+// Whether the job's windows could flow through the pipeline in slices.
+bool CanBeSliced(const proto::Config& config, const Corpus& corpus);
 
 // The beam with which validation translates, or 0 if it does not.
 int ValidationBeam(const proto::Config& config);

@@ -13,11 +13,13 @@ namespace {
 struct SlotFront {
   Batch batch;
   Tensor memory;
+  intptr_t* window_slots;
 
   static SlotFront Bind(Arena& arena, const ModelSpec& spec) {
     return {
-        Batch::Bind(arena, spec.capacity),
-        spec.depth.has_both() ? arena.Take(spec.precision, spec.capacity, spec.hidden) : Tensor{}};
+        Batch::Bind(arena, spec.capacity, spec.window_slices),
+        spec.depth.has_both() ? arena.Take(spec.precision, spec.capacity, spec.hidden) : Tensor{},
+        arena.Take<intptr_t>(spec.sliced() ? spec.window_slices : 0)};
   }
 };
 
@@ -69,15 +71,18 @@ void Stages::Build(const proto::Plan& plan, const Options& options) {
   for (auto& [number, stage] : stages_) {
     const auto first = static_cast<int>(table.segments().size());
     stage.section = std::make_unique<Section>(spec_, stage.units, table);
+    if (const int64_t bytes = stage.section->WindowBytes(); bytes > 0) {
+      stage.window = backend_.Allocate(bytes, "a window's keys and values");
+    }
     groups.push_back({number, {first, static_cast<int>(table.segments().size()) - first}});
     const Range slices = spec_.slice_units().PartIn(stage.units);
     for (int slice = slices.first; slice < slices.end(); ++slice) slices_.push_back(slice);
   }
   const Parameters::Options buffers = {.precision = spec_.precision, .gradients = options.training};
-  weights_ =
-      options.lender != nullptr
-          ? options.lender->weights_
-          : std::make_shared<Weights>(std::move(table), std::move(groups), buffers, backend_);
+  weights_ = options.lender != nullptr
+                 ? options.lender->weights_
+                 : std::make_shared<Weights>(std::move(table), std::move(groups), buffers,
+                                             options.replica, backend_);
 }
 
 bool Stages::Holds(LayerId layer) const {
@@ -95,7 +100,12 @@ void Stages::Compute(const Stage& stage, const Work& work, const StageInput& inp
   front.batch.encoder.rows = host.encoder.rows;
   front.batch.decoder.rows = host.decoder.rows;
   if (work.kind == proto::Action::F) {
-    backend_.Upload(front.batch.header, host.header, Batch::Bytes(spec_.capacity));
+    backend_.Upload(front.batch.header, host.header,
+                    Batch::Bytes(spec_.capacity, spec_.window_slices));
+    if (!work.run_slots.empty()) {
+      backend_.Copy(front.window_slots, work.run_slots.data(),
+                    std::ssize(std::as_bytes(work.run_slots)));
+    }
   }
 
   const auto poll = [&] { transport_.Poll(); };
@@ -106,8 +116,9 @@ void Stages::Compute(const Stage& stage, const Work& work, const StageInput& inp
                      .batch = front.batch,
                      .memory = front.memory.Rows(0, host.encoder.rows),
                      .poll = poll,
-                     .observer = input.observer};
-  const PartSlots slots = {slot.subspan(arena.used()), work.gradients};
+                     .observer = input.observer,
+                     .window_slots = front.window_slots};
+  const PartSlots slots = {slot.subspan(arena.used()), work.gradients, stage.window.span()};
   const Section& section = *stage.section;
   if (input.observer != nullptr) {
     section.Forward(pass, slots);
@@ -126,8 +137,9 @@ void Stages::PassFlow(const Work& work, FunctionRef<void()> compute) {
   const Range units = stages_.at(work.stage).units;
   const bool forward = work.kind == proto::Action::F;
   std::byte* flow = (forward ? scratch_.flow : scratch_.d_flow).stream.data;
-  const int64_t bytes_before = FlowBytesInto(spec_, units.first);
-  const int64_t bytes_after = FlowBytesInto(spec_, units.end());
+  const Heading heading = forward ? Heading::kForward : Heading::kBackward;
+  const int64_t bytes_before = FlowBytesInto(spec_, units.first, heading);
+  const int64_t bytes_after = FlowBytesInto(spec_, units.end(), heading);
   const int64_t input_bytes = forward ? bytes_before : bytes_after;
   const int64_t output_bytes = forward ? bytes_after : bytes_before;
 

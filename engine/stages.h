@@ -26,6 +26,7 @@ class Stages {
     bool training = true;
     // Stages of the same model and layout at another capacity, whose weights these will use.
     const Stages* lender = nullptr;
+    Replica replica;
   };
   // Allocates the scratch memory, and the weights unless it borrows them.
   Stages(const ModelSpec& spec, const proto::Plan& plan, const Options& options, Backend& backend,
@@ -50,6 +51,7 @@ class Stages {
   struct Stage {
     Range units;
     std::unique_ptr<Section> section;
+    Buffer window;  // What the slices of a window share.
   };
 
   void Build(const proto::Plan& plan, const Options& options);

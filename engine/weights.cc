@@ -3,10 +3,38 @@
 #include <algorithm>
 #include <deque>
 #include <future>
+#include <utility>
 
+#include "runtime/arena.h"
 #include "runtime/work_clock.h"
 
 namespace deeppipe {
+
+Weights::Weights(TensorTable table, std::vector<ParameterGroup> groups,
+                 const Parameters::Options& options, Replica replica, Backend& backend)
+    : backend_(backend),
+      replica_(replica),
+      table_(std::move(table)),
+      groups_(std::move(groups)),
+      parameters_(table_, options, backend) {
+  if (!options.gradients) return;
+  for (ParameterGroup& group : groups_) {
+    group.shards = ShardsOf(table_, group.segments, replica.count);
+  }
+  const auto bind = [&](Arena arena) {
+    for (ParameterGroup& group : groups_) {
+      const Shard& own = group.shards[replica.index];
+      group.master = options.precision == DType::kF32
+                         ? reinterpret_cast<float*>(parameters_.WeightsAt(own.first, 0).data())
+                         : arena.Take<float>(own.size);
+    }
+    return arena.used();
+  };
+  if (const int64_t bytes = bind(Arena()); bytes > 0) {
+    masters_ = backend.Allocate(bytes, "fp32 weights");
+    bind(Arena(masters_.span()));
+  }
+}
 
 void Weights::Initialise(uint64_t seed, size_t at_once) {
   std::deque<std::future<std::vector<float>>> drawn;
@@ -29,20 +57,31 @@ void Weights::Initialise(uint64_t seed, size_t at_once) {
   });
 }
 
+void Weights::SetMaster(const TensorInfo& tensor, std::span<const float> values) {
+  for (const ParameterGroup& group : groups_) {
+    const Shard& own = group.shards[replica_.index];
+    const int64_t first = std::max(own.first, tensor.first);
+    const int64_t end = std::min(own.first + own.size, tensor.first + tensor.size());
+    if (first >= end) continue;
+    backend_.Upload(group.master + (first - own.first), &values[first - tensor.first],
+                    (end - first) * kFloatBytes);
+  }
+}
+
 void Weights::Set(TensorSource source) {
   std::vector<float> values;
-  const auto set = [&](const TensorInfo& tensor, void* to) {
+  const auto read = [&](const TensorInfo& tensor) {
     values.resize(tensor.size());
     source(tensor, values);
-    backend_.Upload(to, values.data(), tensor.size() * kFloatBytes);
-    backend_.Synchronize();
   };
-  for (const TensorInfo& tensor : table_.tensors())
-    set(tensor, parameters_.weights() + tensor.first);
-  if (const std::span copy = parameters_.lookup_copy(); !copy.empty()) {
-    set(table_.WholeOutput(), copy.data());
+  for (const TensorInfo& tensor : table_.tensors()) {
+    read(tensor);
+    if (masters_.size() > 0) SetMaster(tensor, values);
+    parameters_.Write(tensor, values);
   }
-  parameters_.Refresh(0, table_.size());
+  if (parameters_.lookup_copy().empty()) return;
+  read(table_.WholeOutput());
+  parameters_.WriteLookupCopy(values);
 }
 
 }  // namespace deeppipe

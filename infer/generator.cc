@@ -190,7 +190,7 @@ void Generate(World& world, const DecodingRequest& request, const GenerationInpu
     window = std::min(WindowOf(manifest, keys).value_or(kNoWindow), kNoWindow);
     // A pipe can be read only once.
     if (!prompts) prompts.emplace(input, manifest);
-    return prompts->Fit(request, keys, world.size(), window);
+    return StoredModel::Batches{prompts->Fit(request, keys, world.size(), window)};
   };
   StoredModel model(world, request.model, request.overrides,
                     {"generate", {"train.sequence_tokens"}, read_prompts});

@@ -11,12 +11,15 @@
 #include "data/stored_examples.h"
 #include "engine/evaluator.h"
 #include "infer/stored_model.h"
+#include "model/config.h"
 #include "runtime/error.h"
 #include "runtime/io/checksum.h"
 #include "runtime/io/text_proto.h"
 
 namespace deeppipe {
 namespace {
+
+constexpr int kNoWindow = std::numeric_limits<int>::max();
 
 // Every line gets a score, so the micro-batch grows to hold the longest part of one.
 int CapacityFor(const Examples& lines, const ScoringFiles& files, int window, int capacity) {
@@ -40,7 +43,7 @@ int CapacityFor(const Examples& lines, const ScoringFiles& files, int window, in
 int ScoringWindow(const proto::Manifest& manifest, const proto::Config& keys,
                   const proto::Config& config) {
   const std::optional<int> window = WindowOf(manifest, keys);
-  if (!window) return std::numeric_limits<int>::max();
+  if (!window) return kNoWindow;
   return config.train().has_sequence_tokens() ? config.train().sequence_tokens() : *window;
 }
 
@@ -101,9 +104,16 @@ void Score(World& world, const ScoringRequest& request) {
     window = ScoringWindow(manifest, keys, config);
     // A pipe can be read only once.
     if (!lines) lines = ReadInput(manifest, request);
-    return BatchShape{
-        CapacityFor(*lines, request.files, window, config.train().microbatch_tokens()),
-        config.train().microbatches()};
+    const proto::TrainConfig& train = config.train();
+    const int tokens = train.microbatch_tokens();
+    const int whole = CapacityFor(*lines, request.files, window, tokens);
+    // Slices need room for every layer's keys and values, so only the user's key asks for them.
+    const bool sliced = keys.train().has_microbatch_tokens() && whole > tokens &&
+                        window != kNoWindow && window % tokens == 0;
+    const int slices = sliced ? window / tokens : WindowSlices(manifest.config().train());
+    const auto windows = static_cast<int>(CeilDiv(train.microbatches(), slices));
+    return sliced ? StoredModel::Batches{{window, windows}, slices}
+                  : StoredModel::Batches{{whole, windows}};
   };
   const StoredModel model(world, request.model, request.overrides,
                           {"score", {"train.sequence_tokens", "pipeline.data_parallel"}, prepare});

@@ -33,6 +33,14 @@ void RefuseIgnored(proto::Config keys, const StoredModel::Use& use) {
   RequireUsedKeys(keys, used, use.command);
 }
 
+void SetBatches(const StoredModel::Batches& batches, proto::TrainConfig& train) {
+  train.set_microbatch_tokens(batches.tokens / batches.slices);
+  train.set_microbatches(batches.microbatches * batches.slices);
+  if (batches.slices > 1 || train.sequence_tokens() > batches.tokens) {
+    train.set_sequence_tokens(batches.tokens);
+  }
+}
+
 }  // namespace
 
 std::optional<int> WindowOf(const proto::Manifest& manifest, const proto::Config& keys) {
@@ -76,9 +84,7 @@ StoredModel::StoredModel(World& world, const CheckpointChoice& choice,
         [&] {
           config_ = OverStoredConfig(keys, manifest_, stored.checkpoint());
           RequireWriter(manifest_, choice.run);
-          const BatchShape shape = use.prepare(manifest_, keys, config_);
-          config_.mutable_train()->set_microbatch_tokens(shape.tokens);
-          config_.mutable_train()->set_microbatches(shape.microbatches);
+          SetBatches(use.prepare(manifest_, keys, config_), *config_.mutable_train());
         },
         "the input to be read");
     engine_ = std::make_unique<Engine>(world, config_, manifest_.corpus(),

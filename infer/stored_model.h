@@ -23,6 +23,11 @@ std::optional<int> WindowOf(const proto::Manifest& manifest, const proto::Config
 
 class StoredModel {
  public:
+  // The windows that a command wants, and the slices that each is to be cut into.
+  struct Batches : BatchShape {
+    int slices = 1;
+  };
+
   struct Use {
     std::string_view command;
     std::vector<std::string_view>
@@ -30,7 +35,7 @@ class StoredModel {
     // Reads the command's input, and returns the micro-batches that suit it. It is given the user's
     // keys, and then those over the run's. It throws UserError for bad input, and runs again for
     // each checkpoint that has to be tried.
-    FunctionRef<BatchShape(const proto::Manifest&, const proto::Config& keys, const proto::Config&)>
+    FunctionRef<Batches(const proto::Manifest&, const proto::Config& keys, const proto::Config&)>
         prepare;
   };
 

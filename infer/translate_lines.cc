@@ -129,7 +129,8 @@ void TranslateLines(World& world, const DecodingRequest& request, const LinesToT
     }
     RequireVocabulary(manifest, request.model.run);
     const int longest = std::max(manifest.corpus().longest_side(), request.max_tokens.value_or(0));
-    const BatchShape shape = BatchesForSearch(request, keys.train(), world.size(), longest);
+    const StoredModel::Batches shape = {
+        BatchesForSearch(request, keys.train(), world.size(), longest)};
     tag = TargetTag(manifest.corpus(), lines.language);
     if (!world.is_coordinator() || reader) return shape;
     const int searches_a_line = request.search.sampling ? request.search.keep : 1;

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains under `srun --mpi=pmix`, and requeues itself until the run is finished.
+# Trains under `srun --mpi=pmix` until the run is finished. It outlives a node, and requeues itself.
 #   GPUs: sbatch train_srun.sbatch [key=value ...]
 #   CPUs: sbatch --gres=none train_srun.sbatch [key=value ...]
 
@@ -18,6 +18,8 @@
 #SBATCH --distribution=block
 #SBATCH --requeue
 #SBATCH --open-mode=append
+# This keeps the allocation when one of its nodes is lost.
+#SBATCH --no-kill
 
 DEEPPIPE=${DEEPPIPE:-deeppipe}
 CONFIG=${CONFIG:-config.txtpb}
@@ -26,6 +28,8 @@ DATA=${DATA:-data}
 RUN=${RUN:-run}${SLURM_ARRAY_TASK_ID:+-$SLURM_ARRAY_TASK_ID}
 # How often the job comes back after a failure, provided that it gets further each time.
 MAX_FAILURES=${MAX_FAILURES:-20}
+# After a failure, a node counts as lost unless it answers within this many seconds.
+NODE_TIMEOUT=${NODE_TIMEOUT:-60}
 # module load openmpi cuda nccl
 # ---- Nothing below needs editing. ----
 

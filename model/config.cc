@@ -99,7 +99,13 @@ ModelSpec SpecOf(const proto::Config& config, bool native_bf16) {
           .decay_vectors = optimizer.has_decay_vectors() ? optimizer.decay_vectors() : block.biases,
           .precision = UsesBf16(config.train(), native_bf16) ? DType::kBf16 : DType::kF32,
           .capacity = config.train().microbatch_tokens(),
-          .long_sequences = ExpectsLongSequences(config, block)};
+          .long_sequences = ExpectsLongSequences(config, block),
+          .window_slices = WindowSlices(config.train())};
+}
+
+int WindowSlices(const proto::TrainConfig& train) {
+  if (!train.has_microbatch_tokens()) return 1;
+  return std::max(1, train.sequence_tokens() / train.microbatch_tokens());
 }
 
 void CheckModel(const proto::ModelConfig& model) {

@@ -12,4 +12,7 @@ ModelSpec SpecOf(const proto::Config& config, bool native_bf16 = false);
 // Checks the rules that span several of the model's keys. Throws UserError.
 void CheckModel(const proto::ModelConfig& model);
 
+// The micro-batches that a window is cut into, which is 1 if they hold whole windows.
+int WindowSlices(const proto::TrainConfig& train);
+
 }  // namespace deeppipe

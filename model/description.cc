@@ -16,7 +16,8 @@ ModelDescription::ModelDescription(const ModelSpec& spec) : spec_(spec) {
               .widest = table.most_matrix_rows(),
               .heads = spec.heads,
               .logits = spec.WidestSlice(),
-              .long_grouped_heads = spec.long_sequences && spec.head_group > 1};
+              .long_grouped_heads = spec.long_sequences && spec.head_group > 1,
+              .window_slices = spec.window_slices};
 }
 
 CacheWidths ModelDescription::DecoderCacheWidths() const {

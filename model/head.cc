@@ -101,7 +101,7 @@ CrossEntropyArgs Head::LossArgs(const Block& block) const {
           .losses = block.Of(block.pass.scratch.losses)};
 }
 
-void Head::AddGradients(const Block& block, int slice) const {
+void Head::AddInputGradient(const Block& block, int slice) const {
   const Pass& pass = block.pass;
   const Parameter& weight = weights_[slice - slices_.first];
   const auto [d_logits, shifts] = ExponentialsOf(block, slice);
@@ -116,9 +116,14 @@ void Head::AddGradients(const Block& block, int slice) const {
                                     .weight = pass.parameters.Operand(weight),
                                     .dx = block.Of(pass.StreamGradient(spec_.last_stack())),
                                     .accumulate = !is_last});
-  pass.backend.LinearBackwardWeight({.x = block.Of(block.kept.input),
-                                     .dy = d_logits,
-                                     .d_weight = pass.parameters.Gradient(weight)});
+}
+
+void Head::AddWeightGradient(const Block& block, int slice) const {
+  const Pass& pass = block.pass;
+  pass.backend.LinearBackwardWeight(
+      {.x = block.Of(block.kept.input),
+       .dy = ExponentialsOf(block, slice).values,
+       .d_weight = pass.parameters.Gradient(weights_[slice - slices_.first])});
   pass.poll();
 }
 
@@ -167,6 +172,22 @@ void Head::Forward(const Pass& pass, const PartSlots& slots) const {
 }
 
 void Head::BackwardInput(const Pass& pass, const PartSlots& slots) const {
+  GoBack(pass, slots, /*with_weights=*/!KeepsExponentials(pass.mode));
+}
+
+void Head::BackwardWeight(const Pass& pass, const PartSlots& slots) const {
+  if (!KeepsExponentials(pass.mode)) return;
+  Binder memory(spec_, spec_.last_stack(), pass.batch, {slots.kept});
+  ForEachBlock(pass, Bind(memory, pass.mode), {}, [&](const Block& block) {
+    for (int slice = slices_.first; slice < slices_.end(); ++slice) AddWeightGradient(block, slice);
+  });
+}
+
+void Head::Backward(const Pass& pass, const PartSlots& slots) const {
+  GoBack(pass, slots, /*with_weights=*/true);
+}
+
+void Head::GoBack(const Pass& pass, const PartSlots& slots, bool with_weights) const {
   Binder memory(spec_, spec_.last_stack(), pass.batch, {slots.kept});
   const Kept kept = Bind(memory, pass.mode);
   const Tensor& sums = pass.scratch.d_flow.logit_sums;
@@ -177,7 +198,8 @@ void Head::BackwardInput(const Pass& pass, const PartSlots& slots) const {
     }
     for (int slice = slices_.end() - 1; slice >= slices_.first; --slice) {
       if (!ends() && !KeepsExponentials(pass.mode)) Exponentiate(block, slice, {});
-      AddGradients(block, slice);
+      AddInputGradient(block, slice);
+      if (with_weights) AddWeightGradient(block, slice);
     }
   });
   const Tensor d_stream = pass.StreamGradient(spec_.last_stack());

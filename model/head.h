@@ -10,13 +10,13 @@
 namespace deeppipe {
 
 // Going forward, slices pass on the head's input and each row's LogitSums so far. Going back, they
-// pass on the finished sums, and the input's gradient as one running sum. B computes both
-// gradients.
+// pass on the finished sums, and the input's gradient as one running sum.
 //
 // The part that has the last slice learns the finished sums by itself. In training it therefore
 // waits until B, and then does everything a block of rows at a time. Any other part keeps its
-// exponentials from F, or with recomputation computes them again. The losses are left in the
-// scratch. Decoding gets each slice's likeliest tokens instead.
+// exponentials from F, or with recomputation computes them again. B turns kept exponentials into
+// the logits' gradient, so only such a part can leave its weights' gradient to W. The losses are
+// left in the scratch. Decoding gets each slice's likeliest tokens instead.
 class Head : public Part {
  public:
   Head(const ModelSpec& spec, Range slices, TensorTable& table);
@@ -24,6 +24,8 @@ class Head : public Part {
   int64_t KeptBytes(Mode mode) const override;
   void Forward(const Pass& pass, const PartSlots& slots) const override;
   void BackwardInput(const Pass& pass, const PartSlots& slots) const override;
+  void BackwardWeight(const Pass& pass, const PartSlots& slots) const override;
+  void Backward(const Pass& pass, const PartSlots& slots) const override;
 
  private:
   struct Exponentials {
@@ -59,7 +61,9 @@ class Head : public Part {
   Tensor Logits(const Block& block, int slice, const Tensor& room) const;
   void Exponentiate(const Block& block, int slice, const Tensor& sums) const;
   CrossEntropyArgs LossArgs(const Block& block) const;
-  void AddGradients(const Block& block, int slice) const;
+  void AddInputGradient(const Block& block, int slice) const;
+  void AddWeightGradient(const Block& block, int slice) const;
+  void GoBack(const Pass& pass, const PartSlots& slots, bool with_weights) const;
   void ChooseTokens(const Block& block, int slice) const;
 
   const ModelSpec& spec_;

@@ -14,9 +14,8 @@ int64_t Junction::KeptBytes(Mode mode) const {
 void Junction::Forward(const Pass& pass, const PartSlots& slots) const {
   Binder memory(spec_, Stack::kEncoder, pass.batch, {pass.KeptOrScratch(slots)});
   norm_.Forward(pass, norm_.Bind(memory),
-                {.residual = pass.Stream(Stack::kEncoder),
-                 .out = pass.RowsOf(pass.scratch.flow.memory, Stack::kEncoder),
-                 .operand = pass.memory});
+                {.residual = pass.Stream(Stack::kEncoder), .operand = pass.memory});
+  pass.backend.Copy(pass.scratch.flow.memory.data, pass.memory.data, pass.memory.bytes());
 }
 
 void Junction::BackwardInput(const Pass& pass, const PartSlots& slots) const {

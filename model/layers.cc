@@ -23,6 +23,8 @@ Layers::Layers(const ModelSpec& spec, Stack stack, Range layers, TensorTable& ta
   for (const Sublayer& sublayer : sublayers_) {
     kept_offsets_.push_back(kept_offsets_.back() + sublayer.bytes().from_forward);
     gradient_offsets_.push_back(gradient_offsets_.back() + sublayer.bytes().from_backward);
+    later_offsets_.push_back(later_offsets_.back() + sublayer.bytes().for_later_slices);
+    window_offsets_.push_back(window_offsets_.back() + sublayer.bytes().over_window);
     parameter_offsets_.push_back(sublayer.parameters_end());
   }
 }
@@ -33,16 +35,21 @@ int64_t Layers::InputBytes() const {
 
 int64_t Layers::KeptBytes(Mode mode) const {
   if (mode == Mode::kEvaluate) return 0;
-  return mode == Mode::kRecompute ? layers_.count * InputBytes() : kept_offsets_.back();
+  return mode == Mode::kRecompute ? layers_.count * InputBytes() + later_offsets_.back()
+                                  : kept_offsets_.back();
 }
 
 Layers::Run Layers::Whole(const PartSlots& slots) const {
-  return {{0, static_cast<int>(sublayers_.size())}, slots.kept};
+  return {{0, static_cast<int>(sublayers_.size())}, slots.kept, slots.window};
 }
 
-Layers::Run Layers::InScratch(const Pass& pass, int layer) const {
+Layers::Run Layers::InScratch(const Pass& pass, const PartSlots& slots, int layer) const {
   const int per_layer = static_cast<int>(sublayers_.size()) / layers_.count;
-  return {{layer * per_layer, per_layer}, pass.scratch.layer_kept};
+  Run run = {{layer * per_layer, per_layer}, pass.scratch.layer_kept, slots.window};
+  if (pass.mode == Mode::kRecompute) {
+    run.for_later_slices = slots.kept.subspan(layers_.count * InputBytes(), later_offsets_.back());
+  }
+  return run;
 }
 
 std::span<std::byte> Layers::Kept(const Run& run, int sublayer) const {
@@ -57,15 +64,22 @@ std::span<std::byte> Layers::Gradients(const PartSlots& slots, int sublayer) con
                                  gradient_offsets_[sublayer + 1] - gradient_offsets_[sublayer]);
 }
 
-// A deep stage is far larger than the cache, so each sublayer announces the next one's memory. A
-// norm reads its parameters in fp32, and a product reads them as operands.
+Sublayer::Memory Layers::MemoryOf(const Run& run, int sublayer,
+                                  std::span<std::byte> gradients) const {
+  const auto share = [&](std::span<std::byte> all, const std::vector<int64_t>& offsets) {
+    return all.empty() ? all : all.subspan(offsets[sublayer]);
+  };
+  return {.from_forward = Kept(run, sublayer),
+          .from_backward = gradients,
+          .for_later_slices = share(run.for_later_slices, later_offsets_),
+          .over_window = share(run.window, window_offsets_)};
+}
+
+// A deep stage is far larger than the cache, so each sublayer announces the next one's memory.
 void Layers::Prefetch(const Pass& pass, int sublayer, MemoryRange kept, MemoryRange written) const {
   if (!Whole({}).sublayers.Contains(sublayer)) return;
-  const Parameter all = ParametersOf(sublayer);
-  const int64_t branch =
-      std::min(sublayers_[sublayer].branch_parameters_end() - all.first, all.size());
-  const MemoryRange norm = RangeOf(pass.parameters.Weight(all)).subspan(branch * kFloatBytes);
-  pass.backend.Prefetch(std::array{norm, RangeOf(pass.parameters.Operand(all)), kept, written});
+  const MemoryRange weights = RangeOf(pass.parameters.Operand(ParametersOf(sublayer)));
+  pass.backend.Prefetch(std::array{weights, kept, written});
 }
 
 // It is empty for a sublayer that this part lacks.
@@ -86,7 +100,7 @@ void Layers::ForwardRun(const Pass& pass, const Run& run) const {
   Unfinished unfinished;
   for (int i = run.sublayers.first; i < run.sublayers.end(); ++i) {
     Prefetch(pass, i + 1, Kept(run, i + 1));
-    sublayers_[i].Forward(pass, Kept(run, i), stream_input(i + 1), unfinished);
+    sublayers_[i].Forward(pass, MemoryOf(run, i), stream_input(i + 1), unfinished);
     pass.poll();
   }
   unfinished.Finish(pass.backend);
@@ -102,7 +116,7 @@ void Layers::Forward(const Pass& pass, const PartSlots& slots) const {
     if (pass.mode == Mode::kRecompute) {
       pass.backend.Copy(&slots.kept[layer * InputBytes()], stream.data, stream.bytes());
     }
-    ForwardRun(pass, InScratch(pass, layer));
+    ForwardRun(pass, InScratch(pass, slots, layer));
   }
 }
 
@@ -119,7 +133,7 @@ void Layers::BackwardInput(const Pass& pass, const PartSlots& slots) const {
   Unfinished unfinished;
   for (int i = run.sublayers.end() - 1; i >= 0; --i) {
     Prefetch(pass, i - 1, Kept(run, i - 1), Gradients(slots, i - 1));
-    sublayers_[i].Backward(pass, Halves::Wanted::kInput, {Kept(run, i), Gradients(slots, i)},
+    sublayers_[i].Backward(pass, Halves::Wanted::kInput, MemoryOf(run, i, Gradients(slots, i)),
                            unfinished);
     pass.poll();
   }
@@ -133,7 +147,7 @@ void Layers::BackwardWeight(const Pass& pass, const PartSlots& slots) const {
     pass.backend.Prefetch(
         std::array<MemoryRange, 3>{Gradients(slots, i + 1), Kept(run, i + 1),
                                    RangeOf(pass.parameters.Gradient(ParametersOf(i + 1)))});
-    sublayers_[i].Backward(pass, Halves::Wanted::kWeight, {Kept(run, i), Gradients(slots, i)},
+    sublayers_[i].Backward(pass, Halves::Wanted::kWeight, MemoryOf(run, i, Gradients(slots, i)),
                            nothing);
     pass.poll();
   }
@@ -145,7 +159,7 @@ void Layers::BackwardRun(const Pass& pass, const Run& run) const {
   for (int i = run.sublayers.end() - 1; i >= run.sublayers.first; --i) {
     Prefetch(pass, i - 1, Kept(run, i - 1), RangeOf(pass.parameters.Gradient(ParametersOf(i - 1))));
     sublayers_[i].Backward(pass, Halves::Wanted::kBoth,
-                           {Kept(run, i), pass.scratch.sublayer_gradients}, unfinished);
+                           MemoryOf(run, i, pass.scratch.sublayer_gradients), unfinished);
     pass.poll();
   }
   unfinished.Finish(pass.backend);
@@ -160,8 +174,8 @@ void Layers::Backward(const Pass& pass, const PartSlots& slots) const {
   const Tensor stream = pass.Stream(stack_);
   for (int layer = layers_.count - 1; layer >= 0; --layer) {
     pass.backend.Copy(stream.data, &slots.kept[layer * InputBytes()], stream.bytes());
-    ForwardRun(pass, InScratch(pass, layer));
-    BackwardRun(pass, InScratch(pass, layer));
+    ForwardRun(pass, InScratch(pass, slots, layer));
+    BackwardRun(pass, InScratch(pass, slots, layer));
   }
 }
 

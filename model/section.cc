@@ -51,10 +51,17 @@ int64_t Section::GradientBytes() const {
   return bytes;
 }
 
+int64_t Section::WindowBytes() const {
+  int64_t bytes = 0;
+  for (const auto& part : parts_) bytes += part->WindowBytes();
+  return bytes;
+}
+
 PartSlots Section::SlotsOf(size_t part, Mode mode, const PartSlots& slots) const {
   PartSlots rest = slots;
   for (size_t i = 0; i < part; ++i) {
     rest.kept = rest.kept.subspan(parts_[i]->KeptBytes(mode));
+    rest.window = rest.window.subspan(parts_[i]->WindowBytes());
     if (!slots.gradients.empty())
       rest.gradients = rest.gradients.subspan(parts_[i]->GradientBytes());
   }
@@ -64,7 +71,7 @@ PartSlots Section::SlotsOf(size_t part, Mode mode, const PartSlots& slots) const
 void Section::Forward(const Pass& pass, const PartSlots& slots) const {
   const bool encodes = pass.batch.encoder.rows > 0;
   if (receives_memory_ && encodes) {
-    pass.backend.Convert(pass.memory, pass.RowsOf(pass.scratch.flow.memory, Stack::kEncoder));
+    pass.backend.Copy(pass.memory.data, pass.scratch.flow.memory.data, pass.memory.bytes());
   }
   for (size_t i = encodes ? 0 : encoder_parts_; i < parts_.size(); ++i) {
     parts_[i]->Forward(pass, SlotsOf(i, pass.mode, slots));
@@ -87,11 +94,12 @@ void Section::Backward(const Pass& pass, const PartSlots& slots) const {
   for (size_t i = parts_.size(); i-- > 0;) parts_[i]->Backward(pass, SlotsOf(i, pass.mode, slots));
 }
 
-int64_t FlowBytesInto(const ModelSpec& spec, int unit) {
+int64_t FlowBytesInto(const ModelSpec& spec, int unit, Heading heading) {
   if (unit == 0 || unit == spec.units()) return 0;
   Arena counter;
   counter.Take(DType::kF32, spec.capacity, spec.hidden);
-  if (MemoryEnters(spec, unit)) counter.Take(DType::kF32, spec.capacity, spec.hidden);
+  const DType memory = heading == Heading::kForward ? spec.precision : DType::kF32;
+  if (MemoryEnters(spec, unit)) counter.Take(memory, spec.capacity, spec.hidden);
   if (unit > spec.slice_units().first) counter.Take(DType::kF32, spec.capacity, kLogitSumsWidth);
   return counter.used();
 }

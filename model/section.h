@@ -17,6 +17,7 @@ class Section : public Part {
 
   int64_t KeptBytes(Mode mode) const override;
   int64_t GradientBytes() const override;
+  int64_t WindowBytes() const override;
 
   void Forward(const Pass& pass, const PartSlots& slots) const override;
   void BackwardInput(const Pass& pass, const PartSlots& slots) const override;
@@ -31,8 +32,10 @@ class Section : public Part {
   std::vector<std::unique_ptr<Part>> parts_;
 };
 
-// The bytes of the flow that enter a unit, counted from the stream's start.
-int64_t FlowBytesInto(const ModelSpec& spec, int unit);
+enum class Heading : uint8_t { kForward, kBackward };
+
+// The bytes of the flow that enter a unit, or of its gradient, counted from the stream's start.
+int64_t FlowBytesInto(const ModelSpec& spec, int unit, Heading heading);
 
 // Whether a unit has the same tensors and the same costs as the one before it.
 bool RepeatsTheUnitBefore(const ModelSpec& spec, int unit);

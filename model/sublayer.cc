@@ -46,7 +46,6 @@ Sublayer::Sublayer(const SublayerPlace& place, std::unique_ptr<Branch> branch,
       layer_(place.layer),
       dropout_site_(dropout_site),
       branch_(std::move(branch)),
-      branch_parameters_end_(place.table.size()),
       residual_(spec_.scheme(layer_.stack).make(place)),
       parameters_end_(place.table.size()) {
   Binder counter = Bind(Binder(spec_, layer_.stack)).branch;
@@ -71,6 +70,11 @@ Sublayer::Views Sublayer::Bind(Binder memory) const {
   return views;
 }
 
+Sublayer::Views Sublayer::Bind(const Pass& pass, Memory memory) const {
+  memory.within_pass = pass.scratch.within_pass;
+  return Bind(Binder(spec_, layer_.stack, pass.batch, memory));
+}
+
 Dropout Sublayer::DropoutOf(const Pass& pass, const Views& views) const {
   Dropout dropout = pass.DropoutAt(dropout_site_, spec_.dropout);
   dropout.kept_mask = reinterpret_cast<uint8_t*>(views.mask.data());
@@ -79,12 +83,12 @@ Dropout Sublayer::DropoutOf(const Pass& pass, const Views& views) const {
 
 Tensor Sublayer::StreamInput(const Pass& pass, std::span<std::byte> kept) const {
   if (!residual_->passes_stream_on()) return {};
-  return Bind(Binder(spec_, layer_.stack, pass.batch, {kept})).input;
+  return Bind(pass, {kept}).input;
 }
 
-void Sublayer::Forward(const Pass& pass, std::span<std::byte> kept, const Tensor& next_input,
+void Sublayer::Forward(const Pass& pass, const Memory& memory, const Tensor& next_input,
                        Unfinished& unfinished) const {
-  Views views = Bind(Binder(spec_, layer_.stack, pass.batch, {kept, {}, pass.scratch.within_pass}));
+  Views views = Bind(pass, memory);
   const auto run = [&](const Tensor& output) {
     branch_->Forward(pass, views.branch, views.input, output);
   };
@@ -100,10 +104,9 @@ void Sublayer::Forward(const Pass& pass, std::span<std::byte> kept, const Tensor
   pass.observer->AfterSublayer(layer_, pass.Stream(layer_.stack));
 }
 
-void Sublayer::Backward(const Pass& pass, Halves::Wanted wanted, const PartSlots& slots,
+void Sublayer::Backward(const Pass& pass, Halves::Wanted wanted, const Memory& memory,
                         Unfinished& unfinished) const {
-  Views views = Bind(Binder(spec_, layer_.stack, pass.batch,
-                            {slots.kept, slots.gradients, pass.scratch.within_pass}));
+  Views views = Bind(pass, memory);
   Halves halves(pass.backend, wanted);
   const auto run = [&](const Tensor& d_input, bool accumulate) {
     branch_->Backward(pass, views.branch,

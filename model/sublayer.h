@@ -17,17 +17,18 @@ class Sublayer {
 
   const Branch& branch() const { return *branch_; }
   const ByLifetime<int64_t>& bytes() const { return bytes_; }
-  // Where its parameters end in the flat buffers. Those of the residual scheme come last.
-  int64_t branch_parameters_end() const { return branch_parameters_end_; }
+  // Where its parameters end in the flat buffers.
   int64_t parameters_end() const { return parameters_end_; }
 
   // Where Forward expects the stream as an operand. It is empty if the residual scheme makes the
   // branch's input itself. The sublayer before writes it in passing, as its `next_input`.
   Tensor StreamInput(const Pass& pass, std::span<std::byte> kept) const;
 
-  void Forward(const Pass& pass, std::span<std::byte> kept, const Tensor& next_input,
+  // Both take the sublayer's own memory, but for `within_pass`, which they find in the scratch.
+  using Memory = ByLifetime<std::span<std::byte>>;
+  void Forward(const Pass& pass, const Memory& memory, const Tensor& next_input,
                Unfinished& unfinished) const;
-  void Backward(const Pass& pass, Halves::Wanted wanted, const PartSlots& slots,
+  void Backward(const Pass& pass, Halves::Wanted wanted, const Memory& memory,
                 Unfinished& unfinished) const;
 
  private:
@@ -43,13 +44,13 @@ class Sublayer {
 
   Sublayer(const SublayerPlace& place, std::unique_ptr<Branch> branch, uint32_t dropout_site);
   Views Bind(Binder memory) const;
+  Views Bind(const Pass& pass, Memory memory) const;
   Dropout DropoutOf(const Pass& pass, const Views& views) const;
 
   const ModelSpec& spec_;
   LayerId layer_;
   uint32_t dropout_site_;
   std::unique_ptr<Branch> branch_;
-  int64_t branch_parameters_end_;
   std::unique_ptr<Residual> residual_;
   int64_t parameters_end_;
   ByLifetime<int64_t> bytes_;

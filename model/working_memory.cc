@@ -9,15 +9,15 @@ namespace deeppipe {
 
 Scratch BindScratch(Arena& arena, const ModelSpec& spec, const ScratchOptions& options) {
   const auto take = [&](DType dtype) { return arena.Take(dtype, spec.capacity, spec.hidden); };
-  const auto take_flow = [&] {
+  const auto take_flow = [&](DType memory) {
     const Tensor stream = take(DType::kF32);
     const int width = std::max(spec.depth.has_both() ? spec.hidden : 0, kLogitSumsWidth);
     std::byte* rest = arena.Take(DType::kF32, spec.capacity, width).data;
-    const auto view = [&](int cols) {
-      return Tensor::Dense(rest, DType::kF32, spec.capacity, cols);
+    const auto view = [&](DType dtype, int cols) {
+      return Tensor::Dense(rest, dtype, spec.capacity, cols);
     };
-    return Flow{stream, spec.depth.has_both() ? view(spec.hidden) : Tensor{},
-                view(kLogitSumsWidth)};
+    return Flow{stream, spec.depth.has_both() ? view(memory, spec.hidden) : Tensor{},
+                view(DType::kF32, kLogitSumsWidth)};
   };
   const auto take_bytes = [&](int64_t bytes) {
     return std::span(arena.TakeBytes(bytes), static_cast<size_t>(bytes));
@@ -36,7 +36,7 @@ Scratch BindScratch(Arena& arena, const ModelSpec& spec, const ScratchOptions& o
   }
 
   Scratch scratch;
-  scratch.flow = take_flow();
+  scratch.flow = take_flow(spec.precision);
   scratch.branch_output = take(spec.precision);
   scratch.layer_kept = take_bytes(most.from_forward);
   // In fp32, exponentials overwrite their own logits.
@@ -44,11 +44,15 @@ Scratch BindScratch(Arena& arena, const ModelSpec& spec, const ScratchOptions& o
   const int tokens = spec.WidestSlice();
   if (!in_place) scratch.logits = arena.Take(DType::kF32, options.logit_rows, tokens);
   scratch.losses = arena.Take(DType::kF32, spec.capacity, 2);
-  scratch.position_table = arena.Take(DType::kF32, spec.capacity, PositionWidth(spec));
+  scratch.position_table = arena.Take(DType::kF32, spec.window_rows(), PositionWidth(spec));
   scratch.within_pass = take_bytes(most.within_pass);
   if (!options.backward) return scratch;
 
-  scratch.d_flow = take_flow();
+  scratch.d_flow = take_flow(DType::kF32);
+  if (spec.sliced()) {
+    scratch.joined_keys =
+        arena.Take(spec.precision, spec.window_rows(), model.DecoderCacheWidths().history);
+  }
   scratch.sublayer_gradients = take_bytes(most.from_backward);
   const int rows = options.last_slices * options.logit_rows;
   scratch.exponentials = arena.Take(spec.precision, rows, tokens);

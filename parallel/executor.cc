@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <set>
+#include <tuple>
 #include <utility>
 
 namespace deeppipe {
@@ -22,8 +23,10 @@ Executor::Executor(const proto::Plan& plan, const ExecutorOptions& options, Back
       backend_(backend),
       transport_(transport),
       actions_(plan.ranks(options.rank)),
-      last_transfers_(actions_.slot_bytes_size(), -1) {
-  for (const proto::Stage& stage : plan.stages()) boundary_bytes_.push_back(stage.boundary_bytes());
+      stages_(plan.stages().begin(), plan.stages().end()),
+      run_length_(plan.slices()),
+      last_transfers_(actions_.slot_bytes_size(), -1),
+      present_(plan.microbatches()) {
   for (const int64_t bytes : actions_.slot_bytes()) {
     slots_.push_back(backend.Allocate(bytes, fmt::format("pipeline slot {}", slots_.size())));
   }
@@ -38,41 +41,84 @@ Executor::Executor(const proto::Plan& plan, const ExecutorOptions& options, Back
     }
   }
   group_.reserve(2 * static_cast<size_t>(plan.replicas()));
-  unawaited_.reserve(prepared_.size());
   backend.ReserveMarks(marks);
-  transport.Reserve(static_cast<int>(prepared_.size()));
+  PrepareExchanges(plan.piece_bytes());
+  if (run_length_ > 1 && !plan.forward_only()) ListRunSlots(plan.microbatches());
+}
+
+void Executor::PrepareExchanges(int64_t piece_bytes) {
+  int ids = static_cast<int>(prepared_.size());
+  int64_t inbox_bytes = 0;
+  int id = 0;
+  for (const Phase phase : kPhases) {
+    for (const Action& action : ActionsOf(actions_, phase)) {
+      Prepared& prepared = prepared_[id++];
+      if (!IsTransfer(action) || action.payload() != Action::REPLICA_GRADIENT) continue;
+      group_.push_back(TransferOf(id - 1, action));
+      if (action.with_next()) continue;
+      const GradientExchange& exchange = prepared.exchange.emplace(
+          group_, GradientExchange::Options{options_.replica, piece_bytes});
+      group_.clear();
+      prepared.first_exchange_id = std::exchange(ids, ids + exchange.ids());
+      inbox_bytes = std::max(inbox_bytes, exchange.InboxBytes());
+    }
+  }
+  if (inbox_bytes > 0) inbox_ = backend_.Allocate(inbox_bytes, "the other replicas' gradients");
+  unawaited_.reserve(ids);
+  transport_.Reserve(ids);
+}
+
+void Executor::ListRunSlots(int microbatches) {
+  std::vector<intptr_t> addresses(stages_.size() * microbatches);
+  for (const Action& action : actions_.actions()) {
+    if (action.kind() != Action::F) continue;
+    addresses[action.stage() * microbatches + action.microbatch()] =
+        reinterpret_cast<intptr_t>(Slot(action.activation_slot()).data());
+  }
+  run_slots_ =
+      backend_.Allocate(std::ssize(std::as_bytes(std::span(addresses))), "the slots' addresses");
+  backend_.Upload(run_slots_.data(), addresses.data(), run_slots_.size());
+  backend_.Synchronize();
 }
 
 void Executor::WarmLinks() {
-  // Sorted by sender and receiver, which is one order for all ranks.
-  std::set<std::pair<int, int>> links;
-  int replicas = 1;
+  // Sorted by kind, sender and receiver, which is one order for all ranks.
+  std::set<std::tuple<bool, int, int>> links;
+  std::set<bool> between_replicas;
   for (const Phase phase : kPhases) {
     for (const Action& action : ActionsOf(actions_, phase)) {
-      replicas = std::max(replicas, action.replica_offset() + 1);
-      if (IsBetweenReplicas(action)) continue;
-      if (action.kind() == Action::SEND) links.emplace(options_.rank, action.peer());
-      if (action.kind() == Action::RECV) links.emplace(action.peer(), options_.rank);
+      if (IsBetweenReplicas(action)) {
+        between_replicas.insert(action.closing());
+      } else if (action.kind() == Action::SEND) {
+        links.emplace(action.closing(), options_.rank, action.peer());
+      } else if (action.kind() == Action::RECV) {
+        links.emplace(action.closing(), action.peer(), options_.rank);
+      }
     }
   }
   constexpr int64_t kBytes = 256;
   constexpr const char* kWhat = "a link's first message";
+  const int replicas = std::max(1, static_cast<int>(options_.replica_ranks.size()));
   const Buffer messages = backend_.Allocate(replicas * kBytes, kWhat);
   int id = 0;
-  const auto message = [&](bool send, int peer, int place) {
-    return Transfer{id++, send, peer, messages.span().subspan(place * kBytes, kBytes), kWhat};
+  const auto message = [&](bool closing, bool send, int peer, int place) {
+    return Transfer{id++,  send,   peer, messages.span().subspan(place * kBytes, kBytes),
+                    kWhat, closing};
   };
-  for (const auto& [from, to] : links) {
+  for (const auto& [closing, from, to] : links) {
     const bool send = from == options_.rank;
-    transport_.Start(message(send, WorldRank(send ? to : from), 0));
+    transport_.Start(message(closing, send, WorldRank(send ? to : from), 0));
     transport_.Await(id - 1);
   }
-  std::vector<Transfer> group;
-  for (int offset = 1; offset < replicas; ++offset) {
-    group.push_back(message(true, options_.replica_ranks[offset], 0));
-    group.push_back(message(false, options_.replica_ranks[offset], offset));
+  for (const bool closing : between_replicas) {
+    std::vector<Transfer> group;
+    for (int offset = 1; offset < replicas; ++offset) {
+      group.push_back(message(closing, true, options_.replica_ranks[offset], 0));
+      group.push_back(message(closing, false, options_.replica_ranks[offset], offset));
+    }
+    transport_.StartGroup(group);
+    for (const Transfer& transfer : group) transport_.Await(transfer.id);
   }
-  if (!group.empty()) transport_.StartGroup(group);
   transport_.Finish();
 }
 
@@ -84,13 +130,13 @@ void Executor::Rehearse(StageRunner& stages) {
   });
 }
 
-void Executor::Run(StageRunner& stages, int microbatches) {
-  microbatches_ = microbatches;
+void Executor::Run(StageRunner& stages, const std::vector<bool>& present) {
+  present_ = present;
   std::ranges::fill(last_transfers_, -1);
   backend_.Mark(kStartMark);
   for (int index = 0; index < actions_.actions_size(); ++index) {
     const Action& action = actions_.actions(index);
-    if (Skipped(action)) continue;
+    if (!IsTransfer(action) && Skipped(action)) continue;
     backend_.BeginRange(prepared_[index].description.c_str());
     if (IsTransfer(action)) {
       StartTransfer(index, action);
@@ -135,7 +181,7 @@ PipelineTimes Executor::Times() const {
 }
 
 bool Executor::Skipped(const Action& action) const {
-  return action.microbatch() >= microbatches_ && !MovesParameters(action);
+  return !MovesParameters(action) && !present_[action.microbatch()];
 }
 
 int Executor::WorldRank(int rank) const {
@@ -156,13 +202,20 @@ void Executor::Compute(int index, StageRunner& stages) {
             .gradients = Slot(action.gradient_slot())};
   if (action.input_slot() >= 0) {
     AwaitSlot(action.input_slot());
-    work.input =
-        Slot(action.input_slot()).first(boundary_bytes_[task.stage - (task.is_forward() ? 1 : 0)]);
+    work.input = Slot(action.input_slot())
+                     .first(MessageBytes(stages_[task.stage - (task.is_forward() ? 1 : 0)],
+                                         task.is_forward()));
   }
   if (action.output_slot() >= 0) {
     if (AwaitSlot(action.output_slot())) Poison(action.output_slot());
-    work.output =
-        Slot(action.output_slot()).first(boundary_bytes_[task.stage - (task.is_forward() ? 0 : 1)]);
+    work.output = Slot(action.output_slot())
+                      .first(MessageBytes(stages_[task.stage - (task.is_forward() ? 0 : 1)],
+                                          task.is_forward()));
+  }
+  if (run_slots_.size() > 0) {
+    const int64_t cell = task.stage * std::ssize(present_) + task.microbatch;
+    work.run_slots = {run_slots_.As<intptr_t>() + cell / run_length_ * run_length_,
+                      static_cast<size_t>(run_length_)};
   }
   backend_.Mark(prepared_[index].first_mark);
   stages.Run(work);
@@ -174,17 +227,28 @@ void Executor::Compute(int index, StageRunner& stages) {
   }
 }
 
+Transfer Executor::TransferOf(int id, const Action& action) const {
+  return {.id = id,
+          .send = action.kind() == Action::SEND,
+          .peer = IsBetweenReplicas(action) ? options_.replica_ranks[action.replica_offset()]
+                                            : WorldRank(action.peer()),
+          .data = prepared_[id].parameter_memory,
+          .description = prepared_[id].description.c_str(),
+          .closing = action.closing()};
+}
+
 void Executor::StartTransfer(int id, const Action& action) {
-  Transfer transfer{.id = id,
-                    .send = action.kind() == Action::SEND,
-                    .peer = IsBetweenReplicas(action)
-                                ? options_.replica_ranks[action.replica_offset()]
-                                : WorldRank(action.peer()),
-                    .data = prepared_[id].parameter_memory,
-                    .description = prepared_[id].description.c_str()};
-  if (!MovesParameters(action)) {
+  if (action.payload() == Action::REPLICA_GRADIENT) {
+    Prepared& prepared = prepared_[id];
+    if (!prepared.exchange) return;
+    return prepared.exchange->Start(transport_, prepared.first_exchange_id, inbox_.span(),
+                                    unawaited_);
+  }
+  Transfer transfer = TransferOf(id, action);
+  if (!MovesParameters(action) && !Skipped(action)) {
     const int slot = transfer.send ? action.output_slot() : action.input_slot();
-    transfer.data = Slot(slot).first(boundary_bytes_[BoundaryOf(action)]);
+    const bool is_forward = action.payload() == Action::ACTIVATION;
+    transfer.data = Slot(slot).first(MessageBytes(stages_[BoundaryOf(action)], is_forward));
     last_transfers_[slot] = id;
     group_.push_back(transfer);
   } else if (!transfer.data.empty()) {

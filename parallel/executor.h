@@ -3,11 +3,13 @@
 
 #include <cstddef>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "parallel/comm/transport.h"
+#include "parallel/gradient_exchange.h"
 #include "parallel/plan/pipeline.h"
 #include "proto/plan.pb.h"
 #include "runtime/backend.h"
@@ -23,6 +25,9 @@ struct Work {
   std::span<std::byte> gradients;    // From B until W ends.
   std::span<std::byte> input;        // From the stage before (F) or after (B, BW).
   std::span<std::byte> output;       // For the stage after (F) or before (B, BW).
+  // If runs have several micro-batches, the address of each one's activation slot on this stage.
+  // The list is in the back end's memory.
+  std::span<const intptr_t> run_slots;
 };
 
 // The stages that one rank holds.
@@ -37,8 +42,9 @@ struct ExecutorOptions {
   bool poison_slots = false;       // Fill each slot with NaN when it is freed.
   std::vector<int> world_ranks;    // Of the pipeline's ranks. Empty if they are the same.
   std::vector<int> replica_ranks;  // The world's rank at each replica offset.
-  // The memory that a transfer of parameters sends or fills. It is asked for once, and it may be
-  // empty if it is so at both ends.
+  int replica = 0;
+  // The memory that a transfer of parameters sends or fills. A replica's gradients are added into
+  // it. It is asked for once, and it may be empty if it is so at both ends.
   using ParameterMemory = std::function<std::span<std::byte>(const proto::Action&)>;
   ParameterMemory parameter_memory;
 };
@@ -60,9 +66,10 @@ class Executor {
   // computed or sent.
   void Rehearse(StageRunner& stages);
 
-  // Queues the plan without the micro-batches from `microbatches` on. Work queued afterwards sees
-  // the gradients that have arrived. The caller ends the step with Transport::Finish.
-  void Run(StageRunner& stages, int microbatches);
+  // Queues the plan with only the micro-batches that are `present`, which must begin their runs.
+  // Work queued afterwards sees the gradients that have arrived. The caller ends the step with
+  // Transport::Finish.
+  void Run(StageRunner& stages, const std::vector<bool>& present);
   // Queues the transfers of a later phase. Work queued afterwards sees what they bring.
   void Run(Phase phase);
 
@@ -79,8 +86,14 @@ class Executor {
     std::string description;
     int first_mark = 0;  // The next mark is its end.
     std::span<std::byte> parameter_memory;
+    // Set for the last action of a group of replicas' gradients. Its ids follow all the actions'.
+    std::optional<GradientExchange> exchange;
+    int first_exchange_id = 0;
   };
 
+  void PrepareExchanges(int64_t piece_bytes);
+  void ListRunSlots(int microbatches);
+  Transfer TransferOf(int id, const proto::Action& action) const;
   bool Skipped(const proto::Action& action) const;
   int WorldRank(int rank) const;
   std::span<std::byte> Slot(int slot) const;
@@ -94,13 +107,16 @@ class Executor {
   Backend& backend_;
   Transport& transport_;
   proto::RankPlan actions_;
-  std::vector<int64_t> boundary_bytes_;  // By stage.
+  std::vector<proto::Stage> stages_;
+  int run_length_;
   std::vector<Prepared> prepared_;
   std::vector<Transfer> group_;  // Until its last member comes.
   std::vector<int> unawaited_;   // Transfers of parameters.
   std::vector<Buffer> slots_;
   std::vector<int> last_transfers_;  // By slot: the transfer yet to be awaited, or -1.
-  int microbatches_ = 0;             // Of the last Run.
+  Buffer inbox_;
+  Buffer run_slots_;           // By stage, and then by micro-batch.
+  std::vector<bool> present_;  // In the last Run.
 };
 
 }  // namespace deeppipe

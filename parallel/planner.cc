@@ -2,6 +2,8 @@
 
 #include <glog/logging.h>
 
+#include <utility>
+
 #include "parallel/plan/lowering.h"
 #include "parallel/plan/validator.h"
 #include "parallel/schedule/constraints.h"
@@ -92,7 +94,8 @@ proto::Plan PlanForward(const Chain& chain, const Machines& machines, const Layo
   // With equal times no rank is expected to run ahead, so none is given slots to do so.
   for (StageCost& stage : pipeline.stages) {
     stage.forward = 1;
-    stage.link = 0;
+    stage.forward_growth = stage.link_forward = 0;
+    stage.boundary_bytes -= std::exchange(stage.gradient_only_bytes, 0);
     stage.activation_bytes = 0;
     stage.gradient_bytes = 0;
   }

@@ -27,7 +27,7 @@ proto::Plan PlanInference(const Chain& chain, const Machines& machines,
 
 struct RankMemory {
   int64_t state = 0;        // Weights, gradients and optimizer state.
-  int64_t activations = 0;  // Activation and gradient slots.
+  int64_t activations = 0;  // Activation and gradient slots, and what a run's micro-batches share.
   int64_t messages = 0;     // Those of validation too.
   int64_t graphs = 0;
   int64_t overhead = 0;

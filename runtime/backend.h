@@ -44,13 +44,17 @@ class Buffer {
 // Bounds on the shapes that operations will be given.
 struct Extents {
   DType precision = DType::kF32;
-  int rows = 0;  // Of any activation, and so also of any sequence.
+  int rows = 0;  // Of any activation.
   int hidden = 0;
   int widest = 0;  // The most columns that a product inside a layer writes.
   int heads = 0;
   int logits = 0;  // The most tokens in one slice of the vocabulary.
   bool long_grouped_heads =
       false;  // Whether attention has both long sequences and groups of heads.
+  int window_slices = 1;
+
+  // Of any sequence of keys.
+  int key_rows() const { return rows * window_slices; }
 };
 
 // Names a run of operations whose arguments are the same every time.
@@ -131,6 +135,7 @@ class Backend {
   virtual void LinearBackwardWeight(const LinearBackwardWeightArgs& args) = 0;
   virtual void Attention(const AttentionArgs& args) = 0;
   virtual void AttentionBackward(const AttentionBackwardArgs& args) = 0;
+  virtual void JoinKeys(const JoinKeysArgs& args) = 0;
   virtual void Rotate(const RotateArgs& args) = 0;
   virtual void SwiGlu(const SwiGluArgs& args) = 0;
   virtual void AddNorm(const AddNormArgs& args) = 0;
@@ -144,6 +149,7 @@ class Backend {
   virtual void CopyRows(const CopyRowsArgs& args) = 0;
   virtual void SumSquares(const SumSquaresArgs& args) = 0;
   virtual void AdamW(const AdamWArgs& args) = 0;
+  virtual void AddInOrder(const AddInOrderArgs& args) = 0;
   // to = from, where `from` is fp32 and `to` an operand. Both are dense.
   virtual void Convert(const Tensor& to, const Tensor& from) = 0;
   // sum += addend

@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <span>
 
+#include "runtime/host_device.h"
 #include "runtime/tensor.h"
 
 namespace deeppipe {
@@ -25,9 +26,12 @@ inline constexpr int32_t kNoToken = -1;
 // The scalars of one micro-batch.
 struct BatchHeader {
   uint32_t dropout_key[2];  // From the seed and the step.
-  uint32_t microbatch;      // Its number in the step, over all replicas.
+  uint32_t microbatch;  // Its number in the step, over all replicas. Slices have their window's.
   int32_t sequences;
   float loss_scale;  // 1 / the step's target tokens.
+  // These two are 0 unless the micro-batch is a slice of a window.
+  int32_t first_row;  // In the window. Dropout counts rows from the window's start.
+  int32_t continues;  // Whether its last sequence goes on in the next slice.
 };
 
 // The rows of one sequence.
@@ -36,8 +40,8 @@ struct RowSpan {
   int32_t length;
 };
 
-// A side's rows are divided into windows, and a table says where each one's sequences begin. That
-// lets a GPU's kernel find its tiles of a sequence without a search.
+// A side's rows are divided into small windows, and a table says where each one's sequences begin.
+// That lets a GPU's kernel find its tiles of a sequence without a search.
 inline constexpr int kWindowRows = 16;
 constexpr int WindowsIn(int rows) { return static_cast<int>(CeilDiv(rows, kWindowRows)); }
 // On the host. For each window, writes the number of spans that end before it starts.
@@ -97,6 +101,9 @@ struct LinearBackwardWeightArgs {
 //
 // `k` and `v` may have fewer heads than `q`. Each of theirs then serves a group of neighbouring
 // query heads.
+//
+// In a slice, `k` and `v` have the rows of the whole window. Each span of keys then ends where its
+// queries do, `first_row` rows further on, and the first span may begin in an earlier slice.
 struct AttentionArgs {
   const BatchHeader* batch = nullptr;  // Gives the number of spans.
   const RowSpan* queries = nullptr;
@@ -107,8 +114,9 @@ struct AttentionArgs {
   // Query i sees keys up to i + (keys - queries) of its sequence, as a key-value cache needs.
   bool causal = false;
   // A hint that sequences have hundreds of rows. With it, the backward pass needs `keys` to be
-  // `queries`.
+  // `queries`, or to be those of a slice.
   bool long_sequences = false;
+  bool sliced = false;
   Dropout dropout;
   Tensor q;        // Operand [query rows, hidden], any stride.
   Tensor k;        // Operand [key rows, the keys' heads * head width], any stride.
@@ -134,6 +142,25 @@ struct AttentionBackwardArgs {
   Tensor dq_bias;
   Tensor dk_bias;
   Tensor dv_bias;
+  // Given in a slice, with any stride, and with a row for each of the window's before its last
+  // slice. They carry the gradients of keys and values back to the slice that those belong to. If
+  // the last sequence `continues`, its gradients start from these sums, and all others start from
+  // 0. They end in `dk` and `dv`, which have the slice's own rows, or else here.
+  Tensor dk_sums;
+  Tensor dv_sums;
+};
+
+// Lays out the keys and values that a slice sees, at their rows of the window.
+struct JoinKeysArgs {
+  const BatchHeader* batch = nullptr;
+  const RowSpan* keys = nullptr;  // As attention has them. No row before the first span is written.
+  int slice_rows = 0;
+  Tensor own;   // Operand, any stride: the slice's keys and values, side by side.
+  Tensor kept;  // Operand, optional, any stride. It receives `own`, unless it is `own`.
+  // With `kept`, an address for each of the window's slices. What an earlier slice has kept lies as
+  // far from `kept` as its address lies from this slice's. Without `kept`, `joined` has those rows.
+  const intptr_t* slots = nullptr;
+  Tensor joined;  // Operand [the window's rows, as wide as `own`].
 };
 
 // Turns each head of each row by the angles of the row's position. With x and y the elements i of
@@ -210,7 +237,7 @@ struct ApplyGainArgs {
 struct EmbedArgs {
   const int32_t* tokens = nullptr;  // One per row of `out`.
   const int32_t* positions = nullptr;
-  Tensor table;           // [vocabulary, hidden].
+  Tensor table;           // Operand [vocabulary, hidden].
   Tensor position_table;  // [positions, hidden], optional.
   float scale = 1;
   Dropout dropout;
@@ -294,6 +321,7 @@ struct Segment {
   int32_t size;        // At most kMaxSegmentSize.
   float lr_scale;      // Multiplies the learning rate.
   bool decays = true;  // If not, its weight decay is 0.
+  bool exact = false;  // Whether the model reads it in fp32 under any precision.
 };
 inline constexpr int kMaxSegmentSize = 1 << 16;
 
@@ -330,7 +358,23 @@ struct AdamWArgs {
   float* gradients = nullptr;
   float* first_moments = nullptr;
   float* second_moments = nullptr;
-  void* bf16_weights = nullptr;  // Optional: receives the new weights, rounded.
+  // Optional: receives the new weights, rounded. An exact segment starts at the same place as any
+  // other would, and is written in fp32.
+  void* bf16_weights = nullptr;
+};
+
+// Adds up the replicas' gradients from the first to the last, and leaves the sum in `own`.
+struct AddInOrderArgs {
+  float* own = nullptr;
+  int own_place = 0;  // Among the replicas.
+  int replicas = 0;
+  const float* others = nullptr;  // In their order, each `stride` after the one before.
+  int64_t stride = 0;
+  int64_t count = 0;
+
+  DEEPPIPE_HOST_DEVICE const float* Of(int place) const {
+    return place == own_place ? own : others + (place - (place > own_place ? 1 : 0)) * stride;
+  }
 };
 
 }  // namespace deeppipe

@@ -113,9 +113,12 @@ int64_t TimedBackend::Elements(const Segment* segments, int count) {
 int64_t TimedBackend::FlopsPerProduct(const AttentionArgs& args) {
   if (!args.long_sequences) return 0;
   int64_t pairs = 0;
-  for (const RowSpan& span : Fetch(args.queries, Fetch(args.batch, 1)[0].sequences)) {
-    const int64_t length = span.length;
-    pairs += args.causal ? length * (length + 1) / 2 : length * length;
+  const int sequences = Fetch(args.batch, 1)[0].sequences;
+  const std::vector<RowSpan> queries = Fetch(args.queries, sequences);
+  const std::vector<RowSpan> keys = Fetch(args.keys, sequences);
+  for (int i = 0; i < sequences; ++i) {
+    const int64_t length = queries[i].length;
+    pairs += length * keys[i].length - (args.causal ? length * (length - 1) / 2 : 0);
   }
   return 2 * pairs * args.q.cols;
 }
@@ -151,6 +154,13 @@ void TimedBackend::AttentionBackward(const AttentionBackwardArgs& args) {
   const int64_t bytes = Bytes({args.d_out}) + 2 * Bytes({args.dq, args.dk, args.dv});
   Time("AttentionBackward", {5 * FlopsPerProduct(args.forward), bytes},
        [&] { inner_->AttentionBackward(args); });
+}
+
+void TimedBackend::JoinKeys(const JoinKeysArgs& args) {
+  const int earlier =
+      args.kept ? Fetch(args.batch, 1)[0].first_row - Fetch(args.keys, 1)[0].first : 0;
+  Time("JoinKeys", {.bytes = 2 * args.joined.Rows(0, earlier + args.own.rows).bytes()},
+       [&] { inner_->JoinKeys(args); });
 }
 
 void TimedBackend::Rotate(const RotateArgs& args) {

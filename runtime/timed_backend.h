@@ -62,6 +62,7 @@ class TimedBackend final : public Backend {
   void LinearBackwardWeight(const LinearBackwardWeightArgs& args) override;
   void Attention(const AttentionArgs& args) override;
   void AttentionBackward(const AttentionBackwardArgs& args) override;
+  void JoinKeys(const JoinKeysArgs& args) override;
   void Rotate(const RotateArgs& args) override;
   void SwiGlu(const SwiGluArgs& args) override;
   void AddNorm(const AddNormArgs& args) override;
@@ -75,6 +76,7 @@ class TimedBackend final : public Backend {
   void CopyRows(const CopyRowsArgs& args) override { inner_->CopyRows(args); }
   void SumSquares(const SumSquaresArgs& args) override;
   void AdamW(const AdamWArgs& args) override;
+  void AddInOrder(const AddInOrderArgs& args) override { inner_->AddInOrder(args); }
   void Convert(const Tensor& to, const Tensor& from) override;
   void Add(float* sum, const float* addend, int64_t count) override;
 

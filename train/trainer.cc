@@ -15,7 +15,7 @@ namespace {
 // The parts of the one message that ends a step. Each entry has one writer.
 struct ReportView {
   std::span<double> squares;  // By global segment.
-  std::span<double> losses;   // By micro-batch.
+  std::span<double> losses;   // By micro-batch, or by window if those are slices.
   std::span<double> nlls;
   std::span<double> busy_seconds;  // By rank, as are the rest.
   std::span<double> phase_seconds;
@@ -69,9 +69,8 @@ Trainer::Trainer(Engine& engine, const TrainingInput& input, Optimizer& optimize
   const Examples& examples = input.examples();
   rank_.world.Together(
       [&] {
-        batcher_ =
-            MakeBatcher(examples, BatchShape{train.microbatch_tokens(), train.microbatches()},
-                        train.seed(), DataCursor{progress_.epoch(), progress_.position()});
+        batcher_ = MakeBatcher(examples, BatchShapeOf(train), train.seed(),
+                               DataCursor{progress_.epoch(), progress_.position()});
         RequireMostFit(*batcher_, examples, train);
         // To count the steps is to pack every epoch, so only the schedule that needs it waits for
         // that.
@@ -124,8 +123,8 @@ void Trainer::Report(const Feed& feed, const ControlFlags& flags) {
   const ReportView report = ReportView::Bind(report_, optimizer_.total_segments(),
                                              config_.train().microbatches(), rank_.world.size());
   optimizer_.ReadSquares(report.squares);
-  for (int i = 0; i < feed.count() && stages_.has_losses(); ++i) {
-    const Losses losses = feed.SumLosses(i, {0, config_.train().microbatch_tokens()});
+  for (int i = 0; i < feed.windows() && stages_.has_losses(); ++i) {
+    const Losses losses = feed.SumLosses(i, {0, feed.shape().tokens});
     report.losses[rank_.place.replica.Global(i)] = losses.loss;
     report.nlls[rank_.place.replica.Global(i)] = losses.nll;
   }
@@ -171,7 +170,7 @@ const StepMetrics& Trainer::Step(const StepHooks& hooks) {
   metrics_.lr = NextRate(config_.optimizer(), progress_);
 
   FeedRunner runner(stages_, {feed, mode_});
-  executor_->Run(runner, feed.count());
+  executor_->Run(runner, feed.present());
   optimizer_.ReduceGradients(*executor_);
 
   // A GPU is still busy with all of the above.

@@ -53,7 +53,7 @@ class Trainer {
   const ControlFlags& flags() const { return flags_; }
   std::span<const double> squares() const;
   const Feed& last_feed() const { return *feeds_[progress_.step() % 2]; }
-  // The first of its micro-batches whose loss was not finite, or -1.
+  // The first of its windows, as the feed has them, whose loss was not finite, or -1.
   int bad_microbatch() const { return bad_microbatch_; }
   const Executor& executor() const { return *executor_; }
 

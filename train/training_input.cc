@@ -37,7 +37,7 @@ void NoteLengths(const StartingPoint& start, Input& input) {
   if (synthetic && start.stored != nullptr && start.stored->manifest().corpus().documents()) {
     info = DocumentsInModelsIds(info, start.stored->manifest().corpus());
   }
-  const int longest = std::min(input.corpus.train->LengthBound(), train.microbatch_tokens());
+  const int longest = std::min(input.corpus.train->LengthBound(), BatchShapeOf(train).tokens);
   info.set_longest_side(std::max(info.longest_side(), longest));
   if (info.has_window()) {
     info.set_window(std::max(info.window(), longest));

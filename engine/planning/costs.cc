@@ -61,6 +61,11 @@ void Correct(proto::PassSeconds& wanted, const proto::PassSeconds& expected,
       (wanted.forward() + wanted.backward()) / (expected.forward() + expected.backward());
   const double split = measured.input_gradient() + measured.weight_gradient();
   const double backward = measured.has_backward() ? measured.backward() : split;
+  wanted.set_forward_growth(wanted.forward_growth() * scale * measured.forward() /
+                            wanted.forward());
+  const double input = std::min(measured.input_gradient(), backward - measured.weight_gradient());
+  wanted.set_backward_growth(wanted.backward_growth() * scale * std::max(0.0, input) /
+                             wanted.input_gradient());
   wanted.set_forward(scale * measured.forward());
   wanted.set_input_gradient(scale * measured.input_gradient());
   wanted.set_weight_gradient(scale * measured.weight_gradient());
@@ -143,7 +148,9 @@ double JitterOn(const proto::Cluster& cluster, const CostedJob& job) {
 
 void SetLinks(const proto::Cluster& cluster, bool on_one_host, Machines& machines) {
   const auto link = [](const proto::LinkRates& rates) {
-    return Link{1e-6 * rates.latency_microseconds(), 1e-9 / rates.gb_per_second()};
+    const double closing = std::max(rates.gb_per_second(), rates.closing_gb_per_second());
+    return Link{1e-6 * rates.latency_microseconds(), 1e-9 / rates.gb_per_second(),
+                closing / rates.gb_per_second()};
   };
   machines.within_host = link(cluster.within_host());
   machines.between_hosts = link(cluster.between_hosts());

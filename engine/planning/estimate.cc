@@ -1,6 +1,7 @@
 #include "engine/planning/estimate.h"
 
 #include <cmath>
+#include <utility>
 
 #include "model/description.h"
 #include "runtime/cpu/cpu.h"
@@ -61,6 +62,21 @@ proto::PassSeconds Passes(double forward, double input, double weight, double re
   return seconds;
 }
 
+// What F and B of a slice cost beside their attention. Both join its keys with the earlier ones, B
+// adds into those keys' gradients, and a GPU joins the parts into which it has divided the keys.
+std::pair<double, double> SliceSeconds(const ModelSpec& spec, int pair_width, double length,
+                                       const Prices& prices) {
+  if (!spec.sliced() || pair_width == 0) return {0, 0};
+  const double earlier = length / 2 * (1 - 1.0 / spec.window_slices);
+  const auto operand = static_cast<double>(SizeOf(spec.precision));
+  double both = 2 * (earlier + spec.capacity) * pair_width * operand * prices.byte + prices.launch;
+  const int parts = cuda::KeyParts(spec.capacity, spec.window_rows(), spec.hidden);
+  if (prices.on_gpu && parts > 1) {
+    both += 8.0 * parts * spec.capacity * spec.hidden * prices.byte + prices.launch;
+  }
+  return {both, both + 8 * earlier * pair_width * prices.byte};
+}
+
 proto::PassSeconds EstimateLayer(const ModelSpec& spec, std::span<const Sublayer> sublayers,
                                  Lengths lengths, double fill, const Prices& prices) {
   const double rows = RowsOf(spec, fill, prices);
@@ -71,6 +87,8 @@ proto::PassSeconds EstimateLayer(const ModelSpec& spec, std::span<const Sublayer
   double input = 0;
   double weight = 0;
   double reread = 0;
+  double growing_forward = 0;
+  double growing_input = 0;
   for (const Sublayer& sublayer : sublayers) {
     const Arithmetic sequence = sublayer.branch().ArithmeticFor(lengths);
     const double parameters = sublayer.branch().ArithmeticFor({1, 1}).projections;
@@ -88,13 +106,23 @@ proto::PassSeconds EstimateLayer(const ModelSpec& spec, std::span<const Sublayer
         prices.launch;
     const double gradients =
         share * static_cast<double>(sublayer.bytes().from_backward) * prices.byte;
-    forward += gemms + attention + traffic;
-    input += gemms + prices.attention_backward * attention + traffic;
+    const auto [slice_forward, slice_input] =
+        SliceSeconds(spec, sublayer.branch().cache_widths().history, lengths.own, prices);
+    forward += gemms + attention + traffic + slice_forward;
+    input += gemms + prices.attention_backward * attention + traffic + slice_input;
+    growing_forward += attention_flops * prices.attention_flop;
+    growing_input += prices.attention_backward * attention_flops * prices.attention_flop;
     weight += gemms + (prices.on_gpu ? gradients : 0) + 8 * parameters * prices.byte;
     reread += prices.on_gpu ? 0 : 2 * (2 * gradients + kept * prices.byte);
   }
   proto::PassSeconds seconds = Passes(forward, input, weight, reread);
   seconds.set_recomputed(seconds.recomputed() + forward);
+  if (!spec.sliced()) return seconds;
+  // In a full window, attention grows evenly to twice its mean. Among short documents, a slice's
+  // place matters little.
+  const double slope = 2 * std::min(1.0, lengths.own / spec.window_rows()) / spec.window_slices;
+  seconds.set_forward_growth(slope * growing_forward);
+  seconds.set_backward_growth(slope * growing_input);
   return seconds;
 }
 

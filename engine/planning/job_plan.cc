@@ -14,9 +14,10 @@
 namespace deeppipe {
 namespace {
 
-int MicrobatchesOfAReplica(const proto::Config& config) {
-  return static_cast<int>(
-      CeilDiv(config.train().microbatches(), config.pipeline().data_parallel()));
+// A window's slices stay with one replica.
+int MicrobatchesOfAReplica(const proto::TrainConfig& train, int replicas) {
+  return static_cast<int>(CeilDiv(BatchShapeOf(train).microbatches, replicas)) *
+         WindowSlices(train);
 }
 
 // All replicas run one plan, so it must suit the one with the least memory.
@@ -42,7 +43,13 @@ bool Passes(FunctionRef<void()> check) {
 
 }  // namespace
 
-int Job::microbatches() const { return MicrobatchesOfAReplica(config); }
+int Job::microbatches() const {
+  return MicrobatchesOfAReplica(config.train(), config.pipeline().data_parallel());
+}
+
+int CapacityToEvaluate(const ModelSpec& spec, int longest) {
+  return spec.sliced() ? spec.capacity : std::max(spec.capacity, longest);
+}
 
 void CheckLayout(const proto::Config& config, int world_size, Purpose purpose) {
   if (world_size < 1 || world_size > kMaxWorldSize) {
@@ -58,9 +65,9 @@ void CheckLayout(const proto::Config& config, int world_size, Purpose purpose) {
   if (!config.pipeline().plan().empty()) return;
   const ModelSpec spec = SpecOf(config);
   const auto check = [&](int count) {
-    ReadConstraints(
-        config.pipeline(), {spec.layer_units().first, spec.depth.total(), spec.slices()},
-        world_size / count, static_cast<int>(CeilDiv(config.train().microbatches(), count)));
+    ReadConstraints(config.pipeline(),
+                    {spec.layer_units().first, spec.depth.total(), spec.slices()},
+                    world_size / count, MicrobatchesOfAReplica(config.train(), count));
   };
   try {
     check(replicas);
@@ -88,7 +95,7 @@ JobPlan DescribeJob(const Job& job, const proto::Cluster& cluster) {
       .replicas = job.config.pipeline().data_parallel(),
       .microbatches = job.config.train().microbatches(),
       .threads = resources.threads,
-      .evaluated_tokens = evaluates ? std::max(job.spec.capacity, job.longest_validated) : 0,
+      .evaluated_tokens = evaluates ? CapacityToEvaluate(job.spec, job.longest_validated) : 0,
       .validation_beam = evaluates ? ValidationBeam(job.config) : 0,
       .graph_bytes_per_kernel = graphs ? std::llround(1024 * cluster.graph_kib_per_kernel()) : 0};
   JobPlan described = {

@@ -43,6 +43,10 @@ struct Job {
   int microbatches() const;
 };
 
+// The rows of a micro-batch in a job that evaluates sequences of up to `longest` tokens. A job that
+// trains on slices has windows of that length, and evaluates them in slices too.
+int CapacityToEvaluate(const ModelSpec& spec, int longest);
+
 struct JobPlan {
   Chain chain;
   Machines machines;

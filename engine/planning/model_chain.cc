@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "engine/planning/estimate.h"
+#include "engine/shards.h"
 #include "engine/stages.h"
 #include "model/description.h"
 #include "model/pass/decoding.h"
@@ -18,15 +19,13 @@ namespace {
 constexpr int64_t kProgramBytes = int64_t{20} << 20;
 constexpr int64_t kBytesPerTensor = 256;
 
-// A replica has Adam's two moments for its own shard, and room for each other replica's gradients
-// of it.
-int64_t OptimizerBytes(int64_t elements, int replicas) {
-  return (2 + (replicas - 1)) * kFloatBytes * CeilDiv(elements, replicas);
-}
+// An owner has Adam's two moments, and in bf16 the weights in fp32 too.
+int OwnerCopies(const ModelSpec& spec) { return spec.precision == DType::kBf16 ? 3 : 2; }
 
 int64_t StateBytes(const ModelSpec& spec, const ChainOptions& options, int64_t elements) {
+  const int64_t owned = options.training ? CeilDiv(elements, options.replicas) : 0;
   return elements * Parameters::BytesPerElement({spec.precision, options.training}) +
-         (options.training ? OptimizerBytes(elements, options.replicas) : 0);
+         OwnerCopies(spec) * owned * kFloatBytes;
 }
 
 int64_t ScratchBytes(const ModelSpec& spec, const ScratchOptions& options) {
@@ -35,11 +34,11 @@ int64_t ScratchBytes(const ModelSpec& spec, const ScratchOptions& options) {
   return counter.used();
 }
 
-// A replica updates its share. It also adds up that share's gradients, clears the other shares'
-// and converts their new weights, which together move about as much as two copies do.
+// A replica updates its share. It also adds up that share's gradients and clears the other shares',
+// which together move about as much as a copy does.
 double OptimizerSeconds(const proto::Costs& costs, const ChainOptions& options, int64_t elements) {
   const double own = 1.0 / options.replicas;
-  const double other = 2 * kFloatBytes * costs.copy_seconds_per_byte();
+  const double other = kFloatBytes * costs.copy_seconds_per_byte();
   return static_cast<double>(elements) *
          (own * costs.optimizer_seconds_per_parameter() + (1 - own) * other);
 }
@@ -52,6 +51,8 @@ void AddTimes(const proto::PassSeconds& seconds, Unit& unit) {
   unit.forward_seconds += seconds.forward();
   unit.input_gradient_seconds += backward - weight;
   unit.weight_gradient_seconds += weight;
+  unit.forward_growth += seconds.forward_growth();
+  unit.backward_growth += seconds.backward_growth();
   unit.split_seconds += std::max(0.0, split - backward);
   unit.recompute_seconds += std::max(0.0, seconds.recomputed() - seconds.forward() - backward);
 }
@@ -63,8 +64,8 @@ Unit SizesOf(const ModelSpec& spec, const proto::Costs& costs, const ChainOption
   const Section section(spec, {index, 1}, table);
   Unit unit = {.state_bytes = StateBytes(spec, options, table.size()),
                .overhead_bytes = options.on_gpu ? 0 : kBytesPerTensor * std::ssize(table.tensors()),
-               .boundary_bytes = FlowBytesInto(spec, index + 1),
-               .uses_tied = !table.lookups().empty()};
+               .uses_tied = !table.lookups().empty(),
+               .run_bytes = section.WindowBytes()};
   if (!options.training) return unit;
   unit.optimizer_seconds = OptimizerSeconds(costs, options, table.size());
   unit.parameter_bytes = table.size() * kFloatBytes;
@@ -107,6 +108,7 @@ Unit DescribeLayerOrEmbedding(const ModelSpec& spec, const proto::Costs& costs,
 Unit DescribeSlice(const ModelSpec& spec, const proto::Costs& costs, const ChainOptions& options,
                    int logit_rows, int slice) {
   constexpr double kForwardShare = 0.4;  // One product of three, and the exponentials.
+  constexpr double kWeightShare = 0.25;  // Another product.
   Unit unit = SizesOf(spec, costs, options, spec.slice_units().first + slice);
   const int tokens = spec.Slice(slice).count;
   if (spec.share_embeddings) unit.tied_bytes = int64_t{tokens} * spec.hidden * kFloatBytes;
@@ -124,16 +126,17 @@ Unit DescribeSlice(const ModelSpec& spec, const proto::Costs& costs, const Chain
       (head.input_gradient_seconds + head.weight_gradient_seconds) * tokens / spec.vocabulary;
   unit.recompute_seconds = kForwardShare * seconds;
   unit.forward_seconds = (slice == 0 ? head.forward_seconds : 0) + unit.recompute_seconds;
-  unit.input_gradient_seconds = seconds - unit.recompute_seconds;
+  unit.weight_gradient_seconds = kWeightShare * seconds;
+  unit.input_gradient_seconds = seconds - unit.recompute_seconds - unit.weight_gradient_seconds;
   return unit;
 }
 
-// In training, the last stage does a slice's forward work in B, and has scratch for its
+// In training, the last stage does all of a slice's work in B, and has scratch for its
 // exponentials in place of a slot.
 Unit InLastStage(Unit slice, int64_t scratch_bytes) {
   const double moved = std::exchange(slice.recompute_seconds, 0);
   slice.forward_seconds = std::max(0.0, slice.forward_seconds - moved);
-  slice.input_gradient_seconds += moved;
+  slice.input_gradient_seconds += moved + std::exchange(slice.weight_gradient_seconds, 0);
   slice.activation_bytes = slice.recompute_activation_bytes;
   slice.overhead_bytes += scratch_bytes;
   return slice;
@@ -158,20 +161,42 @@ void AddOverheads(const ModelSpec& spec, const ChainOptions& options, Chain& cha
   // A batch of validation's searches has a message of its own, which is largest at one of these.
   if (options.validation_beam > 0) {
     chain.rank_overhead_bytes +=
-        std::max(FlowBytesInto(evaluated, evaluated.layer_units().end() - 1),
-                 FlowBytesInto(evaluated, evaluated.units() - 1));
+        std::max(FlowBytesInto(evaluated, evaluated.layer_units().end() - 1, Heading::kForward),
+                 FlowBytesInto(evaluated, evaluated.units() - 1, Heading::kForward));
   }
   if (options.on_gpu) return;
   // Two steps' micro-batches are held at a time.
   chain.rank_overhead_bytes += kProgramBytes + 2 * CeilDiv(options.microbatches, options.replicas) *
-                                                   Batch::Bytes(spec.capacity);
+                                                   Batch::Bytes(spec.capacity, spec.window_slices);
 }
 
 void KeepOnlyForward(std::vector<Unit>& units) {
   for (Unit& unit : units) {
     unit.input_gradient_seconds = unit.weight_gradient_seconds = 0;
-    unit.split_seconds = unit.recompute_seconds = 0;
+    unit.split_seconds = unit.recompute_seconds = unit.backward_growth = 0;
   }
+}
+
+Unit WithBoundary(Unit unit, const ModelSpec& spec, int index) {
+  unit.boundary_bytes = FlowBytesInto(spec, index + 1, Heading::kBackward);
+  unit.gradient_only_bytes =
+      unit.boundary_bytes - FlowBytesInto(spec, index + 1, Heading::kForward);
+  return unit;
+}
+
+std::vector<int64_t> ShardCutsOf(const ModelSpec& spec) {
+  std::vector<int64_t> cuts = {0};
+  std::vector<int64_t> own;
+  for (int index = 0; index < spec.units(); ++index) {
+    if (!RepeatsTheUnitBefore(spec, index)) {
+      TensorTable table(spec);
+      const Section section(spec, {index, 1}, table);
+      own = ShardCuts(table, {0, static_cast<int>(table.segments().size())});
+    }
+    const int64_t start = cuts.back();
+    for (const int64_t cut : std::span(own).subspan(1)) cuts.push_back(start + cut * kFloatBytes);
+  }
+  return cuts;
 }
 
 }  // namespace
@@ -182,12 +207,16 @@ Chain ModelChain(const ModelSpec& spec, const proto::Costs& costs, const ChainOp
                  .copy_seconds_per_byte = costs.copy_seconds_per_byte(),
                  .rank_overhead_seconds =
                      costs.packing_seconds_per_token() * spec.capacity * options.microbatches,
-                 .slot_overhead_bytes = Stages::SlotOverheadBytes(spec)};
+                 .slot_overhead_bytes = Stages::SlotOverheadBytes(spec),
+                 .run_length = spec.window_slices,
+                 .weight_share = 1.0 * SizeOf(spec.precision) / kFloatBytes};
+  if (options.training) chain.sharding.owner_copies = OwnerCopies(spec);
+  if (options.training && options.replicas > 1) chain.sharding.cuts = ShardCutsOf(spec);
   for (int index = 0; index < spec.layer_units().end(); ++index) {
     chain.units.push_back(RepeatsTheUnitBefore(spec, index)
                               ? chain.units.back()
                               : DescribeLayerOrEmbedding(spec, costs, options, index));
-    chain.units.back().boundary_bytes = FlowBytesInto(spec, index + 1);
+    chain.units.back() = WithBoundary(chain.units.back(), spec, index);
   }
   const int logit_rows = NeedsOf(spec, options.on_gpu, 1).logit_rows;
   const int64_t slice_scratch =
@@ -195,7 +224,8 @@ Chain ModelChain(const ModelSpec& spec, const proto::Costs& costs, const ChainOp
   for (int slice = 0; slice < spec.slices(); ++slice) {
     // The last slice is always in the last stage, and the tail's overhead has scratch for one.
     const bool is_last = slice + 1 == spec.slices();
-    const Unit earlier = DescribeSlice(spec, costs, options, logit_rows, slice);
+    const Unit earlier = WithBoundary(DescribeSlice(spec, costs, options, logit_rows, slice), spec,
+                                      spec.slice_units().first + slice);
     const Unit last =
         options.training ? InLastStage(earlier, is_last ? 0 : slice_scratch) : earlier;
     chain.units.push_back(is_last ? last : earlier);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "data/batching/batcher.h"
+#include "engine/input.h"
 #include "model/config.h"
 #include "model/description.h"
 
@@ -16,13 +17,12 @@ Microbatches PackSome(const proto::Config& config, const Corpus& corpus) {
   constexpr int kEnoughTokens = 1 << 16;
   constexpr int kEnoughMicrobatches = 16;
   const proto::TrainConfig& train = config.train();
-  const int capacity = train.microbatch_tokens();
+  const auto [capacity, in_step] = BatchShapeOf(train);
   if (const int length = train.sequence_tokens(); AssumesLength(config, corpus)) {
     const ExampleLengths one = {corpus.info.parallel() ? length : 0, length};
     return {std::vector(capacity / length, one)};
   }
-  const int count =
-      std::min(std::max(kEnoughTokens / capacity, kEnoughMicrobatches), train.microbatches());
+  const int count = std::min(std::max(kEnoughTokens / capacity, kEnoughMicrobatches), in_step);
   const auto batcher = MakeBatcher(*corpus.train, {capacity, count}, train.seed(), {});
   Microbatches packed;
   for (const Microbatch& microbatch : batcher->Next()) packed.push_back(microbatch.lengths);
@@ -37,7 +37,7 @@ Packing MeasurePacking(const proto::Config& config, const Corpus& corpus) {
   const ModelSpec spec = SpecOf(config);
   const ModelDescription model(spec);
   const Microbatches packed = PackSome(config, corpus);
-  const double share = 1 / static_cast<double>(packed.size());
+  const double share = 1 / static_cast<double>(packed.size()) / spec.window_slices;
   Packing packing;
   double source_tokens = 0;
   double source_squares = 0;

@@ -8,6 +8,7 @@
 
 #include "engine/input.h"
 #include "engine/planning/packing.h"
+#include "model/config.h"
 #include "parallel/schedule/search/layout_search.h"
 #include "runtime/error.h"
 
@@ -25,7 +26,8 @@ struct Candidate {
   }
 };
 
-// Sizes that give a step the same capacity, and at which no more examples are too long.
+// Sizes that give a step the same capacity, and at which no more examples are too long. Those below
+// a window are its slices.
 std::vector<int> SizesOf(const SplitSearch& search) {
   constexpr int kLeast = 256;
   constexpr int kMost = 1 << 16;
@@ -33,13 +35,20 @@ std::vector<int> SizesOf(const SplitSearch& search) {
   const proto::TrainConfig& train = search.job.config.train();
   const int own = train.microbatch_tokens();
   const int64_t step = int64_t{own} * train.microbatches();
-  const int least = std::max(kLeast, LongestSequence(search.corpus, train));
+  const int longest = LongestSequence(search.corpus, train);
   std::vector<int> sizes = {own};
   if (!search.sizes) return sizes;
-  for (int size = own; size % 2 == 0 && size / 2 >= least; size /= 2) {
-    if (step / (size / 2) <= kMostMicrobatches) sizes.push_back(size / 2);
+  const auto add = [&](int size) {
+    if (size != own && step / size <= kMostMicrobatches) sizes.push_back(size);
+  };
+  const int whole = BatchShapeOf(train).tokens;
+  add(whole);
+  for (int size = whole; size % 2 == 0 && size / 2 >= std::max(kLeast, longest); size /= 2) {
+    add(size / 2);
   }
-  for (int size = 2 * own; size <= kMost && step % size == 0; size *= 2) sizes.push_back(size);
+  for (int size = 2 * whole; size <= kMost && step % size == 0; size *= 2) add(size);
+  if (!CanBeSliced(search.job.config, search.corpus) || step % longest != 0) return sizes;
+  for (int size = longest; size % 2 == 0 && size / 2 >= kLeast; size /= 2) add(size / 2);
   return sizes;
 }
 
@@ -55,13 +64,14 @@ std::vector<Candidate> ListCandidates(const SplitSearch& search) {
         static_cast<int>(int64_t{train.microbatch_tokens()} * train.microbatches() / size);
     one.config.mutable_train()->set_microbatch_tokens(one.spec.capacity = size);
     one.config.mutable_train()->set_microbatches(microbatches);
+    one.spec.window_slices = WindowSlices(one.config.train());
+    const int windows = microbatches / one.spec.window_slices;
     one.sequences = MeasurePacking(one.config, search.corpus).sequences;
     // Long sequences fill micro-batches of another size unequally, and that would be another step.
     constexpr double kSameTokens = 0.05;
     if (std::abs(one.sequences.target_fill() / job.sequences.target_fill() - 1) > kSameTokens)
       continue;
-    for (int replicas = 1; replicas <= std::min(job.resources.world_size, microbatches);
-         ++replicas) {
+    for (int replicas = 1; replicas <= std::min(job.resources.world_size, windows); ++replicas) {
       const bool is_own =
           size == train.microbatch_tokens() && replicas == job.config.pipeline().data_parallel();
       if (is_own || job.resources.world_size % replicas != 0) continue;

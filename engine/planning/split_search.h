@@ -1,5 +1,6 @@
 // Looks for a faster way to split a step's tokens: among more or fewer replicas, and into larger or
-// smaller micro-batches. Either changes the weights' bits, so the result is only ever advice.
+// smaller micro-batches, which may be slices of a window. Either changes the weights' bits, so the
+// result is only ever advice.
 #pragma once
 
 #include <optional>

@@ -28,6 +28,8 @@ DEFINE_string(schedule, "auto", "");
 DEFINE_string(plan, "", "");
 DEFINE_int32(microbatches, 0, "");
 DEFINE_int32(chunks, 0, "");
+DEFINE_int32(slices, 1, "");
+DEFINE_double(attention, 0, "");
 DEFINE_string(costs, "1,1,1,0", "");
 DEFINE_double(max_inflight, 0, "");
 DECLARE_string(trace);
@@ -66,8 +68,13 @@ IdealCosts ReadCosts(std::string_view text) {
 
 IdealSchedule ScheduleFromFlags() {
   IdealJob job = {.costs = ReadCosts(FLAGS_costs)};
+  if (!(FLAGS_attention >= 0 && FLAGS_attention <= 1)) {
+    throw UserError("--attention is a share of F and B, so it must be from 0 to 1");
+  }
+  job.costs.growing_share = FLAGS_attention;
   if (!FLAGS_plan.empty()) {
-    for (const char* flag : {"schedule", "ranks", "microbatches", "chunks", "max_inflight"}) {
+    for (const char* flag :
+         {"schedule", "ranks", "microbatches", "chunks", "slices", "max_inflight"}) {
       if (Given(flag)) throw UserError("--plan gives the whole order; leave out --{}", flag);
     }
     return TimePlanFile(FLAGS_plan, job.costs);
@@ -80,10 +87,15 @@ IdealSchedule ScheduleFromFlags() {
   job.ranks = Count("ranks", FLAGS_ranks);
   job.microbatches = Count("microbatches", FLAGS_microbatches);
   if (Given("chunks")) job.chunks = Count("chunks", FLAGS_chunks);
+  job.slices = Count("slices", FLAGS_slices);
+  if (job.microbatches % job.slices != 0) {
+    throw UserError("--microbatches={} would end inside a window; give a multiple of --slices={}",
+                    job.microbatches, job.slices);
+  }
   if (Given("max_inflight")) {
-    if (!(FLAGS_max_inflight >= 1)) {
-      throw UserError("no schedule keeps within --max_inflight={}; the least that fits is 1",
-                      FLAGS_max_inflight);
+    if (!(FLAGS_max_inflight >= job.slices)) {
+      throw UserError("no schedule keeps within --max_inflight={}; the least that fits is {}",
+                      FLAGS_max_inflight, job.slices);
     }
     job.max_in_flight = FLAGS_max_inflight;
   }
@@ -127,6 +139,9 @@ int Simulate(const Invocation& /*invocation*/) {
   std::optional<Ticker> ticker(std::in_place, "searching for an order");
   const IdealSchedule result = ScheduleFromFlags();
   ticker.reset();
+  if (FLAGS_attention > 0 && result.pipeline.run_length == 1) {
+    throw UserError("--attention would be ignored, since it makes slices unequal; give --slices");
+  }
   if (!FLAGS_trace.empty()) {
     const proto::Plan plan =
         Lower(result.pipeline, result.order, FLAGS_plan.empty() ? FLAGS_schedule : FLAGS_plan);
@@ -152,9 +167,11 @@ const CommandRegistration kSimulate({
               {"microbatches", "M", "Micro-batches in a step."},
               {"chunks", "V", "Stages per rank. Left out, the schedule chooses."},
               {"costs", "F,B,W,c", "A rank's times for a micro-batch, and a message's (1,1,1,0)."},
+              {"slices", "S", "Micro-batches that are the slices of one window (1)."},
+              {"attention", "SHARE", "The share of F and B that grows along a window (0)."},
               {"max_inflight", "K", "The most micro-batches' activations that a rank may hold."},
               {"plan", "PLAN.txtpb",
-               "Time your own order, in place of the flags above but --costs."},
+               "Time your own order, in place of the flags above but the costs."},
               {"out", "PLAN.txtpb", "Write the order, to edit or to use as pipeline.plan."},
               {"trace", "FILE", "Write the timeline: a picture if FILE is .svg, else JSON."},
               {"json", "", "Print JSON, with the order, in place of the drawing."}},

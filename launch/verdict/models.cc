@@ -16,6 +16,7 @@ struct Case {
   Words full;  // Further keys, without --tiny and with it.
   Words tiny;
   Words layout;  // Further keys for the run in two stages.
+  Words on_cpu;  // And for the run on the CPU.
 
   Job Run(const Jobs& jobs, std::string_view way, const Words& more) const {
     return Smooth(jobs, fmt::format("{}-{}", name, way),
@@ -26,7 +27,8 @@ struct Case {
 
 Finding CompareWithCpu(Jobs& jobs, const Case& model) {
   if (!jobs.is_coordinator()) return {};
-  const std::filesystem::path cpu = jobs.TrainAlone(model.Run(jobs, "cpu", {"runtime.device=cpu"}));
+  const std::filesystem::path cpu =
+      jobs.TrainAlone(model.Run(jobs, "cpu", Join({"runtime.device=cpu"}, model.on_cpu)));
   const Differences fp32 = Compare(jobs.TrainAlone(model.Run(jobs, "fp32", {})), cpu);
   const Differences bf16 = Compare(jobs.TrainAlone(model.InBf16(jobs)), cpu);
   const bool close = fp32.loss <= 1e-4 && fp32.worst_tensor <= 1e-4 && bf16.loss <= 1e-2 &&
@@ -89,6 +91,29 @@ Finding GroupedHeads(Jobs& jobs) {
                       .full = {"train.sequence_tokens=250"},
                       .tiny = {"model.hidden=128", "model.heads=2", "train.steps=1",
                                "train.microbatches=1"}});
+}
+
+// The CPU takes each window whole. At full size, a slice's keys are divided among blocks.
+Finding Slices(Jobs& jobs) {
+  const auto check = [&](const std::string& name, const Words& heads) {
+    return Check(
+        jobs,
+        {.name = name,
+         .keys = Join(LlamaKeys(), heads),
+         .full = {"train.sequence_tokens=1000", "train.microbatch_tokens=250",
+                  "train.microbatches=8"},
+         .tiny = {"model.hidden=128", "model.heads=2", "train.steps=1", "train.sequence_tokens=12",
+                  "train.microbatch_tokens=6", "train.microbatches=2"},
+         .layout = {"pipeline.recompute=true"},
+         .on_cpu = jobs.options().tiny
+                       ? Words{"train.microbatch_tokens=12", "train.microbatches=1"}
+                       : Words{"train.microbatch_tokens=1000", "train.microbatches=2"}});
+  };
+  Finding finding = check("slices", {});
+  if (finding.status != Status::kPassed) return finding;
+  finding = check("grouped-slices", {"model.kv_heads=1"});
+  if (jobs.is_coordinator()) finding.detail += "; plain heads pass too";
+  return finding;
 }
 
 // The second slice needs padding.

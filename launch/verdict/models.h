@@ -20,5 +20,7 @@ Finding LlamaBlock(Jobs& jobs);
 Finding LongAttention(Jobs& jobs);
 Finding GroupedHeads(Jobs& jobs);
 Finding SplitHead(Jobs& jobs);
+// Windows in slices, with one head of keys for each query head, and with groups.
+Finding Slices(Jobs& jobs);
 
 }  // namespace deeppipe::verdict

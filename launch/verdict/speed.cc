@@ -229,4 +229,28 @@ Finding Deep(Jobs& jobs) {
           .figures = {{"tokens_per_second", speed.tokens}, {"teraflops", speed.teraflops}}};
 }
 
+Finding SliceSpeed(Jobs& jobs) {
+  constexpr int kWindow = 16384;
+  constexpr int kWindows = 2;
+  if (!jobs.is_coordinator()) return {};
+  Shape shape = kLanguageShape;
+  shape.layers = jobs.options().tiny ? 1 : 8;
+  shape.steps = 4;
+  shape.sequence_tokens = kWindow;
+  if (jobs.options().tiny) shape = shape.Tiny();
+  Finding finding;
+  double whole = 0;
+  for (const int slices : jobs.options().tiny ? std::vector{1, 4} : std::vector{1, 4, 8, 16}) {
+    shape.tokens = shape.sequence_tokens / slices;
+    shape.microbatches = kWindows * slices;
+    const double speed = SpeedOf(jobs.TrainAlone(TimedJob("slice-speed", shape)), shape).tokens;
+    finding.figures[fmt::format("tokens_per_second_at_{}", shape.tokens)] = speed;
+    if (slices == 1) whole = speed;
+    finding.detail += slices == 1
+                          ? fmt::format("{}: {:.0f} tokens/s whole", shape.Name(), speed)
+                          : fmt::format(", {:.2f}x in slices of {}", speed / whole, shape.tokens);
+  }
+  return finding;
+}
+
 }  // namespace deeppipe::verdict

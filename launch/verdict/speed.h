@@ -17,5 +17,7 @@ Finding LanguageModel(Jobs& jobs);
 Finding StepByOperation(Jobs& jobs);
 // A few steps of a thousand wide layers, on all GPUs.
 Finding Deep(Jobs& jobs);
+// What a language model loses on one GPU by taking a long window in slices.
+Finding SliceSpeed(Jobs& jobs);
 
 }  // namespace deeppipe::verdict

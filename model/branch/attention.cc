@@ -2,6 +2,7 @@
 
 #include "model/modules/projection.h"
 #include "model/modules/rotary.h"
+#include "model/modules/window_keys.h"
 #include "model/pass/decoding.h"
 #include "model/pass/observer.h"
 
@@ -71,13 +72,15 @@ class AttentionCore {
   AttentionArgs Args(const Pass& pass, const Views& views, const QueriesAndPairs& inputs) const {
     return {.batch = pass.batch.header,
             .queries = pass.batch.side(layer_.stack).sentences,
-            .keys = pass.batch.side(key_stack_).sentences,
+            .keys = spec_.sliced() ? pass.batch.keys : pass.batch.side(key_stack_).sentences,
             .query_windows = pass.batch.side(layer_.stack).windows,
-            .key_windows = pass.batch.side(key_stack_).windows,
+            .key_windows =
+                spec_.sliced() ? pass.batch.key_windows : pass.batch.side(key_stack_).windows,
             .heads = spec_.heads,
             .causal = causal(),
             .long_sequences = causal() && (pass.decoding == nullptr ? spec_.long_sequences
                                                                     : pass.decoding->long_prompts),
+            .sliced = spec_.sliced(),
             .dropout = pass.DropoutAt(dropout_site_, spec_.attention_dropout),
             .q = inputs.queries,
             .k = inputs.keys(),
@@ -97,6 +100,7 @@ class AttentionCore {
     QueriesAndPairs d_inputs;
     QueriesAndPairs d_biases;
     Tensor d_output;
+    QueriesAndPairs sums;  // Its pair is given in a slice.
   };
   void Backward(const Pass& pass, const Views& views, const Flows& flows, Halves& halves) const {
     halves.Weight([&] { out_.BackwardWeight(pass, views.context, flows.d_output); });
@@ -110,7 +114,9 @@ class AttentionCore {
                                       .spare = views.spare,
                                       .dq_bias = flows.d_biases.queries,
                                       .dk_bias = flows.d_biases.keys(),
-                                      .dv_bias = flows.d_biases.values()});
+                                      .dv_bias = flows.d_biases.values(),
+                                      .dk_sums = flows.sums.keys(),
+                                      .dv_sums = flows.sums.values()});
     });
   }
 
@@ -127,7 +133,8 @@ class AttentionCore {
 class SelfAttention final : public Branch {
  public:
   explicit SelfAttention(const SublayerPlace& place)
-      : in_(place, place.spec.hidden, {Queries(place), Keys(place), Values(place)}),
+      : spec_(place.spec),
+        in_(place, place.spec.hidden, {Queries(place), Keys(place), Values(place)}),
         rotary_(place),
         core_(place, place.layer.stack) {}
 
@@ -145,7 +152,8 @@ class SelfAttention final : public Branch {
     const Views views = Bind(memory);
     in_.Forward(pass, {.x = input, .y = views.projected});
     rotary_.Forward(pass, views.rotary, views.projected);
-    const QueriesAndPairs fresh = Slices(views.projected);
+    QueriesAndPairs fresh = Apart(views.projected);
+    if (spec_.sliced()) fresh.pair = views.window.Join(pass, fresh.pair);
     const LayerCache* cache = core_.CacheIn(pass);
     if (cache == nullptr) return core_.Forward(pass, core_.Args(pass, views.core, fresh), output);
 
@@ -161,9 +169,16 @@ class SelfAttention final : public Branch {
   void Backward(const Pass& pass, Binder& memory, const BranchGradients& gradients,
                 Halves& halves) const override {
     const Views views = Bind(memory);
+    QueriesAndPairs inputs = Apart(views.projected);
+    halves.Input([&] {
+      if (spec_.sliced()) inputs.pair = views.window.Rejoin(pass, inputs.pair);
+    });
     core_.Backward(pass, views.core,
-                   {Slices(views.projected), Slices(views.d_projected),
-                    Slices(in_.BiasGradient(pass)), gradients.d_output},
+                   {inputs,
+                    Apart(views.d_projected),
+                    Apart(in_.BiasGradient(pass)),
+                    gradients.d_output,
+                    {.pair = views.window.gradient_sums()}},
                    halves);
     halves.Input([&] { rotary_.Backward(pass, views.rotary, views.d_projected); });
     halves.Weight([&] { in_.BackwardWeight(pass, gradients.input, views.d_projected); });
@@ -180,16 +195,18 @@ class SelfAttention final : public Branch {
     Tensor d_projected;
     Rotary::Views rotary;
     AttentionCore::Views core;
+    WindowKeys window;
   };
   Views Bind(Binder& memory) const {
     return {memory.Operand(kFromForward, in_.width()), memory.Operand(kFromBackward, in_.width()),
-            rotary_.Bind(memory), core_.Bind(memory)};
+            rotary_.Bind(memory), core_.Bind(memory), WindowKeys(spec_, pair_width(), memory)};
   }
   int pair_width() const { return in_.width() - core_.width(); }
-  QueriesAndPairs Slices(const Tensor& fused) const {
+  QueriesAndPairs Apart(const Tensor& fused) const {
     return {fused.Cols(0, core_.width()), fused.Cols(core_.width(), pair_width())};
   }
 
+  const ModelSpec& spec_;
   Projection in_;
   Rotary rotary_;
   AttentionCore core_;

@@ -16,7 +16,7 @@ void Embedding::Forward(const Pass& pass, const PartSlots& /*slots*/) const {
   const BatchSide& side = pass.batch.side(stack_);
   pass.backend.Embed({.tokens = side.tokens,
                       .positions = side.positions,
-                      .table = pass.parameters.Weight(embeddings_),
+                      .table = pass.parameters.Operand(embeddings_),
                       .position_table = spec_.block.rotary ? Tensor() : pass.scratch.position_table,
                       .scale = scale_,
                       .dropout = pass.DropoutAt(EmbeddingSite(stack_), spec_.dropout),

@@ -12,6 +12,7 @@ LayerNorm::LayerNorm(const ModelSpec& spec, std::optional<LayerId> layer,
     TensorDeclaration tensor = declared;
     tensor.name += ending;
     tensor.role = role;
+    tensor.exact = true;
     return table.Add(layer, {tensor});
   };
   gain_ = add(".weight", Role::kGain);
@@ -51,8 +52,8 @@ LayerNormKept LayerNorm::Bind(Binder& memory) const {
 
 void LayerNorm::Forward(const Pass& pass, const LayerNormKept& kept, AddNormArgs args) const {
   if (*this) {
-    args.gain = pass.parameters.Weight(gain_);
-    args.bias = pass.parameters.Weight(bias_);
+    args.gain = pass.parameters.Exact(gain_);
+    args.bias = pass.parameters.Exact(bias_);
     args.epsilon = epsilon_;
     args.normalized = kept.normalized;
     args.inverse_deviation = kept.inverse_deviation;
@@ -71,7 +72,7 @@ void LayerNorm::Backward(const Pass& pass, const LayerNormKept& kept,
 AddNormBackwardArgs LayerNorm::BackwardArgs(const Pass& pass, const LayerNormKept& kept,
                                             AddNormBackwardArgs args) const {
   if (*this) {
-    args.gain = pass.parameters.Weight(gain_);
+    args.gain = pass.parameters.Exact(gain_);
     args.normalized = kept.normalized;
     args.inverse_deviation = kept.inverse_deviation;
     args.d_gain = pass.parameters.Gradient(gain_);
@@ -82,8 +83,8 @@ AddNormBackwardArgs LayerNorm::BackwardArgs(const Pass& pass, const LayerNormKep
 
 void LayerNorm::Repeat(const Pass& pass, const LayerNormKept& kept, const Tensor& operand) const {
   pass.backend.ApplyGain({.normalized = kept.normalized,
-                          .gain = pass.parameters.Weight(gain_),
-                          .bias = pass.parameters.Weight(bias_),
+                          .gain = pass.parameters.Exact(gain_),
+                          .bias = pass.parameters.Exact(bias_),
                           .out = operand});
 }
 

@@ -1,4 +1,5 @@
-// The flat buffers of weights and gradients, and views into them.
+// The flat buffers of gradients and of weights, and views into them. The weights are in the run's
+// precision, as the model reads them.
 #pragma once
 
 #include <array>
@@ -21,7 +22,7 @@ class Parameters {
   static int64_t BytesPerElement(const Options& options);
 
   // Each is empty for a parameter that the model lacks.
-  Tensor Weight(const Parameter& parameter) const;
+  Tensor Exact(const Parameter& parameter) const;  // For one that was declared so.
   Tensor Operand(const Parameter& parameter) const;
   Tensor Gradient(const Parameter& parameter) const;
 
@@ -31,20 +32,24 @@ class Parameters {
   // Empty for a look-up that the table lacks.
   std::span<std::byte> LookupGradient(int lookup) const { return lookup_gradients_[lookup].span(); }
 
-  float* weights() { return weights_.As<float>(); }
+  DType precision() const { return precision_; }
+  // Elements [first, first + count) of the weights, as the model reads them.
+  std::span<std::byte> WeightsAt(int64_t first, int64_t count) const {
+    return weights_.span().subspan(first * SizeOf(precision_), count * SizeOf(precision_));
+  }
   float* gradients() { return gradients_.As<float>(); }
-  const float* weights() const { return weights_.As<float>(); }
   const float* gradients() const { return gradients_.As<float>(); }
-  // Null in fp32, where the weights are their own operands.
-  std::byte* bf16_weights() { return bf16_weights_.data(); }
 
-  // Renews the operands of elements [first, first + count), after their weights were written.
-  void Refresh(int64_t first, int64_t count);
+  // Each rounds the values as the model will read them, and waits until they have arrived.
+  void Write(const TensorInfo& tensor, std::span<const float> values);
+  void WriteLookupCopy(std::span<const float> values);
 
  private:
+  void Upload(std::byte* to, DType dtype, std::span<const float> values);
+
   Backend& backend_;
+  DType precision_;
   Buffer weights_;
-  Buffer bf16_weights_;
   Buffer gradients_;
   Buffer lookup_copy_;
   std::byte* lookup_weights_ = nullptr;

@@ -55,7 +55,8 @@ TensorInfo TensorTable::Describe(std::optional<LayerId> layer,
                        .role = declared.role,
                        .layer = layer,
                        .first = size_,
-                       .ends_branch = declared.ends_branch};
+                       .ends_branch = declared.ends_branch,
+                       .exact = declared.exact};
   if (layer) tensor.lr_scale = static_cast<float>(RateScale(spec_, layer->stack, declared.reach));
   const HeadStart start = HeadStartOf(spec_);
   switch (declared.role) {
@@ -85,7 +86,7 @@ void TensorTable::AddSegments(int64_t first, const TensorInfo& tensor) {
   const bool decays = spec_.decay_vectors || tensor.shape.size() > 1;
   for (; first < size_; first += kMaxSegmentSize) {
     const auto size = static_cast<int32_t>(std::min<int64_t>(kMaxSegmentSize, size_ - first));
-    segments_.push_back({first, size, tensor.lr_scale, decays});
+    segments_.push_back({first, size, tensor.lr_scale, decays, tensor.exact});
   }
 }
 
@@ -113,6 +114,7 @@ Parameter TensorTable::Add(std::optional<LayerId> layer,
     most_matrix_rows_ = std::max(most_matrix_rows_, parameter.rows);
   }
   parameter_count_ += elements;
+  if (tensors.front().exact) size_ = first + elements * kFloatBytes / SizeOf(spec_.precision);
   size_ = RoundUp(size_, kParameterAlignment);
   return parameter;
 }
@@ -176,6 +178,11 @@ std::vector<ExportedName> TensorTable::ExportedNames() const {
 
 const TensorInfo& TensorTable::TensorOf(const Segment& segment) const {
   return std::ranges::upper_bound(tensors_, segment.first, {}, &TensorInfo::first)[-1];
+}
+
+bool TensorTable::MayStartShard(const Segment& segment) const {
+  const TensorInfo& tensor = TensorOf(segment);
+  return tensor.role == Role::kEmbeddings || tensor.first == segment.first;
 }
 
 void InitialValues(const TensorInfo& tensor, uint64_t seed, std::span<float> values) {

@@ -34,6 +34,7 @@ struct TensorDeclaration {
   Reach reach = Reach::kIndirect;
   bool ends_branch = false;   // Whether it is the matrix whose output joins the stream.
   bool makes_logits = false;  // Whether it is the head's table, or of the norm just before that.
+  bool exact = false;         // Whether it is a vector that is read in fp32 under any precision.
 };
 
 struct TensorInfo {
@@ -51,6 +52,7 @@ struct TensorInfo {
   // of the whole tensor's elements come before them.
   int64_t offset = 0;
   bool ends_branch = false;
+  bool exact = false;  // In bf16, it takes the room of twice its elements.
 
   int64_t size() const { return shape[0] * (shape.size() > 1 ? shape[1] : 1); }
   // The name of the same tensor in another layer. This one must have a layer.
@@ -97,6 +99,8 @@ class TensorTable {
   // The tensor that a segment starts in. All of a segment has that tensor's layer, role and rate.
   const TensorInfo& TensorOf(const Segment& segment) const;
 
+  // Whether a replica's shard may begin with the segment. No matrix of a layer has two owners.
+  bool MayStartShard(const Segment& segment) const;
   // The look-ups in the shared embeddings that were added.
   const std::vector<int>& lookups() const { return lookups_; }
   // The whole of the head's weights, without a place in the flat buffers.

@@ -25,8 +25,11 @@ struct Batch {
   BatchSide encoder;
   BatchSide decoder;
   int32_t* targets = nullptr;  // For the rows of the last stack.
+  // These two are for a slice: the decoder's keys as attention takes them, and their index.
+  RowSpan* keys = nullptr;
+  int32_t* key_windows = nullptr;
 
-  static Batch Bind(Arena& arena, int capacity) {
+  static Batch Bind(Arena& arena, int capacity, int window_slices = 1) {
     const auto side = [&] {
       return BatchSide{arena.Take<int32_t>(capacity),
                        arena.Take<int32_t>(capacity),
@@ -35,12 +38,16 @@ struct Batch {
                        arena.Take<int32_t>(WindowsIn(capacity)),
                        capacity};
     };
-    return {arena.Take<BatchHeader>(1), side(), side(), arena.Take<int32_t>(capacity)};
+    Batch batch = {arena.Take<BatchHeader>(1), side(), side(), arena.Take<int32_t>(capacity)};
+    if (window_slices == 1) return batch;
+    batch.keys = arena.Take<RowSpan>(capacity);
+    batch.key_windows = arena.Take<int32_t>(WindowsIn(capacity * window_slices));
+    return batch;
   }
 
-  static int64_t Bytes(int capacity) {
+  static int64_t Bytes(int capacity, int window_slices) {
     Arena counter;
-    Bind(counter, capacity);
+    Bind(counter, capacity, window_slices);
     return counter.used();
   }
 

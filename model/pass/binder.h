@@ -15,6 +15,9 @@ enum class Lifetime : uint8_t {
   kFromForward,   // Written in F, and kept until W ends.
   kFromBackward,  // Written in B, and kept until W ends.
   kWithinPass,    // Used within one F, or within one B.
+  // The rest are for a window's slices.
+  kForLaterSlices,  // As kFromForward, but only under recomputation, which keeps nothing of that.
+  kOverWindow,      // All the slices share it: in training through their B, and otherwise their F.
 };
 
 template <typename T>
@@ -22,6 +25,8 @@ struct ByLifetime {
   T from_forward = {};
   T from_backward = {};
   T within_pass = {};
+  T for_later_slices = {};
+  T over_window = {};
 };
 
 // Each tensor takes the memory of a full micro-batch, and has the rows of the present one.
@@ -34,8 +39,8 @@ class Binder {
         stack_(stack),
         rows_(batch.side(stack).rows),
         source_rows_(batch.encoder.rows),
-        arenas_{Arena(memory.from_forward), Arena(memory.from_backward),
-                Arena(memory.within_pass)} {}
+        arenas_{Arena(memory.from_forward), Arena(memory.from_backward), Arena(memory.within_pass),
+                Arena(memory.for_later_slices), Arena(memory.over_window)} {}
 
   Stack stack() const { return stack_; }
 
@@ -58,7 +63,8 @@ class Binder {
   }
 
   ByLifetime<int64_t> used() const {
-    return {arenas_[0].used(), arenas_[1].used(), arenas_[2].used()};
+    return {arenas_[0].used(), arenas_[1].used(), arenas_[2].used(), arenas_[3].used(),
+            arenas_[4].used()};
   }
 
  private:
@@ -70,7 +76,7 @@ class Binder {
   Stack stack_;
   int rows_ = 0;
   int source_rows_ = 0;
-  std::array<Arena, 3> arenas_;
+  std::array<Arena, 5> arenas_;
 };
 
 }  // namespace deeppipe

@@ -26,6 +26,7 @@ enum class Mode : uint8_t {
 struct PartSlots {
   std::span<std::byte> kept;       // From F until W ends.
   std::span<std::byte> gradients;  // From B until W ends.
+  std::span<std::byte> window;     // No slot, but the stage's own, which a window's slices share.
 };
 
 // One micro-batch on its way through some parts. They transform the scratch's flow in place.
@@ -37,9 +38,11 @@ struct Pass {
   Batch batch;
   Tensor memory;             // The encoder's output as an operand, kept until W ends.
   FunctionRef<void()> poll;  // Called between sublayers.
-  // Both are optional, and for Mode::kEvaluate only.
+  // These two are optional, and for Mode::kEvaluate only.
   const Decoding* decoding = nullptr;
   Observer* observer = nullptr;
+  // In training on slices, the address of the activation slot of each of the window's.
+  const intptr_t* window_slots = nullptr;
 
   // The rows of a capacity-sized tensor that a stack computes.
   Tensor RowsOf(const Tensor& tensor, Stack stack) const {
@@ -65,11 +68,12 @@ class Part {
 
   virtual int64_t KeptBytes(Mode /*mode*/) const { return 0; }
   virtual int64_t GradientBytes() const { return 0; }
+  virtual int64_t WindowBytes() const { return 0; }
 
   virtual void Forward(const Pass& pass, const PartSlots& slots) const = 0;
-  // B: the gradient of the flow, of biases, gains and gates, and of the head's weights.
+  // B: the gradient of the flow, and of biases, gains, gates and look-ups.
   virtual void BackwardInput(const Pass& pass, const PartSlots& slots) const = 0;
-  // W: the gradient of the layers' matrices.
+  // W: the gradient of the matrices, unless that would need more memory than B keeps.
   virtual void BackwardWeight(const Pass& /*pass*/, const PartSlots& /*slots*/) const {}
   // Both halves, with no gradient slot. It is the only backward pass of Mode::kRecompute.
   virtual void Backward(const Pass& pass, const PartSlots& slots) const {

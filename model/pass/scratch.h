@@ -9,7 +9,8 @@
 namespace deeppipe {
 
 // What flows from one unit to the next, or its gradient. A message is the stream and at most one of
-// the others, so those two share the memory that follows it. All are fp32.
+// the others, so those two share the memory that follows it. All are fp32, but for the encoder's
+// output on its way forward, which is an operand.
 struct Flow {
   Tensor stream;      // The residual stream. Inside the head, it is the head's input.
   Tensor memory;      // Inside the decoder of an encoder-decoder: the encoder's output.
@@ -29,6 +30,7 @@ struct Scratch {
   Tensor exponentials;               // An operand, with such a block for each of the last slices.
   Tensor shifts;                     // For each of its rows.
   Tensor losses;                     // [capacity, 2], as CrossEntropyArgs has them.
+  Tensor joined_keys;                // An operand with a window's rows, in training on slices.
   Tensor position_table;             // Constant: see PositionTable.
 };
 

@@ -9,8 +9,11 @@ class ReZero final : public Residual {
  public:
   explicit ReZero(const SublayerPlace& place)
       : hidden_(place.spec.hidden),
-        gate_(place.table.Add(place.layer,
-                              {{place.name + "_gate", {1}, Role::kGate, Reach::kStream}})) {}
+        gate_(place.table.Add(place.layer, {{.name = place.name + "_gate",
+                                             .shape = {1},
+                                             .role = Role::kGate,
+                                             .reach = Reach::kStream,
+                                             .exact = true}})) {}
 
   void Reserve(Binder& memory) const override { KeptOutput(memory); }
 
@@ -21,7 +24,7 @@ class ReZero final : public Residual {
     pass.backend.AddNorm({.residual = stream,
                           .branch = output,
                           .dropout = branch.dropout,
-                          .gate = pass.parameters.Weight(gate_),
+                          .gate = pass.parameters.Exact(gate_),
                           .out = stream,
                           .operand = branch.next_input});
   }
@@ -30,7 +33,7 @@ class ReZero final : public Residual {
     const Tensor d_stream = pass.StreamGradient(memory.stack());
     pass.backend.AddNormBackward({.d_out = d_stream,
                                   .dropout = branch.dropout,
-                                  .gate = pass.parameters.Weight(gate_),
+                                  .gate = pass.parameters.Exact(gate_),
                                   .branch = KeptOutput(memory),
                                   .d_residual = d_stream,
                                   .d_branch = branch.d_output,

@@ -9,10 +9,10 @@ std::vector<float> Sinusoids(const ModelSpec& spec) {
   // As in fairseq, where places 0 and 1 are reserved, and an odd width's last column is 0.
   constexpr int kFirstPlace = 2;
   const int half = spec.hidden / 2;
-  std::vector<float> table(static_cast<size_t>(spec.capacity) * spec.hidden);
+  std::vector<float> table(static_cast<size_t>(spec.window_rows()) * spec.hidden);
   for (int i = 0; i < half; ++i) {
     const double frequency = std::exp(-i * std::log(10000.0) / (half - 1));
-    for (int64_t row = 0; row < spec.capacity; ++row) {
+    for (int64_t row = 0; row < spec.window_rows(); ++row) {
       const double angle = static_cast<double>(row + kFirstPlace) * frequency;
       table[row * spec.hidden + i] = static_cast<float>(std::sin(angle));
       table[row * spec.hidden + half + i] = static_cast<float>(std::cos(angle));
@@ -24,11 +24,11 @@ std::vector<float> Sinusoids(const ModelSpec& spec) {
 // The angles are rounded to fp32 at each step, as they were when public models were trained.
 std::vector<float> RotaryAngles(const ModelSpec& spec) {
   const int width = spec.head_width();
-  std::vector<float> table(static_cast<size_t>(spec.capacity) * width);
+  std::vector<float> table(static_cast<size_t>(spec.window_rows()) * width);
   for (int i = 0; i < width / 2; ++i) {
     const double exponent = static_cast<float>(2 * i) / static_cast<float>(width);
     const float frequency = 1 / static_cast<float>(std::pow(spec.rope_theta, exponent));
-    for (int64_t row = 0; row < spec.capacity; ++row) {
+    for (int64_t row = 0; row < spec.window_rows(); ++row) {
       const double angle = static_cast<float>(row) * frequency;
       table[row * width + i] = static_cast<float>(std::cos(angle));
       table[row * width + width / 2 + i] = static_cast<float>(std::sin(angle));

@@ -11,7 +11,7 @@ inline int PositionWidth(const ModelSpec& spec) {
   return spec.block.rotary ? spec.head_width() : spec.hidden;
 }
 
-// A row for each of a sequence's first `capacity` places. It has the sinusoids to add to an
+// A row for each place of a window. It has the sinusoids to add to an
 // embedding, or else the angles of a head as RotateArgs wants them.
 std::vector<float> PositionTable(const ModelSpec& spec);
 

@@ -46,6 +46,11 @@ struct ModelSpec {
   DType precision = DType::kF32;  // Of operands.
   int capacity = 0;               // Rows of a micro-batch, on each side.
   bool long_sequences = false;    // Whether they are expected to have hundreds of tokens.
+  int window_slices = 1;          // The micro-batches that a window is cut into.
+
+  bool sliced() const { return window_slices > 1; }
+  // No sequence is longer than this.
+  int window_rows() const { return capacity * window_slices; }
 
   int head_width() const { return hidden / heads; }
   int kv_heads() const { return heads / head_group; }

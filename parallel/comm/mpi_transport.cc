@@ -3,6 +3,7 @@
 #include <mpi.h>
 
 #include <climits>
+#include <optional>
 #include <vector>
 
 #include "parallel/comm/transport.h"
@@ -12,7 +13,7 @@ namespace {
 
 class MpiTransport final : public Transport {
  public:
-  explicit MpiTransport(const World& world) : world_(world) {}
+  MpiTransport(const World& world, Backend& backend) : world_(world), backend_(backend) {}
 
   void Reserve(int count) override {
     if (count > std::ssize(requests_)) requests_.resize(count);
@@ -20,42 +21,72 @@ class MpiTransport final : public Transport {
   }
 
   void StartGroup(std::span<const Transfer> group) override {
-    for (const Transfer& transfer : group) Post(transfer);
+    for (const Transfer& transfer : group) {
+      requests_[transfer.id] = {.transfer = transfer, .place = started_.size()};
+      started_.push_back(transfer.id);
+    }
+    PostUpToASum();
   }
 
+  void StartSum(int id, const AddInOrderArgs& sum) override {
+    requests_[id] = {.sum = sum, .place = started_.size()};
+    started_.push_back(id);
+  }
+
+  // What is held up by a sum waits for the transfers before that sum.
   void Await(int id) override {
     Request& request = requests_[id];
-    world_.WaitUntil([&] { return Ended(request); }, request.peer, request.description);
+    for (Poll(); request.place >= posted_ && oldest_ < started_.size(); Poll()) {
+      WaitFor(requests_[started_[oldest_]]);
+    }
+    WaitFor(request);
   }
 
   // Testing any one request advances them all.
   void Poll() override {
-    while (oldest_ < started_.size() && Ended(requests_[started_[oldest_]])) ++oldest_;
+    for (; oldest_ < started_.size(); ++oldest_) {
+      Request& request = requests_[started_[oldest_]];
+      if (!Ended(request)) return;
+      if (!request.sum) continue;
+      backend_.AddInOrder(*request.sum);
+      ++posted_;
+      PostUpToASum();
+    }
   }
 
   void Finish() override {
-    for (; oldest_ < started_.size(); ++oldest_) Await(started_[oldest_]);
+    for (Poll(); oldest_ < started_.size(); Poll()) WaitFor(requests_[started_[oldest_]]);
     started_.clear();
-    oldest_ = 0;
+    oldest_ = posted_ = 0;
   }
 
  private:
   struct Request {
+    Transfer transfer;
+    std::optional<AddInOrderArgs> sum;  // In place of the transfer.
+    size_t place = 0;                   // In `started_`.
     MPI_Request handle = MPI_REQUEST_NULL;
-    int peer = 0;
-    const char* description = "";
   };
 
-  void Post(const Transfer& transfer) {
+  void WaitFor(Request& request) const {
+    world_.WaitUntil([&] { return Ended(request); }, request.transfer.peer,
+                     request.transfer.description);
+  }
+
+  void PostUpToASum() {
+    for (; posted_ < started_.size() && !requests_[started_[posted_]].sum; ++posted_) {
+      Post(requests_[started_[posted_]]);
+    }
+  }
+
+  static void Post(Request& request) {
+    const Transfer& transfer = request.transfer;
     constexpr int kTag = 0;
     // MPI counts in an int. Only a table of floats can outgrow that.
     const bool as_floats = transfer.data.size() > INT_MAX;
     const size_t count = transfer.data.size() / (as_floats ? sizeof(float) : 1);
     CHECK_LE(count, size_t{INT_MAX}) << transfer.description << " is too large for MPI";
     MPI_Datatype type = as_floats ? MPI_FLOAT : MPI_BYTE;
-    Request& request = requests_[transfer.id];
-    request.peer = transfer.peer;
-    request.description = transfer.description;
     if (transfer.send) {
       MPI_Issend(transfer.data.data(), static_cast<int>(count), type, transfer.peer, kTag,
                  MPI_COMM_WORLD, &request.handle);
@@ -63,7 +94,6 @@ class MpiTransport final : public Transport {
       MPI_Irecv(transfer.data.data(), static_cast<int>(count), type, transfer.peer, kTag,
                 MPI_COMM_WORLD, &request.handle);
     }
-    started_.push_back(transfer.id);
   }
 
   static bool Ended(Request& request) {
@@ -73,15 +103,17 @@ class MpiTransport final : public Transport {
   }
 
   const World& world_;
+  Backend& backend_;
   std::vector<Request> requests_;  // By id.
   std::vector<int> started_;       // Since the last Finish.
   size_t oldest_ = 0;              // All before it in `started_` have ended.
+  size_t posted_ = 0;  // MPI has been given all before it, and the sums among them are done.
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> MakeMpiTransport(World& world) {
-  return std::make_unique<MpiTransport>(world);
+std::unique_ptr<Transport> MakeMpiTransport(World& world, Backend& cpu_backend) {
+  return std::make_unique<MpiTransport>(world, cpu_backend);
 }
 
 }  // namespace deeppipe

@@ -34,6 +34,15 @@ struct Unit {
   int64_t tied_bytes = 0;
   // A unit may also use the whole of it. Each such use has a gradient of its own.
   bool uses_tied = false;
+
+  int64_t gradient_only_bytes =
+      0;  // What the message lacks of `boundary_bytes` on its way forward.
+
+  // The times above are means over a run of micro-batches. Each one's F, and its B, take this much
+  // longer than those of the one before it.
+  double forward_growth = 0;
+  double backward_growth = 0;
+  int64_t run_bytes = 0;  // What a run's micro-batches share. A stage has that for one run.
 };
 
 // Users count only the layers of a chain. Its lead comes before them, and its tail after them.
@@ -43,6 +52,14 @@ struct ChainShape {
   int tail = 1;
 
   int units() const { return lead + layers + tail; }
+};
+
+// Replicas divide each stage's parameters among themselves.
+struct Sharding {
+  int owner_copies = 0;  // An owner's state, as a multiple of `parameter_bytes`.
+  // Where a shard may begin, in the units' `parameter_bytes` laid end to end, and then their end.
+  // If this is empty, that is anywhere.
+  std::vector<int64_t> cuts;
 };
 
 struct Chain {
@@ -59,6 +76,11 @@ struct Chain {
   int64_t tail_overhead_bytes = 0;   // Further scratch, on every rank with a unit of the tail.
   // The size of a message in validation, as a multiple of training's. It is 0 without validation.
   double evaluation_scale = 0;
+  // Micro-batches come in runs of this many. On every unit, each one's F needs that of the one
+  // before it in its run, and its B needs that of the one after it.
+  int run_length = 1;
+  double weight_share = 1;  // The size of weights that are sent, as a share of their gradient's.
+  Sharding sharding;        // `state_bytes` has an even share of what owners hold.
 
   ChainShape shape() const {
     const int tail = std::max(1, static_cast<int>(tail_in_last_stage.size()));
@@ -75,9 +97,11 @@ struct Chain {
 struct Link {
   double latency_seconds = 0;
   double seconds_per_byte = 0;
+  double closing_speedup = 1;  // Of a transfer that no pass runs beside.
 
-  double Seconds(int64_t bytes) const {
-    return latency_seconds + seconds_per_byte * static_cast<double>(bytes);
+  double Seconds(int64_t bytes, bool closing = false) const {
+    return latency_seconds +
+           seconds_per_byte * static_cast<double>(bytes) / (closing ? closing_speedup : 1);
   }
 };
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "parallel/plan/parameter_transfers.h"
+#include "parallel/plan/shards.h"
 #include "parallel/plan/slots.h"
 
 namespace deeppipe {
@@ -67,12 +68,24 @@ void AddActions(const Pipeline& pipeline, const Order& order, proto::Plan& plan)
       --messages_left[peer];
     } else {
       Append(plan, rank, task);
-      if (task.has_weight_gradient() && task.microbatch + 1 == pipeline.microbatches &&
-          pipeline.stages[task.stage].tied_bytes == 0) {
+      if (pipeline.EndsStage(task) && pipeline.stages[task.stage].tied_bytes == 0) {
         finished[rank].push_back(task.stage);
       }
     }
     if (is_message || messages_left[rank] == 0) exchange(rank);
+  }
+}
+
+// A link carries both directions at once, so a send and the receive after it go as a group. The
+// receive starts no later for that, and no pass needs the send's slot before it.
+void GroupSendsWithReceives(proto::RankPlan& rank) {
+  for (int position = 0; position + 1 < rank.actions_size(); ++position) {
+    Action& send = *rank.mutable_actions(position);
+    const Action& receive = rank.actions(position + 1);
+    if (send.kind() == Action::SEND && receive.kind() == Action::RECV && !MovesParameters(send) &&
+        !MovesParameters(receive)) {
+      send.set_with_next(true);
+    }
   }
 }
 
@@ -197,6 +210,8 @@ proto::Plan Lower(const Pipeline& pipeline, const Order& order, std::string_view
   plan.set_recompute(pipeline.recompute);
   plan.set_forward_only(pipeline.forward_only);
   plan.set_replicas(pipeline.replicas);
+  plan.set_slices(pipeline.run_length);
+  plan.set_piece_bytes(PieceBytes(pipeline.replicas));
   for (const StageCost& cost : pipeline.stages) {
     proto::Stage& stage = *plan.add_stages();
     stage.set_units(cost.layers + (&cost == &pipeline.stages.back() ? 1 : 0));
@@ -207,6 +222,7 @@ proto::Plan Lower(const Pipeline& pipeline, const Order& order, std::string_view
     stage.set_activation_bytes(cost.activation_bytes);
     stage.set_gradient_bytes(cost.gradient_bytes);
     stage.set_boundary_bytes(cost.boundary_bytes);
+    stage.set_gradient_only_bytes(cost.gradient_only_bytes);
     stage.set_tied_uses(cost.tied_uses);
   }
   for (int rank = 0; rank < pipeline.ranks; ++rank) plan.add_ranks();
@@ -217,6 +233,7 @@ proto::Plan Lower(const Pipeline& pipeline, const Order& order, std::string_view
     AddKeptSlots(pipeline, Action::B, table, rank);
     AddInputSlots(pipeline, table, rank);
     AddSendSlots(pipeline, table, rank);
+    GroupSendsWithReceives(rank);
   }
   if (!pipeline.forward_only) AddClosingTransfers(pipeline, plan);
   return plan;

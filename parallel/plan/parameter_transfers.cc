@@ -87,6 +87,15 @@ void AddClosingTransfers(const Pipeline& pipeline, proto::Plan& plan) {
     AddExchange(pipeline.replicas, stage, Action::REPLICA_WEIGHTS, *rank.mutable_after_update());
   }
   AddTiedWeights(pipeline, plan);
+  for (proto::RankPlan& rank : *plan.mutable_ranks()) {
+    for (Actions* actions :
+         {rank.mutable_actions(), rank.mutable_after_tied_sum(), rank.mutable_after_update()}) {
+      for (auto last = actions->rbegin(); last != actions->rend() && MovesParameters(*last);
+           ++last) {
+        last->set_closing(true);
+      }
+    }
+  }
 }
 
 }  // namespace deeppipe

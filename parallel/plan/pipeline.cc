@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "parallel/plan/shards.h"
 #include "runtime/error.h"
 
 namespace deeppipe {
@@ -28,7 +29,10 @@ StageCost SumUnits(const Chain& chain, int first, int count, bool recompute) {
     stage.overhead_bytes += unit.overhead_bytes;
     stage.graph_bytes += unit.graph_bytes;
     stage.parameter_bytes += unit.parameter_bytes;
+    stage.run_bytes += unit.run_bytes;
     stage.forward += unit.forward_seconds;
+    stage.forward_growth += unit.forward_growth;
+    stage.backward_growth += unit.backward_growth + (recompute ? unit.forward_growth : 0);
     stage.input_gradient += unit.input_gradient_seconds + unit.split_seconds;
     stage.weight_gradient += unit.weight_gradient_seconds;
     stage.backward += unit.input_gradient_seconds + unit.weight_gradient_seconds +
@@ -37,6 +41,14 @@ StageCost SumUnits(const Chain& chain, int first, int count, bool recompute) {
     stage.gradient_bytes += recompute ? 0 : unit.gradient_bytes;
   }
   return stage;
+}
+
+// Of the parameters from `first` on.
+int64_t ShardBytes(const Sharding& sharding, int replicas, int64_t first, int64_t bytes) {
+  if (sharding.cuts.empty()) return (bytes + replicas - 1) / replicas;
+  return LargestShard({std::ranges::lower_bound(sharding.cuts, first),
+                       std::ranges::upper_bound(sharding.cuts, first + bytes)},
+                      replicas);
 }
 
 }  // namespace
@@ -63,17 +75,26 @@ Pipeline MakePipeline(const Chain& chain, const Machines& machines, const Layout
   Pipeline pipeline{.ranks = machines.ranks,
                     .microbatches = microbatches,
                     .recompute = layout.recompute,
-                    .replicas = machines.replicas};
+                    .replicas = machines.replicas,
+                    .run_length = chain.run_length,
+                    .weight_share = chain.weight_share};
   int first = 0;
+  int64_t parameters_before = 0;
   for (size_t index = 0; index < layout.units.size(); ++index) {
     StageCost stage = SumUnits(chain, first, layout.units[index], layout.recompute);
     first += stage.units;
     stage.rank = layout.stage_ranks[index];
+    stage.shard_bytes =
+        ShardBytes(chain.sharding, machines.replicas, parameters_before, stage.parameter_bytes);
+    parameters_before += stage.parameter_bytes;
     if (index + 1 < layout.units.size()) {
       stage.boundary_bytes = chain.units[first - 1].boundary_bytes;
+      stage.gradient_only_bytes = chain.units[first - 1].gradient_only_bytes;
       const int next = layout.stage_ranks[index + 1];
       if (next != stage.rank) {
-        stage.link = machines.Between(stage.rank, next).Seconds(stage.boundary_bytes);
+        const Link& link = machines.Between(stage.rank, next);
+        stage.link_forward = link.Seconds(stage.boundary_bytes - stage.gradient_only_bytes);
+        stage.link_back = link.Seconds(stage.boundary_bytes);
       }
     }
     const int64_t inward = index == 0 ? 0 : pipeline.stages.back().boundary_bytes;
@@ -92,7 +113,8 @@ Pipeline ShapeOf(const proto::Plan& plan) {
                     .microbatches = plan.microbatches(),
                     .recompute = plan.recompute(),
                     .forward_only = plan.forward_only(),
-                    .replicas = plan.replicas()};
+                    .replicas = plan.replicas(),
+                    .run_length = plan.slices()};
   for (const proto::Stage& stage : plan.stages()) {
     pipeline.stages.push_back({.rank = stage.rank(),
                                .units = stage.chain_units(),
@@ -100,6 +122,7 @@ Pipeline ShapeOf(const proto::Plan& plan) {
                                .activation_bytes = stage.activation_bytes(),
                                .gradient_bytes = stage.gradient_bytes(),
                                .boundary_bytes = stage.boundary_bytes(),
+                               .gradient_only_bytes = stage.gradient_only_bytes(),
                                .tied_bytes = stage.tied_bytes()});
   }
   return pipeline;
@@ -154,6 +177,11 @@ Order OrderOf(const proto::Plan& plan) {
     }
   }
   return order;
+}
+
+std::string LabelOf(int microbatch, int run_length) {
+  return run_length == 1 ? std::to_string(microbatch)
+                         : fmt::format("{}.{}", microbatch / run_length, microbatch % run_length);
 }
 
 std::string Describe(const Task& task) {

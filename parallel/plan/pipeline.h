@@ -56,17 +56,30 @@ struct StageCost {
   double input_gradient = 0;
   double weight_gradient = 0;
   double backward = 0;  // Unsplit.
-  double link = 0;      // To the next stage, or back from it. 0 within a rank.
+  double forward_growth = 0;
+  double backward_growth = 0;  // Of B, or of BW under recomputation.
+  // To the next stage, and back from it. Both are 0 within a rank.
+  double link_forward = 0;
+  double link_back = 0;
   int64_t activation_bytes = 0;
   int64_t gradient_bytes = 0;
   int64_t boundary_bytes = 0;
+  int64_t gradient_only_bytes = 0;
   double optimizer = 0;  // Once a step.
   int64_t state_bytes = 0;
   int64_t overhead_bytes = 0;
   int64_t graph_bytes = 0;
+  int64_t run_bytes = 0;
   int64_t parameter_bytes = 0;
+  int64_t shard_bytes = 0;  // Of the replica that has the most of those.
   int64_t tied_bytes = 0;
 
+  double Link(bool is_forward) const { return is_forward ? link_forward : link_back; }
+  double Growth(proto::Action::Kind kind) const {
+    if (kind == proto::Action::W) return 0;
+    return kind == proto::Action::F ? forward_growth : backward_growth;
+  }
+  // The mean over a run.
   double Seconds(proto::Action::Kind kind) const {
     if (kind == proto::Action::F) return forward;
     if (kind == proto::Action::B) return input_gradient;
@@ -81,8 +94,29 @@ struct Pipeline {
   bool forward_only = false;
   int replicas = 1;
   std::vector<StageCost> stages;
+  int run_length = 1;
+  double weight_share = 1;
 
   int stage_count() const { return static_cast<int>(stages.size()); }
+  // Backward passes take each run from its end. This gives the micro-batch whose turn it is, and
+  // also a micro-batch's turn.
+  int Mirror(int index) const { return index + run_length - 1 - 2 * (index % run_length); }
+  // A task's place among its stage's tasks of that kind.
+  int TurnOf(const Task& task) const {
+    return task.is_forward() ? task.microbatch : Mirror(task.microbatch);
+  }
+  // Whether the stage's gradients are whole after this task.
+  bool EndsStage(const Task& task) const {
+    return task.has_weight_gradient() && TurnOf(task) + 1 == microbatches;
+  }
+  // How far a micro-batch lies from the middle of its run.
+  double PlaceInRun(int microbatch) const {
+    return microbatch % run_length - (run_length - 1) / 2.0;
+  }
+  double Seconds(const Task& task) const {
+    const StageCost& stage = stages[task.stage];
+    return stage.Seconds(task.kind) + stage.Growth(task.kind) * PlaceInRun(task.microbatch);
+  }
   // Tables with an entry for each stage and micro-batch.
   int cells() const { return stage_count() * microbatches; }
   int Cell(int stage, int microbatch) const { return stage * microbatches + microbatch; }
@@ -139,6 +173,13 @@ inline int BoundaryOf(const proto::Action& transfer) {
   return transfer.stage() - (transfer.payload() == proto::Action::GRADIENT ? 1 : 0);
 }
 
+// Of a message across the stage's boundary with the next.
+inline int64_t MessageBytes(const proto::Stage& stage, bool is_forward) {
+  return stage.boundary_bytes() - (is_forward ? stage.gradient_only_bytes() : 0);
+}
+
+// How timelines name a micro-batch: "5", or "1.2" for slice 2 of window 1.
+std::string LabelOf(int microbatch, int run_length);
 // "B of stage 3, micro-batch 5"
 std::string Describe(const Task& task);
 // "the activations of stage 3, micro-batch 5"

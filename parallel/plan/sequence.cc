@@ -98,7 +98,7 @@ class Player {
     if (needed && RankOf(needed->stage) != rank && !arrived_[Key(*needed)]) return;
     if (Receiver(task) >= 0 && own.slot_in_use[own.sends % kSendSlots]) return;
     own.computing = true;
-    ends_.push({now_ + pipeline_.stages[task.stage].Seconds(task.kind), count_++, {.from = rank}});
+    ends_.push({now_ + pipeline_.Seconds(task), count_++, {.from = rank}});
   }
 
   void EndTask(int rank) {
@@ -144,7 +144,8 @@ class Player {
     }
     sequence_.push_back({message.task, true});
     const int boundary = std::min(message.task.stage, ConsumerOf(pipeline_, message.task));
-    ends_.push({now_ + pipeline_.stages[boundary].link, count_++, message});
+    ends_.push(
+        {now_ + pipeline_.stages[boundary].Link(message.task.is_forward()), count_++, message});
   }
 
   void EndMessage(const Message& message) {

@@ -75,12 +75,18 @@ Fault FindAscentFault(const Pipeline& pipeline, const Order& order) {
   std::vector<std::array<int, kParts.size()>> next(pipeline.stage_count());
   for (int rank = 0; rank < pipeline.ranks; ++rank) {
     for (const Task& task : order[rank]) {
-      for (const Action::Kind part : {Action::B, Action::W}) {
-        if (!Does(task, part) || task.microbatch == next[task.stage][part]++) continue;
-        return fmt::format(
-            "rank {} runs {} before micro-batch {}. Gradients are summed in ascending order of "
-            "micro-batch, so that the layout cannot change the result; swap them",
-            rank, Describe(task), next[task.stage][part] - 1);
+      for (const Action::Kind part : kParts) {
+        if (!Does(task, part) || (part == Action::F && pipeline.run_length == 1)) continue;
+        const int turn = next[task.stage][part]++;
+        if (pipeline.TurnOf(task) == turn) continue;
+        return fmt::format("rank {} runs {} before micro-batch {}. {}; swap them", rank,
+                           Describe(task), part == Action::F ? turn : pipeline.Mirror(turn),
+                           pipeline.run_length == 1 ? "Gradients are summed in ascending order of "
+                                                      "micro-batch, so that the layout cannot "
+                                                      "change the result"
+                                                    : "A stage takes its windows in order, and "
+                                                      "their slices in order in F, but from the "
+                                                      "last to the first in B and in W");
       }
     }
   }
@@ -131,6 +137,11 @@ Fault FindLayoutFault(const Layout& layout, int units, int ranks) {
 }
 
 Fault FindOrderFault(const Pipeline& pipeline, const Order& order) {
+  if (pipeline.microbatches % pipeline.run_length != 0) {
+    return fmt::format(
+        "{} micro-batches would end inside a window of {} slices; give a multiple of that",
+        pipeline.microbatches, pipeline.run_length);
+  }
   if (Fault fault = FindCountFault(pipeline, order)) return fault;
   if (Fault fault = FindCycle(pipeline, order)) return fault;
   return FindAscentFault(pipeline, order);

@@ -48,13 +48,12 @@ std::vector<std::set<Send>> NeededSends(const proto::Plan& plan, const std::vect
 // `needed` is what the rank must send, once each.
 Fault FindSendFault(const proto::Plan& plan, int rank, const std::vector<int>& uses,
                     std::set<Send> needed) {
+  const Pipeline pipeline = {.microbatches = plan.microbatches(), .run_length = plan.slices()};
   std::set<int> finished;  // The stages whose gradients are whole.
   bool passing_on = false;
   for (const Phase phase : kPhases) {
     for (const Action& action : ActionsOf(plan.ranks(rank), phase)) {
-      if (TaskOf(action).has_weight_gradient() && action.microbatch() + 1 == plan.microbatches()) {
-        finished.insert(action.stage());
-      }
+      if (pipeline.EndsStage(TaskOf(action))) finished.insert(action.stage());
       if (!MovesParameters(action)) continue;
       if (passing_on && action.payload() == Action::REPLICA_WEIGHTS) {
         return fmt::format("{} comes after the rank has passed the shared table's rows on",

@@ -130,18 +130,28 @@ bool HasValidPeer(const proto::Plan& plan, int rank, const Action& action) {
          action.peer() != rank;
 }
 
+bool MayShareGroup(const Action& before, const Action& action) {
+  if (IsBetweenReplicas(before)) {
+    return action.payload() == before.payload() && action.stage() == before.stage() &&
+           action.closing() == before.closing();
+  }
+  return before.kind() == Action::SEND && action.kind() == Action::RECV &&
+         !MovesParameters(before) && !MovesParameters(action);
+}
+
 // Messages have no tags, so the n-th that one rank sends to another is the n-th that it receives.
 Fault FindMatchFault(const proto::Plan& plan, Phase phase) {
-  using Message = std::tuple<int, int, int, int>;
+  using Message = std::tuple<int, int, int, int, bool>;
   // By the sender, the receiver, and how many replicas further on the receiver is.
   std::map<std::tuple<int, int, int>, std::pair<std::vector<Message>, std::vector<Message>>> links;
   for (int rank = 0; rank < plan.ranks_size(); ++rank) {
-    bool in_group = false;
+    const Action* in_group = nullptr;
     for (const Action& action : ActionsOf(plan.ranks(rank), phase)) {
-      if ((std::exchange(in_group, action.with_next()) || in_group) && !IsBetweenReplicas(action)) {
-        return fmt::format("{} is in a group, which is only for replicas",
+      if (in_group != nullptr && !MayShareGroup(*in_group, action)) {
+        return fmt::format("{} cannot be in a group with the action before it",
                            DescribeAction(rank, action));
       }
+      in_group = action.with_next() ? &action : nullptr;
       if (phase != Phase::kPipeline && !MovesParameters(action)) {
         return fmt::format("{} comes after the pipeline's end", DescribeAction(rank, action));
       }
@@ -156,9 +166,9 @@ Fault FindMatchFault(const proto::Plan& plan, Phase phase) {
               ? links[{rank, peer, offset}].first
               : links[{peer, rank, (plan.replicas() - offset) % plan.replicas()}].second;
       messages.emplace_back(action.payload(), action.stage(), action.microbatch(),
-                            action.tied_use());
+                            action.tied_use(), action.closing());
     }
-    if (in_group) return fmt::format("rank {} ends in the middle of a group", rank);
+    if (in_group != nullptr) return fmt::format("rank {} ends in the middle of a group", rank);
   }
   for (const auto& [link, messages] : links) {
     if (messages.first == messages.second) continue;

@@ -15,8 +15,9 @@ using Fault = std::optional<std::string>;
 // Each of a chain's `units` belongs to exactly one stage, and each of `ranks` has a stage.
 Fault FindLayoutFault(const Layout& layout, int units, int ranks);
 
-// Every task runs once, on its stage's rank; each stage takes its B and its W in ascending
-// micro-batch order, which keeps the sums of gradients the same; and no tasks wait in a cycle.
+// Every task runs once, on its stage's rank; each stage takes its B and its W in their one order,
+// which keeps the sums of gradients the same; a run's micro-batches find what they need of each
+// other; and no tasks wait in a cycle.
 Fault FindOrderFault(const Pipeline& pipeline, const Order& order);
 
 // Every owner of a parameter gets all of its finished gradients, and every copy gets its new

@@ -13,13 +13,16 @@
 namespace deeppipe {
 namespace {
 
-Chain EqualUnits(const IdealCosts& costs, int stages, int ranks) {
+Chain EqualUnits(const IdealCosts& costs, int stages, int ranks, int slices) {
   const double chunks = 1.0 * stages / ranks;
+  const double slope = 2 * costs.growing_share / slices / chunks;
   const Unit unit = {.forward_seconds = costs.forward / chunks,
                      .input_gradient_seconds = costs.input_gradient / chunks,
                      .weight_gradient_seconds = costs.weight_gradient / chunks,
-                     .recompute_seconds = costs.forward / chunks};
-  return {.units = std::vector(stages, unit)};
+                     .recompute_seconds = costs.forward / chunks,
+                     .forward_growth = slope * costs.forward,
+                     .backward_growth = slope * costs.input_gradient};
+  return {.units = std::vector(stages, unit), .run_length = slices};
 }
 
 Machines IdealLinks(const IdealCosts& costs, int ranks) {
@@ -29,7 +32,7 @@ Machines IdealLinks(const IdealCosts& costs, int ranks) {
 Pipeline EqualStages(const IdealJob& job, Placement placement, int chunks) {
   const int stages = job.ranks * chunks;
   return MakePipeline(
-      EqualUnits(job.costs, stages, job.ranks), IdealLinks(job.costs, job.ranks),
+      EqualUnits(job.costs, stages, job.ranks, job.slices), IdealLinks(job.costs, job.ranks),
       {.units = std::vector(stages, 1), .stage_ranks = Place(placement, job.ranks, chunks)},
       job.microbatches);
 }
@@ -111,8 +114,8 @@ IdealSchedule ScheduleIdeal(const IdealJob& job) {
   if (named.peak_in_flight > Cap(job)) {
     throw UserError(
         "{} has {} in flight at its peak, over --max_inflight={}; raise that, or use "
-        "--schedule=auto, which fits any cap from 1",
-        WordOf(job.schedule), named.peak_in_flight, job.max_in_flight.value_or(0));
+        "--schedule=auto, which fits any cap from {}",
+        WordOf(job.schedule), named.peak_in_flight, job.max_in_flight.value_or(0), job.slices);
   }
   return named;
 }
@@ -128,7 +131,7 @@ IdealSchedule TimePlanFile(const std::string& path, const IdealCosts& costs) {
     stage.set_units(1);
     stage.clear_head_slices();
   }
-  const Chain chain = EqualUnits(costs, file.stages_size(), file.ranks_size());
+  const Chain chain = EqualUnits(costs, file.stages_size(), file.ranks_size(), file.slices());
   const Machines machines = IdealLinks(costs, file.ranks_size());
   const proto::Plan plan = CompletePlan(file, path, chain, machines, {}, file.microbatches());
   return Timed(MakePipeline(chain, machines, LayoutOf(plan), plan.microbatches()), OrderOf(plan));

@@ -16,6 +16,8 @@ struct IdealCosts {
   double input_gradient = 1;
   double weight_gradient = 1;
   double latency = 0;
+  // The share of F and B that grows along a run of slices, evenly from nothing to twice its mean.
+  double growing_share = 0;
 };
 
 struct IdealJob {
@@ -24,7 +26,8 @@ struct IdealJob {
   int microbatches = 1;
   std::optional<int> chunks;
   IdealCosts costs;
-  std::optional<double> max_in_flight;  // At least 1.
+  std::optional<double> max_in_flight;  // At least `slices`.
+  int slices = 1;                       // In a run. It divides `microbatches`.
 };
 
 struct IdealSchedule {

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "parallel/plan/lowering.h"
+#include "parallel/plan/shards.h"
 #include "parallel/planner.h"
 #include "parallel/schedule/partition.h"
 #include "parallel/schedule/schedules.h"
@@ -19,14 +20,17 @@ namespace deeppipe {
 namespace {
 
 // One micro-batch at a time, so few already use every slot that more would.
-constexpr int kMicrobatchesToFillSlots = kSendSlots;
+int MicrobatchesToFillSlots(const Chain& chain) {
+  return (kSendSlots + chain.run_length - 1) / chain.run_length * chain.run_length;
+}
 
 // Beside the part that it owns, a rank with a use needs the whole parameter, and a gradient for
 // each use. An owner needs room for its part of other ranks' gradients.
 int64_t TiedBytes(const Chain& chain, const TiedShare& share) {
   const bool has_copy = share.uses > 0 && share.owned_bytes < share.whole_bytes;
   const int64_t gradients = share.uses * share.whole_bytes + share.other_uses * share.owned_bytes;
-  return (has_copy ? share.whole_bytes : 0) + (chain.training ? gradients : 0);
+  const int64_t copy = std::llround(chain.weight_share * static_cast<double>(share.whole_bytes));
+  return (has_copy ? copy : 0) + (chain.training ? gradients : 0);
 }
 
 std::vector<double> Shares(std::vector<double> amounts) {
@@ -44,7 +48,8 @@ std::vector<double> UnitBytes(const Chain& chain, bool recompute) {
   for (const Unit& unit : chain.units) {
     const int64_t kept = recompute ? unit.recompute_activation_bytes : unit.activation_bytes;
     const int64_t tied = TiedBytes(chain, {unit.uses_tied ? 1 : 0, uses, unit.tied_bytes, whole});
-    bytes.push_back(static_cast<double>(unit.state_bytes + unit.overhead_bytes + kept + tied));
+    bytes.push_back(static_cast<double>(unit.state_bytes + unit.overhead_bytes + unit.run_bytes +
+                                        chain.run_length * kept + tied));
   }
   return bytes;
 }
@@ -65,6 +70,23 @@ void AddValidationSlots(const Chain& chain, const Pipeline& pipeline,
     const auto bytes = static_cast<double>(kSendSlots * sent[rank] + kInputSlots * taken[rank]);
     memory[rank].messages += std::llround(chain.evaluation_scale * bytes);
   }
+}
+
+// The fullest replica has more than an even share. Each also has an inbox for the others'
+// gradients.
+void AddShards(const Sharding& sharding, const Pipeline& pipeline,
+               std::vector<RankMemory>& memory) {
+  const int replicas = pipeline.replicas;
+  if (replicas == 1) return;
+  std::vector<int64_t> pieces(pipeline.ranks);
+  for (const StageCost& stage : pipeline.stages) {
+    memory[stage.rank].state +=
+        sharding.owner_copies * (stage.shard_bytes - stage.parameter_bytes / replicas);
+    pieces[stage.rank] =
+        std::max(pieces[stage.rank], std::min(stage.shard_bytes, PieceBytes(replicas)));
+  }
+  for (int rank = 0; rank < pipeline.ranks; ++rank)
+    memory[rank].state += (replicas - 1) * pieces[rank];
 }
 
 // There is a graph for each stage, kind of pass and set of slots.
@@ -104,34 +126,37 @@ std::optional<int> OverfullRank(const Machines& machines, const std::vector<Rank
   return worst;
 }
 
-int64_t LeastBytes(const Chain& chain, int ranks) {
-  return PeakBytes(chain, FrugalPlan(chain, {.ranks = ranks}, {}, kMicrobatchesToFillSlots));
+int64_t LeastBytes(const Chain& chain, int ranks, int replicas) {
+  return PeakBytes(chain, FrugalPlan(chain, {.ranks = ranks, .replicas = replicas}, {},
+                                     MicrobatchesToFillSlots(chain)));
 }
 
-std::optional<int> LeastRanks(const Chain& chain, int too_few, int64_t limit) {
+std::optional<int> LeastRanks(const Chain& chain, const Machines& machines, int64_t limit) {
+  int too_few = machines.ranks;
   constexpr int kMaxRanks = 4096;
   // Each try cuts the whole chain again, and a refusal should be quick.
   constexpr size_t kMaxUnits = 20'001;
   if (chain.units.size() > kMaxUnits) return std::nullopt;
   int enough = std::min(static_cast<int>(chain.units.size()), kMaxRanks);
-  if (enough <= too_few || LeastBytes(chain, enough) > limit) return std::nullopt;
+  if (enough <= too_few || LeastBytes(chain, enough, machines.replicas) > limit)
+    return std::nullopt;
   while (enough - too_few > 1) {
     const int middle = (too_few + enough) / 2;
-    (LeastBytes(chain, middle) <= limit ? enough : too_few) = middle;
+    (LeastBytes(chain, middle, machines.replicas) <= limit ? enough : too_few) = middle;
   }
   return enough;
 }
 
 std::string Remedy(const Chain& chain, const Machines& machines) {
   const int64_t limit = std::ranges::min(machines.memory_bytes);
-  const int64_t least = LeastBytes(chain, machines.ranks);
+  const int64_t least = LeastBytes(chain, machines.ranks, machines.replicas);
   if (least <= limit) {
     return fmt::format(
         "Leave the pipeline keys unset: pipeline.schedule=auto then fits, since with recomputation "
         "and one micro-batch in flight the least that would fit is {} a rank",
         FormatBytes(least));
   }
-  const std::optional<int> ranks = LeastRanks(chain, machines.ranks, limit);
+  const std::optional<int> ranks = LeastRanks(chain, machines, limit);
   return fmt::format(
       "With the pipeline keys unset, the least that would fit is {} a rank "
       "(runtime.memory_gib={:g}){}. Otherwise lower train.microbatch_tokens, or the model's size",
@@ -141,18 +166,20 @@ std::string Remedy(const Chain& chain, const Machines& machines) {
 
 }  // namespace
 
-std::vector<RankMemory> FixedMemory(const Chain& chain, const Layout& layout) {
+std::vector<RankMemory> FixedMemory(const Chain& chain, const Layout& layout, int replicas) {
   const int ranks = std::ranges::max(layout.stage_ranks) + 1;
-  const Pipeline pipeline = MakePipeline(chain, {.ranks = ranks}, layout, 1);
+  const Pipeline pipeline = MakePipeline(chain, {.ranks = ranks, .replicas = replicas}, layout, 1);
   std::vector<RankMemory> memory;
   for (const TiedShare& share : TiedShares(pipeline)) {
     memory.push_back({.state = TiedBytes(chain, share), .overhead = chain.rank_overhead_bytes});
   }
   AddValidationSlots(chain, pipeline, memory);
+  AddShards(chain.sharding, pipeline, memory);
   std::vector<bool> has_tail(ranks);
   for (const StageCost& stage : pipeline.stages) {
     RankMemory& own = memory[stage.rank];
     own.state += stage.state_bytes;
+    own.activations += stage.run_bytes;
     own.overhead += stage.overhead_bytes;
     if (chain.evaluation_scale > 0) own.graphs += stage.graph_bytes;
     if (stage.tail_units == 0 || has_tail[stage.rank]) continue;
@@ -163,7 +190,7 @@ std::vector<RankMemory> FixedMemory(const Chain& chain, const Layout& layout) {
 }
 
 std::vector<RankMemory> PlannedMemory(const Chain& chain, const proto::Plan& plan) {
-  std::vector<RankMemory> ranks = FixedMemory(chain, LayoutOf(plan));
+  std::vector<RankMemory> ranks = FixedMemory(chain, LayoutOf(plan), plan.replicas());
   const Pipeline pipeline = MakePipeline(chain, {.ranks = plan.ranks_size()}, LayoutOf(plan), 1);
   for (int rank = 0; rank < plan.ranks_size(); ++rank) {
     const proto::RankPlan& own = plan.ranks(rank);
@@ -210,7 +237,7 @@ proto::Plan FrugalPlan(const Chain& chain, const Machines& machines, const Const
       Layout layout =
           BalancedLayout(chain, tried, machines.ranks, Placement::kLooped, memory_share);
       const int64_t bytes =
-          PeakBytes(chain, SerialPlan(chain, machines, layout, kMicrobatchesToFillSlots));
+          PeakBytes(chain, SerialPlan(chain, machines, layout, MicrobatchesToFillSlots(chain)));
       if (!best.units.empty() && bytes >= best_bytes) continue;
       best = std::move(layout);
       best_bytes = bytes;

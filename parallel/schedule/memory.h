@@ -20,7 +20,7 @@ class OutOfMemory : public UserError {
 };
 
 // What each rank holds whatever the order: its state and its overhead.
-std::vector<RankMemory> FixedMemory(const Chain& chain, const Layout& layout);
+std::vector<RankMemory> FixedMemory(const Chain& chain, const Layout& layout, int replicas);
 
 bool Fits(const Chain& chain, const Machines& machines, const proto::Plan& plan);
 

@@ -13,7 +13,9 @@
 namespace deeppipe {
 namespace {
 
-Fault FindJobFault(const proto::Plan& file, int units, const Machines& machines, int microbatches) {
+Fault FindJobFault(const proto::Plan& file, const Chain& chain, const Machines& machines,
+                   int microbatches) {
+  const int units = static_cast<int>(chain.units.size());
   const int ranks = machines.ranks;
   if (file.ranks_size() != ranks) {
     return fmt::format("it has {} `ranks`, but the pipeline has {}; give one for each rank",
@@ -23,6 +25,10 @@ Fault FindJobFault(const proto::Plan& file, int units, const Machines& machines,
     return fmt::format(
         "it is for {} micro-batches in a pipeline, not {}; set train.microbatches={}",
         file.microbatches(), microbatches, int64_t{file.microbatches()} * machines.replicas);
+  }
+  if (file.has_slices() && file.slices() != chain.run_length) {
+    return fmt::format("it is for windows of {} slice(s), not {}; change train.microbatch_tokens",
+                       file.slices(), chain.run_length);
   }
   if (file.stages_size() < ranks || file.stages_size() > units) {
     return fmt::format(
@@ -108,7 +114,7 @@ proto::Plan CompletePlan(const proto::Plan& file, const std::string& origin, con
     if (fault) throw UserError("{}: {}", origin, *fault);
   };
   const int units = static_cast<int>(chain.units.size());
-  refuse(FindJobFault(file, units, machines, microbatches));
+  refuse(FindJobFault(file, chain, machines, microbatches));
   refuse(FindKeyFault(file, pipeline));
   CheckPlanSize(file.stages_size(), microbatches, "train.microbatches or the plan's stages");
   Layout layout = LayoutOf(file);
@@ -127,6 +133,7 @@ std::string PlanFileText(const proto::Plan& plan) {
   header.set_schedule(plan.schedule());
   header.set_microbatches(plan.microbatches());
   header.set_recompute(plan.recompute());
+  if (plan.slices() > 1) header.set_slices(plan.slices());
   std::string text =
       fmt::format("{} Transfers and slots are derived when it is read.\n", kPlanFileMark);
   text += ToText(header);

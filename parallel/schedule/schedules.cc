@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "runtime/function_ref.h"
 #include "runtime/io/choice.h"
 
 namespace deeppipe {
@@ -117,6 +118,39 @@ void JoinBackwards(std::vector<Task>& tasks) {
   }
 }
 
+// A backward pass must wait for the whole of its run, which is up to `run_length` - 1 micro-batches
+// more. So an order is made for that many more, and then every backward pass is moved that far
+// back. Leaving tasks out cannot make an order deadlock. For 1F1B, this gives Seq1F1B,
+// arXiv:2406.03488.
+Order InRuns(const Pipeline& pipeline, FunctionRef<Order(const Pipeline&)> order_of) {
+  const int delay = pipeline.run_length - 1;
+  Pipeline longer = pipeline;
+  longer.microbatches += delay;
+  Order order = order_of(longer);
+  for (std::vector<Task>& tasks : order) {
+    std::erase_if(tasks, [&](const Task& task) {
+      return task.is_forward() ? task.microbatch >= pipeline.microbatches : task.microbatch < delay;
+    });
+    for (Task& task : tasks) {
+      if (!task.is_forward()) task.microbatch = pipeline.Mirror(task.microbatch - delay);
+    }
+  }
+  return order;
+}
+
+Order OneAtATime(const Pipeline& pipeline) {
+  Order order(pipeline.ranks);
+  for (int microbatch = 0; microbatch < pipeline.microbatches; ++microbatch) {
+    for (int stage = 0; stage < pipeline.stage_count(); ++stage) {
+      order[pipeline.stages[stage].rank].push_back({Action::F, stage, microbatch});
+    }
+    for (int stage = pipeline.stage_count() - 1; stage >= 0; --stage) {
+      order[pipeline.stages[stage].rank].push_back({Action::BW, stage, microbatch});
+    }
+  }
+  return order;
+}
+
 struct Pattern {
   std::vector<Task> (*tasks)(const Pipeline&, int rank) = nullptr;
   bool splits = false;  // Whether W runs apart from B.
@@ -167,25 +201,18 @@ int DefaultChunks(Schedule schedule, int ranks, int units) {
 
 Order NamedOrder(Schedule schedule, const Pipeline& pipeline) {
   const Pattern pattern = PatternOf(schedule);
-  Order order(pipeline.ranks);
-  for (int rank = 0; rank < pipeline.ranks; ++rank) {
-    order[rank] = pattern.tasks(pipeline, rank);
-    if (pipeline.recompute || !pattern.splits) JoinBackwards(order[rank]);
-  }
-  return order;
+  return InRuns(pipeline, [&](const Pipeline& longer) {
+    Order order(pipeline.ranks);
+    for (int rank = 0; rank < pipeline.ranks; ++rank) {
+      order[rank] = pattern.tasks(longer, rank);
+      if (pipeline.recompute || !pattern.splits) JoinBackwards(order[rank]);
+    }
+    return order;
+  });
 }
 
 Order SerialOrder(const Pipeline& pipeline) {
-  Order order(pipeline.ranks);
-  for (int microbatch = 0; microbatch < pipeline.microbatches; ++microbatch) {
-    for (int stage = 0; stage < pipeline.stage_count(); ++stage) {
-      order[pipeline.stages[stage].rank].push_back({Action::F, stage, microbatch});
-    }
-    for (int stage = pipeline.stage_count() - 1; stage >= 0; --stage) {
-      order[pipeline.stages[stage].rank].push_back({Action::BW, stage, microbatch});
-    }
-  }
-  return order;
+  return InRuns(pipeline, [](const Pipeline& longer) { return OneAtATime(longer); });
 }
 
 Order ForwardOrder(const Pipeline& pipeline) {

@@ -28,7 +28,7 @@ int DefaultChunks(Schedule schedule, int ranks, int units);
 // The pipeline must be placed as the schedule wants. With recomputation, no backward is split.
 Order NamedOrder(Schedule schedule, const Pipeline& pipeline);
 
-// One micro-batch at a time, on any placement. No order holds less.
+// One micro-batch at a time, or one run of them, on any placement. No order holds less.
 Order SerialOrder(const Pipeline& pipeline);
 
 // Forward passes alone, on any placement.

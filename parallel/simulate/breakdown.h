@@ -14,7 +14,7 @@ struct Breakdown {
   double tied_seconds = 0;      // What the tied parameter's transfers and sum add to that.
   double optimizer_seconds = 0;
   double replica_seconds = 0;  // What the exchange between replicas adds after the pipeline.
-  // One micro-batch's F and B through every stage and link. No order makes the pipeline shorter.
+  // As PathSeconds has it. No order makes the pipeline shorter.
   double floor_seconds = 0;
 
   // Idle shares of `pipeline_seconds`, as means over ranks.

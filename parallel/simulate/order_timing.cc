@@ -2,10 +2,19 @@
 
 #include <algorithm>
 #include <numeric>
+#include <span>
 
 namespace deeppipe {
 
 using proto::Action;
+
+namespace {
+
+double BackSeconds(const StageCost& stage, bool split) {
+  return split ? std::min(stage.input_gradient, stage.backward) : stage.backward;
+}
+
+}  // namespace
 
 std::optional<Task> Prerequisite(const Pipeline& pipeline, const Task& task) {
   if (task.kind == Action::W) return Task{Action::B, task.stage, task.microbatch};
@@ -39,7 +48,7 @@ OrderTiming TimeOrder(const Pipeline& pipeline, const Order& order) {
         if (end_of(*needed) == kNotYet) break;
         start = std::max(start, end_of(*needed) + LinkSeconds(pipeline, *needed, task));
       }
-      spans.push_back({start, start + pipeline.stages[task.stage].Seconds(task.kind)});
+      spans.push_back({start, start + pipeline.Seconds(task)});
       timing.sequence.push_back(rank);
       timing.makespan = std::max(timing.makespan, spans.back().end);
       if (task.kind == Action::W) continue;
@@ -51,13 +60,23 @@ OrderTiming TimeOrder(const Pipeline& pipeline, const Order& order) {
   return timing;
 }
 
-double PathSeconds(const Pipeline& pipeline, bool split) {
+double MeanPathSeconds(const Pipeline& pipeline, bool split) {
   double seconds = 0;
   for (const StageCost& stage : pipeline.stages) {
-    const double back = split ? std::min(stage.input_gradient, stage.backward) : stage.backward;
-    seconds += stage.forward + back + 2 * stage.link;
+    const double back = BackSeconds(stage, split);
+    seconds += stage.forward + back + stage.link_forward + stage.link_back;
   }
   return seconds;
+}
+
+double PathSeconds(const Pipeline& pipeline, bool split) {
+  double seconds = MeanPathSeconds(pipeline, split);
+  const int others = pipeline.run_length - 1;
+  for (const StageCost& stage : std::span(pipeline.stages).subspan(1)) {
+    seconds += (stage.forward_growth + stage.backward_growth) * pipeline.PlaceInRun(others);
+  }
+  const StageCost& first = pipeline.stages.front();
+  return seconds + others * (first.forward + BackSeconds(first, split));
 }
 
 // A rank cannot begin before a micro-batch reaches its first stage. After its last backward, a
@@ -75,13 +94,14 @@ double LowerBound(const Pipeline& pipeline, bool split) {
   for (const StageCost& stage : pipeline.stages) {
     Load& load = loads[stage.rank];
     if (load.before < 0) load = {.before = down, .after = up};
-    const double back = split ? std::min(stage.input_gradient, stage.backward) : stage.backward;
+    const double back = BackSeconds(stage, split);
     load.path += stage.forward + back;
     load.all += stage.forward + stage.backward;
-    down += stage.forward + stage.link;
-    up += back + stage.link;
+    // The first of a run is the first to set out, and the last to come back.
+    down += stage.forward + stage.forward_growth * pipeline.PlaceInRun(0) + stage.link_forward;
+    up += back + stage.backward_growth * pipeline.PlaceInRun(0) + stage.link_back;
   }
-  double bound = down + up;
+  double bound = PathSeconds(pipeline, split);
   for (const Load& load : loads) {
     bound = std::max({bound, load.before + pipeline.microbatches * load.all,
                       load.before + pipeline.microbatches * load.path + load.after});

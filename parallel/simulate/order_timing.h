@@ -25,7 +25,9 @@ std::optional<Task> Prerequisite(const Pipeline& pipeline, const Task& task);
 
 // The time that the result of `from` takes to reach `to`, which needs it.
 inline double LinkSeconds(const Pipeline& pipeline, const Task& from, const Task& to) {
-  return from.stage == to.stage ? 0 : pipeline.stages[std::min(from.stage, to.stage)].link;
+  return from.stage == to.stage
+             ? 0
+             : pipeline.stages[std::min(from.stage, to.stage)].Link(from.is_forward());
 }
 
 // No order on this pipeline ends sooner.
@@ -34,7 +36,10 @@ double LowerBound(const Pipeline& pipeline, bool split);
 // The most chunks on any rank that are forwarded and whose W has not ended.
 int PeakChunks(const Order& order);
 
-// One micro-batch's way through every stage and link, and back.
+// One micro-batch's way through every stage and link, and back, as a mean over a run.
+double MeanPathSeconds(const Pipeline& pipeline, bool split);
+// That of a run's last micro-batch, with the first stage's passes of the others before and after
+// it.
 double PathSeconds(const Pipeline& pipeline, bool split);
 
 }  // namespace deeppipe

@@ -43,7 +43,7 @@ std::string DrawRow(const PictureRow& row, int top, double scale) {
   std::string labels;
   // Tasks that are narrower than a pixel save up, and draw one when they have earned it.
   std::vector<std::array<double, kKinds>> saved(ranks);
-  for (const auto& [rank, kind, span, microbatch] : row.tasks) {
+  for (const auto& [rank, kind, span, label] : row.tasks) {
     double width = span.seconds() * scale;
     if (width < 1) {
       if ((saved[rank][kind % kKinds] += width) < 1) continue;
@@ -53,8 +53,8 @@ std::string DrawRow(const PictureRow& row, int top, double scale) {
     const double y = top + (rank + 0.5) * bar;
     // A hairline parts tasks that are wide enough to show it.
     paths[kind % kKinds] += fmt::format("M{:.1f} {}h{:.1f}", x, y, width > 3 ? width - 0.6 : width);
-    if (microbatch < 0 || bar < 14 || width < 16) continue;
-    labels += svg::Text(x + width / 2, y + 3.5, std::to_string(microbatch),
+    if (label.empty() || bar < 14 || width < std::max(16.0, 6.0 * std::ssize(label))) continue;
+    labels += svg::Text(x + width / 2, y + 3.5, label,
                         R"(text-anchor="middle" font-size="10" fill="#fff")");
   }
   std::string picture = svg::Text(kLeft, top - 7, row.title, R"(font-weight="bold")");

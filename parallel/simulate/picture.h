@@ -16,7 +16,7 @@ struct PicturedTask {
   int rank = 0;
   proto::Action::Kind kind = proto::Action::F;
   Span span;
-  int microbatch = -1;  // Shown where there is room, if it is known.
+  std::string label;  // Its micro-batch, if that is known. It is shown where there is room.
 };
 
 struct PictureRow {

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <numeric>
 #include <span>
+#include <utility>
 
+#include "parallel/plan/shards.h"
 #include "runtime/function_ref.h"
 
 namespace deeppipe {
@@ -76,6 +79,29 @@ class Queues {
     return {actions_.data() + heads_[kTransfers], actions_.data() + last + 1};
   }
 
+  // Within that group: the first transfer of this kind with the peer that is yet to be timed.
+  const Action* Unmatched(Action::Kind kind, int peer) const {
+    if (Ready(kTransfers) == nullptr) return nullptr;
+    for (const Action* action : NextGroup()) {
+      if (action->kind() == kind && !IsBetweenReplicas(*action) && action->peer() == peer &&
+          !matched_[kind == Action::SEND ? 0 : 1]) {
+        return action;
+      }
+    }
+    return nullptr;
+  }
+
+  // A group of messages has at most one of each kind, and ends with its last.
+  void Match(Action::Kind kind, Span span) {
+    matched_[kind == Action::SEND ? 0 : 1] = span;
+    const auto size = std::ssize(NextGroup());
+    if (size > 1 && !(matched_[0] && matched_[1])) return;
+    for (const std::optional<Span>& one : std::exchange(matched_, {})) {
+      if (one) span = {std::min(span.start, one->start), std::max(span.end, one->end)};
+    }
+    for (int i = 0; i < size; ++i) Pop(kTransfers, span);
+  }
+
   int first_untimed() const { return std::ranges::min(heads_); }
   std::vector<Span>& spans() { return spans_; }
 
@@ -92,6 +118,7 @@ class Queues {
   std::vector<std::array<int, 2>> waits_;  // Positions in the other queue, or -1.
   std::array<int, 2> heads_ = {0, 0};
   std::array<double, 2> free_at_;
+  std::array<std::optional<Span>, 2> matched_;  // The next group's send, and its receive.
 };
 
 // Every replica is in this same group, so it ends only if it has the other end of each transfer.
@@ -140,20 +167,42 @@ std::vector<Queues> RunQueues(const proto::Plan& plan, Phase phase, std::span<co
       awake.push_back(rank);
       continue;
     }
-    Queues& peer = ranks[transfer->peer()];
-    const Action* match = peer.Ready(Queues::kTransfers);
-    if (match == nullptr || IsBetweenReplicas(*match) || match->peer() != rank ||
-        match->kind() == transfer->kind()) {
-      continue;
+    for (const Action* member : own.NextGroup()) {
+      Queues& peer = ranks[member->peer()];
+      const Action::Kind answer = member->kind() == Action::SEND ? Action::RECV : Action::SEND;
+      if (own.Unmatched(member->kind(), member->peer()) != member ||
+          peer.Unmatched(answer, rank) == nullptr) {
+        continue;
+      }
+      const double start =
+          std::max(own.EarliestStart(Queues::kTransfers), peer.EarliestStart(Queues::kTransfers));
+      const Span span = {start, start + duration(rank, *member)};
+      own.Match(member->kind(), span);
+      peer.Match(answer, span);
+      awake.insert(awake.end(), {member->peer(), rank});
     }
-    const double start =
-        std::max(own.EarliestStart(Queues::kTransfers), peer.EarliestStart(Queues::kTransfers));
-    const Span span = {start, start + duration(rank, *transfer)};
-    own.Pop(Queues::kTransfers, span);
-    peer.Pop(Queues::kTransfers, span);
-    awake.insert(awake.end(), {transfer->peer(), rank});
   }
   return ranks;
+}
+
+// Between replicas, the owner of the largest shard sets the pace.
+double ParameterSeconds(const Pipeline& pipeline, const Machines& machines, int rank,
+                        const Action& action) {
+  const StageCost& stage = pipeline.stages[action.stage()];
+  const bool weights =
+      action.payload() == Action::TIED_WEIGHTS || action.payload() == Action::REPLICA_WEIGHTS;
+  const int64_t floats = IsBetweenReplicas(action) ? stage.shard_bytes : stage.tied_bytes;
+  const int64_t bytes =
+      weights ? std::llround(pipeline.weight_share * static_cast<double>(floats)) : floats;
+  if (!IsBetweenReplicas(action)) {
+    return machines.Between(rank, action.peer()).Seconds(bytes, action.closing());
+  }
+  if (bytes == 0) return 0;
+  // A further round waits once for all of its sends, and once more for its sum.
+  const int64_t further = weights ? 0 : (bytes - 1) / PieceBytes(pipeline.replicas);
+  const Link& link = machines.between_replicas;
+  return link.Seconds(bytes, action.closing()) +
+         2 * static_cast<double>(further) * link.latency_seconds / (pipeline.replicas - 1);
 }
 
 }  // namespace
@@ -161,14 +210,9 @@ std::vector<Queues> RunQueues(const proto::Plan& plan, Phase phase, std::span<co
 Timeline Simulate(const Pipeline& pipeline, const Machines& machines, const proto::Plan& plan,
                   Phase phase, std::span<const double> starts) {
   const auto duration = [&](int rank, const Action& action) {
-    const StageCost& stage = pipeline.stages[action.stage()];
-    if (!IsTransfer(action)) return stage.Seconds(action.kind());
-    if (!MovesParameters(action)) return pipeline.stages[BoundaryOf(action)].link;
-    if (!IsBetweenReplicas(action)) {
-      return machines.Between(rank, action.peer()).Seconds(stage.tied_bytes);
-    }
-    const int64_t shard = stage.parameter_bytes / plan.replicas();
-    return shard > 0 ? machines.between_replicas.Seconds(shard) : 0;
+    if (!IsTransfer(action)) return pipeline.Seconds(TaskOf(action));
+    if (MovesParameters(action)) return ParameterSeconds(pipeline, machines, rank, action);
+    return pipeline.stages[BoundaryOf(action)].Link(action.payload() == Action::ACTIVATION);
   };
   Timeline timeline;
   for (Queues& rank : RunQueues(plan, phase, starts, duration)) {

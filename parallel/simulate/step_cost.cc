@@ -63,18 +63,19 @@ StepTiming TimeStep(const Chain& chain, const Machines& machines, const proto::P
 double ClosingSeconds(const Machines& machines, const Pipeline& pipeline) {
   // The first stage's rank sends gradients to the other owners, and gets new values back.
   const int first = pipeline.stages.front().rank;
-  const int messages = TiedShares(pipeline)[first].uses + 1;
+  const double messages = TiedShares(pipeline)[first].uses + pipeline.weight_share;
   double tied = 0;
-  std::vector<int64_t> bytes(pipeline.ranks);
+  std::vector<int64_t> shards(pipeline.ranks);
   for (const StageCost& stage : pipeline.stages) {
-    bytes[stage.rank] += stage.parameter_bytes;
+    shards[stage.rank] += stage.shard_bytes;
     if (stage.tied_bytes == 0 || stage.rank == first) continue;
-    tied += messages * machines.Between(first, stage.rank).Seconds(stage.tied_bytes);
+    tied +=
+        messages * machines.Between(first, stage.rank).Seconds(stage.tied_bytes, /*closing=*/true);
   }
   // The pipeline hides the exchange of all gradients but those of a rank's last stage to finish.
-  const double exchanges = 1 + 1.0 * pipeline.ranks / pipeline.stage_count();
+  const double exchanges = pipeline.weight_share + 1.0 * pipeline.ranks / pipeline.stage_count();
   return tied + exchanges * (machines.replicas - 1) *
-                    machines.between_replicas.Seconds(std::ranges::max(bytes) / machines.replicas);
+                    machines.between_replicas.Seconds(std::ranges::max(shards), /*closing=*/true);
 }
 
 }  // namespace deeppipe

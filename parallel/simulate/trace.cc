@@ -69,7 +69,8 @@ class TraceFile {
       AddRank(rank);
       for (int position = 0; position < plan.ranks(rank).actions_size(); ++position) {
         const proto::Action& action = plan.ranks(rank).actions(position);
-        if (!IsTransfer(action)) AddTask(rank, TaskOf(action), step.timeline[rank][position]);
+        if (!IsTransfer(action))
+          AddTask(rank, TaskOf(action), plan.slices(), step.timeline[rank][position]);
       }
       AddSlice(rank, step.closing, {{"name", "optimizer"}, {"cat", "optimizer"}});
     }
@@ -105,14 +106,14 @@ class TraceFile {
     Add(rank, std::move(event));
   }
 
-  void AddTask(int rank, const Task& task, const Span& span) {
+  void AddTask(int rank, const Task& task, int slices, const Span& span) {
     // The viewer's reserved names for blue, green, orange and green again.
     constexpr std::array<const char*, 4> kColours = {"thread_state_runnable",
                                                      "thread_state_running", "thread_state_iowait",
                                                      "thread_state_running"};
     const std::string& kind = proto::Action::Kind_Name(task.kind);
     AddSlice(rank, span,
-             {{"name", fmt::format("{} {}", kind, task.microbatch)},
+             {{"name", fmt::format("{} {}", kind, LabelOf(task.microbatch, slices))},
               {"cat", kind},
               {"cname", kColours[task.kind]},
               {"args", {{"stage", task.stage}, {"microbatch", task.microbatch}}}});
@@ -145,7 +146,7 @@ PictureRow RowOf(const proto::Plan& plan, const TracedStep& step) {
       const proto::Action& action = plan.ranks(rank).actions(position);
       const Span span = step.timeline[rank][position];
       if (IsTransfer(action) || span.seconds() <= 0) continue;
-      row.tasks.push_back({rank, action.kind(), span, action.microbatch()});
+      row.tasks.push_back({rank, action.kind(), span, LabelOf(action.microbatch(), plan.slices())});
     }
   }
   return row;

@@ -118,6 +118,7 @@ class CpuBackend final : public Backend {
   void AttentionBackward(const AttentionBackwardArgs& args) override {
     cpu::AttentionBackward(args, crew_);
   }
+  void JoinKeys(const JoinKeysArgs& args) override { cpu::JoinKeys(args, pool_); }
   void Rotate(const RotateArgs& args) override { cpu::Rotate(args, pool_); }
   void SwiGlu(const SwiGluArgs& args) override { cpu::SwiGlu(args, pool_); }
   void AddNorm(const AddNormArgs& args) override { cpu::AddNorm(args, pool_); }
@@ -142,6 +143,7 @@ class CpuBackend final : public Backend {
   }
   void SumSquares(const SumSquaresArgs& args) override { cpu::SumSquares(args, pool_); }
   void AdamW(const AdamWArgs& args) override { cpu::AdamW(args, pool_); }
+  void AddInOrder(const AddInOrderArgs& args) override { cpu::AddInOrder(args, pool_); }
   void Convert(const Tensor& to, const Tensor& from) override { cpu::Convert(to, from, pool_); }
   void Add(float* sum, const float* addend, int64_t count) override {
     cpu::Add(sum, addend, count, pool_);

@@ -16,11 +16,13 @@ namespace deeppipe::cpu::HWY_NAMESPACE {
 
 class Drawer {
  public:
-  explicit Drawer(const Dropout& dropout) : dropout_(dropout) {}
+  explicit Drawer(const Dropout& dropout, uint32_t rows_per_token = 1)
+      : dropout_(dropout), rows_per_token_(rows_per_token) {}
 
   template <int kRows>
   void Draw(uint32_t first, int cols, uint16_t* draws) const {
     if (dropout_.threshold == 0) return;
+    first += dropout_.batch->first_row * rows_per_token_;
     for (uint32_t row = first; row < first + kRows; ++row, draws += DrawsPerRow(cols)) {
       for (int col = 0; col < cols; col += kDrawsPerBlock) {
         const auto block = DropoutDraws(*dropout_.batch, dropout_.site, row, col / kDrawsPerBlock);
@@ -31,6 +33,7 @@ class Drawer {
 
  private:
   Dropout dropout_;
+  uint32_t rows_per_token_;
 };
 
 #else
@@ -74,9 +77,11 @@ struct PhiloxLanes {
 // Holds what all the rows of one site share.
 class Drawer {
  public:
-  explicit Drawer(const Dropout& dropout) : active_(dropout.threshold != 0) {
+  explicit Drawer(const Dropout& dropout, uint32_t rows_per_token = 1)
+      : active_(dropout.threshold != 0) {
     if (!active_) return;
     const BatchHeader& batch = *dropout.batch;
+    first_row_ = batch.first_row * rows_per_token;
     site_ = PhiloxLanes::Splat(dropout.site);
     microbatch_ = PhiloxLanes::Splat(batch.microbatch);
     for (uint32_t round = 0; round < kPhiloxRounds; ++round) {
@@ -94,6 +99,7 @@ class Drawer {
     constexpr PhiloxLanes::Tag kTag;
     static_assert(kRows % kTogether == 0);
     if (!active_) return;
+    first += first_row_;
     for (int done = 0; done < kRows; done += kTogether) {
       PhiloxLanes::Words blocks = hn::Iota(kTag, 0);
       for (int col = 0; col < cols; col += kDraws) {
@@ -118,6 +124,7 @@ class Drawer {
   PhiloxLanes::Words microbatch_ = {};
   PhiloxLanes::Words keys_[kPhiloxRounds][2] = {};
   bool active_;
+  uint32_t first_row_ = 0;
 };
 
 #endif

@@ -15,7 +15,8 @@ HWY_BEFORE_NAMESPACE();
 namespace deeppipe::cpu::HWY_NAMESPACE {
 namespace {
 
-void EmbedRows(const EmbedArgs& args, const Share& share) {
+template <typename T>
+void EmbedRowsAs(const EmbedArgs& args, const Share& share) {
   const int hidden = args.out.cols;
   auto* draws = Arena(share.scratch).Take<uint16_t>(DrawsPerRow(hidden));
   const Drawer drawer(args.dropout);
@@ -27,7 +28,7 @@ void EmbedRows(const EmbedArgs& args, const Share& share) {
       std::fill_n(out, hidden, 0.0F);
       continue;
     }
-    const auto* token = args.table.Row<float>(args.tokens[row]);
+    const auto* token = args.table.Row<T>(args.tokens[row]);
     const auto* position = args.position_table.Rows(args.positions[row], 1).Row<float>();
     drawer.Draw<1>(row, hidden, draws);
     ForEachVector(hidden, [&](int64_t i, auto count) DEEPPIPE_INLINED {
@@ -36,6 +37,10 @@ void EmbedRows(const EmbedArgs& args, const Share& share) {
       Write(sum * mask.At(draws + i), out + i, count);
     });
   }
+}
+
+void EmbedRows(const EmbedArgs& args, const Share& share) {
+  (args.table.dtype == DType::kBf16 ? EmbedRowsAs<Bf16> : EmbedRowsAs<float>)(args, share);
 }
 
 // Takes the rows whose token lies in the share, so that each row of the table has one writer.

@@ -12,6 +12,7 @@ namespace deeppipe::cpu {
 
 void Attention(const AttentionArgs& args, Crew& crew);
 void AttentionBackward(const AttentionBackwardArgs& args, Crew& crew);
+void JoinKeys(const JoinKeysArgs& args, ThreadPool& pool);
 void Rotate(const RotateArgs& args, ThreadPool& pool);
 void SwiGlu(const SwiGluArgs& args, ThreadPool& pool);
 void AddNorm(const AddNormArgs& args, ThreadPool& pool);
@@ -25,6 +26,7 @@ void CrossEntropy(const CrossEntropyArgs& args, ThreadPool& pool);
 void TopTokens(const TopTokensArgs& args, ThreadPool& pool);
 void SumSquares(const SumSquaresArgs& args, ThreadPool& pool);
 void AdamW(const AdamWArgs& args, ThreadPool& pool);
+void AddInOrder(const AddInOrderArgs& args, ThreadPool& pool);
 void Convert(const Tensor& to, const Tensor& from, ThreadPool& pool);
 void Add(float* sum, const float* addend, int64_t count, ThreadPool& pool);
 // Adds the sum of the operand's rows into the fp32 row `sum`, if that is given.

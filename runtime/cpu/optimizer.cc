@@ -11,6 +11,9 @@
 #include "runtime/cpu/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
+#include <array>
+#include <utility>
+
 namespace deeppipe::cpu::HWY_NAMESPACE {
 namespace {
 
@@ -44,6 +47,7 @@ void UpdateSegment(const AdamWArgs& args, const Segment& segment) {
   float* second_moments = args.second_moments + segment.first;
   Bf16* rounded = static_cast<Bf16*>(args.bf16_weights);
   if (rounded != nullptr) rounded += segment.first;
+  auto* exact = segment.exact ? reinterpret_cast<float*>(std::exchange(rounded, nullptr)) : nullptr;
   const float rate = scalars.lr * segment.lr_scale;
   const Vector beta1 = Splat(args.beta1);
   const Vector beta2 = Splat(args.beta2);
@@ -61,6 +65,7 @@ void UpdateSegment(const AdamWArgs& args, const Segment& segment) {
     Write(v, second_moments + i, count);
     Write(w, weights + i, count);
     if (rounded != nullptr) Write(w, rounded + i, count);
+    if (exact != nullptr) Write(w, exact + i, count);
   });
 }
 
@@ -111,6 +116,17 @@ void AdamW(const AdamWArgs& args, ThreadPool& pool) {
   pool.Run(args.count, args.count * kRun, [&](const Share& share) {
     const auto update = HWY_DYNAMIC_DISPATCH(UpdateSegment);
     for (int i = share.first; i < share.last; ++i) update(args, args.segments[i]);
+  });
+}
+
+void AddInOrder(const AddInOrderArgs& args, ThreadPool& pool) {
+  ForEachRun(args.count, pool, [&](int64_t first, int size) {
+    std::array<float, kRun> sum;  // NOLINT(*-member-init): the copy fills what is used.
+    std::copy_n(args.Of(0) + first, size, sum.data());
+    for (int place = 1; place < args.replicas; ++place) {
+      HWY_DYNAMIC_DISPATCH(AddRun)(sum.data(), args.Of(place) + first, size);
+    }
+    std::copy_n(sum.data(), size, args.own + first);
   });
 }
 

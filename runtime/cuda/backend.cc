@@ -138,8 +138,7 @@ class CudaBackend final : public StreamBackend {
     // Loads the kernels that steps use outside their replays.
     auto* spare = workspace_.As<float>();
     Add(spare, spare + 1, 1);
-    Convert(Tensor::Dense(spare + 1, extents.precision, 1, 1),
-            Tensor::Dense(spare, DType::kF32, 1, 1));
+    AddInOrder({.own = spare, .replicas = 1, .count = 1});
   }
 
   void Upload(void* to, const void* host, int64_t bytes) override {
@@ -239,6 +238,7 @@ class CudaBackend final : public StreamBackend {
   void AttentionBackward(const AttentionBackwardArgs& args) override {
     (SuitsLongKernels(args) ? LongAttentionBackward : cuda::AttentionBackward)(queue_, args, sums_);
   }
+  void JoinKeys(const JoinKeysArgs& args) override { cuda::JoinKeys(queue_, args); }
   void Rotate(const RotateArgs& args) override { cuda::Rotate(queue_, args); }
   void SwiGlu(const SwiGluArgs& args) override { cuda::SwiGlu(queue_, args); }
   void AddNorm(const AddNormArgs& args) override { cuda::AddNorm(queue_, args); }
@@ -254,6 +254,10 @@ class CudaBackend final : public StreamBackend {
   void CopyRows(const CopyRowsArgs& args) override { cuda::CopyRows(queue_, args); }
   void SumSquares(const SumSquaresArgs& args) override { cuda::SumSquares(queue_, args); }
   void AdamW(const AdamWArgs& args) override { cuda::AdamW(queue_, args); }
+  void AddInOrder(const AddInOrderArgs& args) override { cuda::AddInOrder(queue_, args); }
+  void AddInOrderOn(cudaStream_t stream, const AddInOrderArgs& args) override {
+    cuda::AddInOrder({.stream = stream}, args);
+  }
   void Convert(const Tensor& to, const Tensor& from) override { cuda::Convert(queue_, to, from); }
   void Add(float* sum, const float* addend, int64_t count) override {
     cuda::Add(queue_, sum, addend, count);

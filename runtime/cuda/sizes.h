@@ -38,10 +38,17 @@ inline int64_t PartialSumBytes(const Extents& extents) {
          kMaxSumsAtOnce * kAlignment;
 }
 
-// Room for each query head's part of the gradients of the keys and values that its group shares.
+// Room for long attention's parts. Those are each query head's gradients of the keys and values
+// that its group shares, or else a slice's results for each part of its keys.
 inline int64_t HeadPartsBytes(const Extents& extents) {
-  if (!extents.long_grouped_heads || extents.precision != DType::kBf16) return 0;
-  return 2 * RoundUp(int64_t{extents.rows} * extents.hidden * kFloatBytes, kAlignment);
+  if (extents.precision != DType::kBf16) return 0;
+  const auto floats = [](int64_t rows, int cols) {
+    return RoundUp(rows * cols * kFloatBytes, kAlignment);
+  };
+  const int parts = KeyParts(extents.rows, extents.key_rows(), extents.hidden);
+  const int rows = extents.window_slices > 1 && parts > 1 ? parts * extents.rows : 0;
+  return std::max(extents.long_grouped_heads ? 2 * floats(extents.key_rows(), extents.hidden) : 0,
+                  floats(rows, extents.hidden) + floats(rows, extents.heads));
 }
 
 // Each of the two compute streams has its own workspace for products.

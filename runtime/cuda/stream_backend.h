@@ -22,6 +22,8 @@ class StreamBackend : public Backend {
   virtual const std::string& bus_id() const = 0;
   // The queue of all its work.
   virtual cudaStream_t stream() const = 0;
+  // Queues this one operation on another stream.
+  virtual void AddInOrderOn(cudaStream_t stream, const AddInOrderArgs& args) = 0;
 };
 
 }  // namespace deeppipe::cuda

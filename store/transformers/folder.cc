@@ -135,6 +135,7 @@ std::vector<float> ValuesOf(const TargetTensor& tensor, StoredRun& stored) {
     return values;
   }
   ModelSpec spec = SpecOf(stored.manifest().config());
+  spec.window_slices = 1;
   spec.capacity = static_cast<int>(tensor.exported.shape[0]) - 2;
   std::ranges::copy_backward(PositionTable(spec), values.end());
   return values;

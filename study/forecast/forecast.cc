@@ -52,11 +52,10 @@ std::vector<int64_t> SnapshotBytes(const ForecastRequest& request, const Forecas
   const Pipeline pipeline =
       MakePipeline(forecast.chain, forecast.machines, LayoutOf(forecast.plan), 1);
   for (const StageCost& stage : pipeline.stages) {
-    bytes[stage.rank] += stage.parameter_bytes;
+    bytes[stage.rank] += kFields * stage.shard_bytes;
   }
   const int64_t limit = forecast.allotment.memory_bytes;
   for (size_t rank = 0; rank < bytes.size(); ++rank) {
-    bytes[rank] = kFields * bytes[rank] / forecast.machines.replicas;
     if (limit > 0 && forecast.memory[rank].total() + bytes[rank] > limit) bytes[rank] = 0;
   }
   return bytes;
@@ -111,7 +110,7 @@ void AddWholeRun(const Workload& workload, Forecast& forecast) {
   if (!train.has_epochs()) {
     forecast.steps = train.steps();
   } else if (workload.corpus.info.documents()) {
-    const BatchShape shape = {train.microbatch_tokens(), train.microbatches()};
+    const BatchShape shape = BatchShapeOf(train);
     forecast.steps =
         MakeBatcher(*workload.corpus.train, shape, train.seed(), {})->StepsUntil(train.epochs());
   } else if (!workload.corpus.synthetic()) {

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "engine/planning/costs.h"
+#include "model/config.h"
 #include "model/description.h"
 #include "parallel/simulate/order_timing.h"
 #include "runtime/io/files.h"
@@ -120,11 +121,12 @@ std::string DescribeSequences(const Workload& workload) {
       AssumesLength(workload.config, workload.corpus) ? "from train.sequence_tokens"
       : workload.corpus.synthetic() ? "assumed; give --data or train.sequence_tokens"
                                     : "from the corpus";
-  return fmt::format("{}targets of {:.0f} tokens, which fill {:.0f}% of a micro-batch ({})",
+  return fmt::format("{}targets of {:.0f} tokens, which fill {:.0f}% of a {} ({})",
                      workload.corpus.info.parallel()
                          ? fmt::format("sources of {:.0f} and ", sequences.source_length())
                          : "",
-                     sequences.target_length(), 100 * sequences.target_fill(), origin);
+                     sequences.target_length(), 100 * sequences.target_fill(),
+                     WindowSlices(workload.config.train()) > 1 ? "window" : "micro-batch", origin);
 }
 
 std::string DescribeMachines(const ForecastRequest& request, const Allotment& share) {
@@ -154,7 +156,11 @@ Limit LimitOf(const Forecast& forecast) {
                                  time.busiest_rank)}},
       {time.fill_and_drain * pipeline,
        at_floor
-           ? Limit{"one micro-batch's path", "use smaller micro-batches, or a shorter pipeline"}
+           ? Limit{"one micro-batch's path",
+                   forecast.spec.depth.encoder == 0
+                       ? "use smaller micro-batches, which may be slices of a window, or a shorter "
+                         "pipeline"
+                       : "use smaller micro-batches, or a shorter pipeline"}
            : Limit{"fill and drain", "use more micro-batches, more chunks or a shorter pipeline"}},
       {time.links * pipeline, {"waiting on links", "use fewer chunks or larger micro-batches"}},
       {forecast.jitter * pipeline, {"ranks that drift in speed", "give each cores of its own"}},
@@ -227,18 +233,18 @@ std::string ForecastText(const ForecastRequest& request, const Forecast& forecas
                             CountParameters(spec), spec.PrecisionWord()));
   line("lengths", DescribeSequences(request.workload));
   line("cluster", DescribeMachines(request, forecast.allotment));
-  line("layout", fmt::format("{}, {} stage(s) on {} rank(s) x {} replica(s){}, {} micro-batches of "
-                             "{} tokens, {:g} in flight",
+  line("layout", fmt::format("{}, {} stage(s) on {} rank(s) x {} replica(s){}, {}, {:g} in flight",
                              plan.schedule(), plan.stages_size(), plan.ranks_size(),
                              forecast.machines.replicas, plan.recompute() ? ", recomputing" : "",
-                             request.workload.config.train().microbatches(), spec.capacity,
+                             DescribeStep(request.workload.config.train()),
                              std::round(100 * PeakInFlight(plan)) / 100));
   line("step",
        fmt::format("pipeline {}, shared table {}, optimizer {}, replicas {}",
                    FormatSeconds(time.pipeline_seconds), FormatSeconds(time.tied_seconds),
                    FormatSeconds(time.optimizer_seconds), FormatSeconds(time.replica_seconds)));
-  line("floor", fmt::format("{} for one micro-batch to go through all stages and back",
-                            FormatSeconds(time.floor_seconds)));
+  line("floor",
+       fmt::format("{} for one {} to go through all stages and back",
+                   FormatSeconds(time.floor_seconds), spec.sliced() ? "window" : "micro-batch"));
   line("bubble",
        fmt::format("{}: fill and drain {}, imbalance {}, waiting on links {}, jitter {}",
                    Percent(forecast.bubble()), Percent(time.fill_and_drain),
@@ -278,6 +284,7 @@ std::string ForecastJson(const ForecastRequest& request, const Forecast& forecas
                                  {"parameters", CountParameters(forecast.spec)},
                                  {"schedule", plan.schedule()},
                                  {"recompute", plan.recompute()},
+                                 {"slices", plan.slices()},
                                  {"peak_inflight", PeakInFlight(plan)},
                                  {"partition", LayersOf(plan)},
                                  {"head_slices", HeadSlicesOf(plan)},

@@ -13,7 +13,8 @@ Chain AtUnequalSpeeds(Chain chain, const proto::Plan& plan, double change) {
     const auto scale = [&](Unit& unit) {
       for (double* seconds :
            {&unit.forward_seconds, &unit.input_gradient_seconds, &unit.weight_gradient_seconds,
-            &unit.split_seconds, &unit.recompute_seconds, &unit.optimizer_seconds}) {
+            &unit.split_seconds, &unit.recompute_seconds, &unit.optimizer_seconds,
+            &unit.forward_growth, &unit.backward_growth}) {
         *seconds *= stage.rank() % 2 == 0 ? 1 + change : 1 - change;
       }
     };

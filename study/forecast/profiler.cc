@@ -28,7 +28,7 @@ namespace pb = google::protobuf;
 constexpr std::string_view kWhat = "the units to be timed";
 constexpr int kMaxWorkers = 8;
 
-// Of one micro-batch through a model, and of that model in a UnitTimer.
+// Of one micro-batch, or one window of slices, through a model, and of that model in a UnitTimer.
 struct Size {
   double seconds = 0;
   double bytes = 0;
@@ -46,10 +46,10 @@ Size SizeOfSample(const proto::Config& config, const proto::Sequences& sequences
     const Unit& unit = chain.UnitIn(index, true);
     const double seconds =
         unit.forward_seconds + unit.input_gradient_seconds + unit.weight_gradient_seconds;
-    size.seconds += seconds;
-    if (spec.slice_units().Contains(index)) size.head_seconds += seconds;
-    bytes += 2 * unit.tied_bytes + unit.overhead_bytes;
-    bytes += 2 * unit.activation_bytes + unit.gradient_bytes + unit.recompute_activation_bytes;
+    size.seconds += spec.window_slices * seconds;
+    if (spec.slice_units().Contains(index)) size.head_seconds += spec.window_slices * seconds;
+    bytes += 2 * unit.tied_bytes + unit.overhead_bytes + unit.run_bytes + unit.gradient_bytes;
+    bytes += spec.window_slices * (2 * unit.activation_bytes + unit.recompute_activation_bytes);
   }
   size.bytes = static_cast<double>(bytes);
   return size;
@@ -63,7 +63,8 @@ bool Narrow(proto::Config& config, const Size& size, double length) {
   const int tokens = config.train().microbatch_tokens();
   if (model.vocab_size() > kFewPieces && 3 * size.head_seconds > size.seconds) {
     model.set_vocab_size(model.vocab_size() / 2);
-  } else if (tokens >= 2 * std::max<double>(kFewTokens, length)) {
+  } else if (WindowSlices(config.train()) == 1 &&
+             tokens >= 2 * std::max<double>(kFewTokens, length)) {
     config.mutable_train()->set_microbatch_tokens(tokens / 2);
   } else if (model.ffn() > 4 * model.hidden()) {
     model.set_ffn(model.ffn() / 2);
@@ -90,6 +91,9 @@ proto::Config SampleConfig(const Workload& workload, int ranks, const proto::Clu
   config.mutable_train()->set_precision(SpecOf(whole, cluster.native_bf16()).PrecisionWord());
   config.mutable_train()->set_microbatch_tokens(whole.train().microbatch_tokens());
   config.mutable_train()->set_microbatches(whole.train().microbatches());
+  if (WindowSlices(whole.train()) > 1) {
+    config.mutable_train()->set_sequence_tokens(whole.train().sequence_tokens());
+  }
   if (whole.pipeline().recompute()) config.mutable_pipeline()->set_recompute(true);
   const auto cut_to = [&](int most) {
     const auto cut = [&](int layers) {
@@ -252,7 +256,7 @@ void Profiler::AddSample(const Workload& workload, int world_size, double second
         const bool assumed = AssumesLength(whole, workload.corpus);
         const bool made_up = narrowed || assumed;
         const double length = workload.packing.sequences.target_length();
-        if (made_up && (assumed || length > kLongSentence)) {
+        if (made_up && WindowSlices(config.train()) == 1 && (assumed || length > kLongSentence)) {
           config.mutable_train()->set_sequence_tokens(
               std::clamp(static_cast<int>(length), 2, capacity));
         }

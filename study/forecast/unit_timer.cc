@@ -4,6 +4,7 @@
 #include <chrono>
 #include <numeric>
 
+#include "engine/input.h"
 #include "engine/planning/costs.h"
 #include "engine/planning/model_chain.h"
 #include "model/config.h"
@@ -16,7 +17,7 @@ namespace {
 using proto::Action;
 using Clock = std::chrono::steady_clock;
 
-constexpr int kMicrobatches = 2;  // In a round: one takes BW, and the other B and W.
+constexpr int kWindows = 2;  // In a round: one takes BW, and the other B and W.
 
 double SecondsSince(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
@@ -28,6 +29,7 @@ class NoTransport final : public Transport {
   explicit NoTransport(Backend& backend) : backend_(backend) {}
   void Reserve(int /*count*/) override {}
   void StartGroup(std::span<const Transfer> /*group*/) override {}
+  void StartSum(int /*id*/, const AddInOrderArgs& /*sum*/) override {}
   void Await(int /*id*/) override {}
   void Poll() override {}
   void Finish() override { backend_.Synchronize(); }
@@ -54,14 +56,20 @@ proto::Plan TimedPlan(const ModelSpec& spec, bool recompute) {
   const std::vector<int> units = UnitsByKind(spec);
   const int stages = static_cast<int>(units.size());
   const Pipeline pipeline = MakePipeline(chain, {}, {units, std::vector(stages, 0), recompute},
-                                         recompute ? 1 : kMicrobatches);
+                                         (recompute ? 1 : kWindows) * spec.window_slices);
   if (recompute) return Lower(pipeline, SerialOrder(pipeline), "profile");
   Order order(1);
-  for (const auto& [kind, microbatch] :
-       {std::pair(Action::F, 0), {Action::F, 1}, {Action::BW, 0}, {Action::B, 1}, {Action::W, 1}}) {
+  const auto add = [&](Action::Kind kind, int microbatch) {
     for (int i = 0; i < stages; ++i) {
       order[0].push_back({kind, kind == Action::F ? i : stages - 1 - i, microbatch});
     }
+  };
+  for (int microbatch = 0; microbatch < pipeline.microbatches; ++microbatch)
+    add(Action::F, microbatch);
+  for (int turn = 0; turn < pipeline.microbatches; ++turn) {
+    const bool split = turn >= spec.window_slices;
+    add(split ? Action::B : Action::BW, pipeline.Mirror(turn));
+    if (split) add(Action::W, pipeline.Mirror(turn));
   }
   return Lower(pipeline, order, "profile");
 }
@@ -97,8 +105,10 @@ UnitTimer::UnitTimer(const proto::Config& config, const Examples& examples, Back
       transport_(std::make_unique<NoTransport>(backend)),
       plans_{TimedPlan(spec_, false), TimedPlan(spec_, true)},
       batcher_(MakeBatcher(
-          examples, {spec_.capacity, std::clamp(config.train().microbatches(), 2, 16)}, 1, {})),
-      feed_(spec_, {.microbatches = kMicrobatches}, backend) {
+          examples,
+          {spec_.window_rows(), std::clamp(BatchShapeOf(config.train()).microbatches, 2, 16)}, 1,
+          {})),
+      feed_(spec_, {.windows = kWindows}, backend) {
   backend.Prepare(ExtentsOf(spec_));
   stages_ = std::make_unique<Stages>(spec_, plans_[0], Stages::Options{}, backend, *transport_);
   stages_->weights().Initialise(config.train().seed());
@@ -115,7 +125,7 @@ UnitTimer::UnitTimer(const proto::Config& config, const Examples& examples, Back
   }
   segments_ = backend.Allocate(segment_count_ * int64_t{sizeof(Segment)}, "segments");
   backend.Upload(segments_.data(), segments.data(), segments_.size());
-  moments_ = backend.Allocate(2 * updated_elements_ * kFloatBytes, "Adam's moments");
+  moments_ = backend.Allocate(3 * updated_elements_ * kFloatBytes, "the optimizer's state");
   squares_ = backend.Allocate(segment_count_ * int64_t{sizeof(double)}, "gradient norms");
   const AdamScalars scalars = {.lr = 0, .gradient_scale = 1, .correction1 = 1, .correction2 = 1};
   scalars_ = backend.Allocate(sizeof(scalars), "Adam's scalars");
@@ -143,38 +153,42 @@ void UnitTimer::Run(Mode mode) {
   const proto::Plan& plan = plans_[recompute ? 1 : 0];
   Executor& executor = *executors_[recompute ? 1 : 0];
   FeedRunner runner(*stages_, {feed_, mode});
-  executor.Run(runner, plan.microbatches());
+  executor.Run(runner, {feed_.present().begin(), feed_.present().begin() + plan.microbatches()});
   transport_->Finish();
   if (!recompute) round_seconds_.push_back(executor.Times().busy_seconds);
   const std::vector<Span> spans = executor.Spans();
   for (int position = 0; position < std::ssize(spans); ++position) {
     const Action& action = plan.ranks(0).actions(position);
     StageSeries& series = stage_seconds_[action.stage()];
-    if (!recompute) {
-      series.by_kind[action.kind()].push_back(spans[position].seconds());
-    } else if (action.kind() == Action::F) {
-      series.recomputed.push_back(spans[position].seconds());
-    } else {
-      series.recomputed.back() += spans[position].seconds();
+    // A reading is the mean over a window's slices.
+    Series& readings = recompute ? series.recomputed : series.by_kind[action.kind()];
+    const bool forward = action.kind() == Action::F;
+    const int first_slice = forward ? 0 : spec_.window_slices - 1;
+    if (action.microbatch() % spec_.window_slices == first_slice && (forward || !recompute)) {
+      readings.push_back(0);
     }
+    readings.back() += spans[position].seconds() / spec_.window_slices;
   }
 }
 
 void UnitTimer::Update() {
   Parameters& parameters = stages_->weights().parameters();
   float* moments = moments_.As<float>();
+  const bool rounds = spec_.precision == DType::kBf16;
+  std::byte* operands = parameters.WeightsAt(0, 0).data();
   optimizer_seconds_.push_back(Timed([&] {
     backend_.SumSquares(
         {segments_.As<Segment>(), segment_count_, parameters.gradients(), squares_.As<double>()});
-    backend_.AdamW({.segments = segments_.As<Segment>(),
-                    .count = segment_count_,
-                    .scalars = scalars_.As<AdamScalars>(),
-                    .epsilon = 1,
-                    .weights = parameters.weights(),
-                    .gradients = parameters.gradients(),
-                    .first_moments = moments,
-                    .second_moments = moments + updated_elements_,
-                    .bf16_weights = parameters.bf16_weights()});
+    backend_.AdamW(
+        {.segments = segments_.As<Segment>(),
+         .count = segment_count_,
+         .scalars = scalars_.As<AdamScalars>(),
+         .epsilon = 1,
+         .weights = rounds ? moments + 2 * updated_elements_ : reinterpret_cast<float*>(operands),
+         .gradients = parameters.gradients(),
+         .first_moments = moments,
+         .second_moments = moments + updated_elements_,
+         .bf16_weights = rounds ? operands : nullptr});
   }));
   copy_seconds_.push_back(Timed([&] {
     backend_.Copy(moments, moments + updated_elements_, updated_elements_ * kFloatBytes);
@@ -185,12 +199,12 @@ void UnitTimer::Round(bool with_recomputation) {
   // A corpus may be too small for more than one micro-batch.
   std::vector<Microbatch> microbatches;
   double batching_seconds_per_token = 0;
-  while (std::ssize(microbatches) < kMicrobatches) {
+  while (std::ssize(microbatches) < kWindows) {
     if (unused_.empty()) {
       const auto start = Clock::now();
       unused_ = batcher_->Next();
       batching_seconds_per_token =
-          SecondsSince(start) / spec_.capacity / static_cast<double>(unused_.size());
+          SecondsSince(start) / spec_.window_rows() / static_cast<double>(unused_.size());
     }
     microbatches.push_back(unused_.front());
     unused_ = unused_.subspan(1);
@@ -199,7 +213,7 @@ void UnitTimer::Round(bool with_recomputation) {
   feed_.Pack(microbatches, 1);
   if (batching_seconds_per_token > 0) {
     packing_seconds_.push_back(batching_seconds_per_token +
-                               SecondsSince(start) / spec_.capacity / kMicrobatches);
+                               SecondsSince(start) / spec_.window_rows() / kWindows);
   }
   Run(Mode::kTrain);
   if (with_recomputation) Run(Mode::kRecompute);

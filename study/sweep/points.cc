@@ -64,9 +64,29 @@ void CheckHold(const proto::Sweep& sweep) {
   if (sweep.best_split() && sweep.devices().empty()) {
     throw UserError("`best_split` shares out a number of `devices`; list those");
   }
-  if (sweep.best_split() && sweep.replicas_size() + sweep.microbatch_tokens_size() > 0) {
-    throw UserError("`best_split` chooses `replicas` and `microbatch_tokens`; leave those out");
+  if (sweep.best_split() &&
+      sweep.replicas_size() + sweep.microbatch_tokens_size() + sweep.slice_tokens_size() > 0) {
+    throw UserError(
+        "`best_split` chooses `replicas`, `microbatch_tokens` and `slice_tokens`; leave those out");
   }
+  if (sweep.microbatch_tokens_size() > 0 && sweep.window_size() + sweep.slice_tokens_size() > 0) {
+    throw UserError("`window` and `slice_tokens` choose `microbatch_tokens`; leave that out");
+  }
+}
+
+constexpr std::string_view kSliceAxis = "tokens a slice";
+
+// Changes the size of the micro-batches, and keeps the tokens of a step.
+void Resize(int tokens, proto::TrainConfig& train) {
+  const int64_t step = int64_t{train.microbatch_tokens()} * train.microbatches();
+  if (step % tokens != 0) {
+    throw UserError("a step of {} tokens is no whole number of micro-batches of {}; change `base`",
+                    step, tokens);
+  }
+  proto::Config limits;
+  ApplyOverride(fmt::format("train.microbatch_tokens={}", tokens), limits);
+  ApplyOverride(fmt::format("train.microbatches={}", step / tokens), limits);
+  train.MergeFrom(limits.train());
 }
 
 // Replaces each point by one for each value. The first list with several numbers is the x axis,
@@ -87,8 +107,9 @@ void Multiply(SweepPoints& swept, const Values& values, const std::string& name,
       set(point, value);
       if constexpr (kNumbers) point.x = is_x ? value : point.x;
       if (is_x || values.size() == 1) continue;
-      point.series += fmt::format("{}{}{}", point.series.empty() ? "" : ", ", value,
-                                  kNumbers ? " " + name : "");
+      std::string label = fmt::format("{}{}", value, kNumbers ? " " + name : "");
+      if (label == fmt::format("0 {}", kSliceAxis)) label = "whole windows";
+      point.series += (point.series.empty() ? "" : ", ") + label;
     }
   }
   swept.points = std::move(points);
@@ -168,6 +189,17 @@ void ListPoints(const proto::Config& base, const std::filesystem::path& folder,
            [](Point& point, int n) { point.config.mutable_train()->set_microbatches(n); });
   Multiply(swept, sweep.microbatch_tokens(), "tokens a micro-batch",
            [](Point& point, int n) { point.config.mutable_train()->set_microbatch_tokens(n); });
+  Multiply(swept, sweep.window(), "tokens a window", [](Point& point, int n) {
+    point.config.mutable_train()->set_sequence_tokens(n);
+    Resize(n, *point.config.mutable_train());
+  });
+  Multiply(swept, sweep.slice_tokens(), std::string(kSliceAxis), [](Point& point, int n) {
+    proto::TrainConfig& train = *point.config.mutable_train();
+    if (!train.has_sequence_tokens()) {
+      throw UserError("`slice_tokens` needs a window; list `window`, or set train.sequence_tokens");
+    }
+    Resize(n > 0 ? std::min(n, train.sequence_tokens()) : train.sequence_tokens(), train);
+  });
   Multiply(swept, sweep.schedule(), "",
            [&](Point& point, const std::string& name) { SetSchedule(name, folder, point); });
   Multiply(swept, sweep.chunks(), "chunks",

@@ -87,3 +87,16 @@ def running_slurm() -> Iterator[None]:
             daemons.enter_context(daemon(node, "slurmd", "-D", "-N", node))
         wait_until(lambda: output("sinfo", "--noheader", "--format=%D %t") == "2 idle", "slurmd")
         yield
+
+
+def restore_node2() -> None:
+    output(ON_HOST, "node2", "ip link set wire up")
+
+    def is_back() -> bool:
+        resume = ["scontrol", "update", "nodename=node2", "state=resume"]
+        state = output("sinfo", "--noheader", "--nodes=node2", "--format=%t")
+        if state != "idle":
+            subprocess.run(resume, capture_output=True)
+        return state == "idle"
+
+    wait_until(is_back, "node2 to come back", poll_seconds=0.5)

@@ -8,11 +8,12 @@ import shutil
 import signal
 import subprocess
 import unittest
+from collections.abc import Sequence
 from pathlib import Path
 
-from cluster_case import RunTest, ranks_of
+from cluster_case import ON_HOST, RunTest, ranks_of
 from harness import DEEPPIPE, wait_until
-from slurm import output, running_slurm
+from slurm import output, restore_node2, running_slurm
 
 LAUNCH = Path(__file__).parents[2] / "launch"
 ON_CPUS = ("--gres=none", "--ntasks-per-node=2", "--cpus-per-task=1")
@@ -26,10 +27,10 @@ def setUpModule() -> None:
 
 
 class SlurmTest(RunTest):
-    def submit(self, script: str, *options: str) -> None:
+    def submit(self, script: str, *options: str, keys: Sequence[str] = ()) -> None:
         os.environ["RUN"] = str(self.out)
         place = [f"--chdir={self.folder}", "--output=log"]
-        self.job = output("sbatch", "--parsable", *place, *options, str(LAUNCH / script))
+        self.job = output("sbatch", "--parsable", *place, *options, str(LAUNCH / script), *keys)
         self.addCleanup(subprocess.run, ["scancel", "--quiet", self.job])
 
     def field(self, name: str) -> str:
@@ -134,16 +135,68 @@ class SlurmTest(RunTest):
             self.job = f"{array}_{task}"
             self.expect_end("COMPLETED", restarts=1)
 
-    def test_a_dead_rank_is_requeued_up_to_the_limit(self) -> None:
+    def test_after_a_dead_rank_the_job_goes_on_up_to_the_limit(self) -> None:
         self.submit("train_srun.sbatch", *ON_CPUS, "--export=ALL,MAX_FAILURES=1")
         log = self.out / "logs/rank-3.log"
         for tries in (1, 2):
             self.wait_for_steps(3, self.alive)
-            pids = re.findall(r"is process (\d+)", log.read_text())
-            os.kill(int(pids[tries - 1]), signal.SIGKILL)
-            wait_until(lambda: not ranks_of(self.out), "the ranks to end")
-        self.expect_end("FAILED", restarts=1)
+            pid = int(re.findall(r"is process (\d+)", log.read_text())[tries - 1])
+            others = set(ranks_of(self.out).values())
+            os.kill(pid, signal.SIGKILL)
+            wait_until(
+                lambda ended=others: not ended & set(ranks_of(self.out).values()),
+                "the ranks to end",
+            )
+        self.expect_end("FAILED", restarts=0)
+        self.assertIn("goes on with 4 rank(s) on node1,node2", self.log.read_text())
         self.assertIn("already come back from 1 failure", self.log.read_text())
+
+    def lose_node2(self, script: str, *keys: str, noticed: bool) -> None:
+        """Cuts it off once the job has a checkpoint. SLURM itself would notice after minutes."""
+        options = (
+            "--gres=none",
+            "--ntasks-per-node=3",
+            "--cpus-per-task=1",
+            "--export=ALL,NODE_TIMEOUT=4",
+        )
+        self.submit(
+            script, *options, keys=("train.checkpoint_every=3", "runtime.timeout_seconds=4", *keys)
+        )
+        self.wait_for_steps(8, self.alive)
+        self.addCleanup(restore_node2)
+        output(ON_HOST, "node2", "ip link set wire down")
+        if noticed:
+            output("scontrol", "update", "nodename=node2", "state=down", "reason=test")
+
+    def expect_to_outlive_node2(self, script: str, noticed: bool) -> None:
+        replicas = "pipeline.data_parallel=2"
+        self.lose_node2(script, replicas, noticed=noticed)
+        # The ranks that go on read the config again, and none gets this far before the loss.
+        self.set_steps(self.steps_done() + 10)
+        self.expect_end("COMPLETED", restarts=0)
+        self.assertIn("has lost node2", self.log.read_text())
+        self.assertIn("goes on with 2 rank(s) on node1\n", self.log.read_text())
+        self.assertIn("resuming after step", self.log.read_text())
+        self.train("unbroken", replicas, "runtime.device=cpu", ranks=2)
+        self.assert_same("run", "unbroken")
+
+    def test_under_srun_a_job_outlives_a_node_and_keeps_its_replicas_and_bytes(self) -> None:
+        self.expect_to_outlive_node2("train_srun.sbatch", noticed=True)
+
+    def test_under_mpirun_it_does_so_before_slurm_has_noticed(self) -> None:
+        self.expect_to_outlive_node2("train_mpirun.sbatch", noticed=False)
+
+    def test_a_job_that_no_longer_suits_its_nodes_is_requeued(self) -> None:
+        self.lose_node2(
+            "train_srun.sbatch", "pipeline.partition=2,2,2,2,2,2", "pipeline.chunks=1", noticed=True
+        )
+        wait_until(
+            lambda: self.field("Restarts") == "1" or not self.alive(),
+            "the requeue",
+            poll_seconds=0.3,
+        )
+        self.assertIn("does not suit what is left", self.log.read_text())
+        self.assertEqual(self.field("Restarts"), "1")
 
     def test_commands_run_in_an_interactive_step(self) -> None:
         self.set_steps(1)

@@ -16,7 +16,7 @@ from typing import Any
 
 from documents import llmc, random_documents
 from harness import read_lines, read_tensors, run_deeppipe
-from layouts import CHUNKS, SEED, draw_layout
+from layouts import CHUNKS, SEED, draw_layout, draw_slices
 
 FOLDER = tempfile.TemporaryDirectory(prefix="deeppipe-test-")
 unittest.addModuleCleanup(FOLDER.cleanup)
@@ -84,6 +84,15 @@ def train(ranks: int, keys: str, gradients: bool = True) -> Run:
     return run
 
 
+@functools.cache
+def llama_on_documents() -> str:
+    folder = Path(tempfile.mkdtemp(dir=FOLDER.name))
+    (folder / "a.bin").write_bytes(llmc(random_documents([150, 3, 20, 60, 31], 37)))
+    flags = [f"--train={folder}/a.bin", "--vocab_size=37", "--eos=2", f"--out={folder}/data"]
+    run_deeppipe(["prepare", "--tokens", *flags])
+    return f"--data={folder}/data model.block=llama model.encoder_layers=0 model.decoder_layers=2"
+
+
 class Answers(unittest.TestCase):
     def assert_follows(self, run: Run, reference: Run) -> None:
         for name in ("loss", "grad_norm"):
@@ -129,13 +138,7 @@ class Answers(unittest.TestCase):
         )
 
     def test_drawn_layouts_of_a_llama_on_documents_change_no_bit(self) -> None:
-        folder = Path(tempfile.mkdtemp(dir=FOLDER.name))
-        (folder / "a.bin").write_bytes(llmc(random_documents([150, 3, 20, 60, 31], 37)))
-        flags = [f"--train={folder}/a.bin", "--vocab_size=37", "--eos=2", f"--out={folder}/data"]
-        run_deeppipe(["prepare", "--tokens", *flags])
-        llama = (
-            f"--data={folder}/data model.block=llama model.encoder_layers=0 model.decoder_layers=2"
-        )
+        llama = llama_on_documents()
         llama += " model.attention_dropout=0 train.microbatches=2"
         small = (
             f"{llama} model.kv_heads=1 model.qk_norm=true train.sequence_tokens=30 train.steps=2"
@@ -152,6 +155,41 @@ class Answers(unittest.TestCase):
             layout = " ".join(draw_layout(draw, draw.choice(list(CHUNKS)), 2, 2))
             with self.subTest(layout):
                 self.assertEqual(train(2, f"{keys} {layout}").bits(), train(1, keys).bits())
+
+    def test_drawn_slices_follow_whole_windows_and_keep_their_bits_across_a_resume(self) -> None:
+        draw = random.Random(SEED)
+        model = f"{llama_on_documents()} model.kv_heads=1 train.steps=2 train.save=true"
+        small = " ".join([model, *draw_slices(draw, 36, 2)])
+        whole = f"{small} train.microbatch_tokens=36 train.microbatches=2 runtime.device=cpu"
+        self.assert_follows(train(1, small), train(1, whole))
+        # This one has the kernels for long sequences.
+        wide = (
+            f"{model} model.hidden=64 model.heads=1 model.attention_dropout=0 train.precision=bf16"
+        )
+        wide += " train.sequence_tokens=132 train.microbatch_tokens=44 train.microbatches=3"
+        for keys in (small, wide):
+            first, second = (
+                " ".join(draw_layout(draw, draw.choice(list(CHUNKS)), 2, 2)) for _ in "12"
+            )
+            with self.subTest(keys=keys, layouts=(first, second)):
+                folder = train(2, f"{keys} {first} train.steps=1").folder
+                resumed = attempt(
+                    [""] * 2, f"{keys} {second} --out={folder} --gradients={folder}/gradients"
+                )
+                self.assertIn("resuming after step 1", resumed.log)
+                self.assertEqual(
+                    dataclasses.replace(resumed, folder=folder).bits(), train(1, keys).bits()
+                )
+
+    def test_replicas_on_several_hosts_are_warned_of_an_nccl_that_may_hang(self) -> None:
+        for version, hosts, warns in (
+            (22808, "ab", True),
+            (22808, "aa", False),
+            (22809, "ab", False),
+        ):
+            ranks = [f"DOUBLES_NCCL_VERSION={version} DOUBLES_HOST={host}" for host in hosts]
+            run = attempt(ranks, f"{BRIEF} train.steps=0 pipeline.data_parallel=2")
+            self.assertEqual((run.status, "this is NCCL 2.28." in run.log), (0, warns), run.log)
 
     def test_drawn_split_heads_and_replicas_change_no_bit(self) -> None:
         draw = random.Random(SEED)

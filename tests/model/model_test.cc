@@ -16,6 +16,7 @@
 #include "model/spec/dropout_sites.h"
 #include "model/spec/positions.h"
 #include "model/working_memory.h"
+#include "runtime/bf16.h"
 #include "runtime/cpu/cpu.h"
 #include "runtime/io/choice.h"
 
@@ -59,7 +60,7 @@ class WholeModel : private Observer {
         table_(spec),
         section_(spec_, {0, spec.units()}, table_),
         parameters_(table_, {.precision = spec.precision}, *backend_),
-        feed_(spec_, {.microbatches = 1, .eos = 2, .mask = 3}, *backend_) {
+        feed_(spec_, {.windows = 1, .eos = 2, .mask = 3}, *backend_) {
     backend_->Prepare(ExtentsOf(spec));
     const auto bind = [&](Arena arena) {
       scratch_ = BindScratch(arena, spec_, {.logit_rows = 5, .last_slices = spec.slices()});
@@ -80,7 +81,7 @@ class WholeModel : private Observer {
 
   const std::vector<TensorInfo>& tensors() const { return table_.tensors(); }
   std::span<float> Weights(const TensorInfo& tensor) {
-    return {parameters_.weights() + tensor.first, static_cast<size_t>(tensor.size())};
+    return {weights_.data() + tensor.first, static_cast<size_t>(tensor.size())};
   }
 
   // Trains on the batch from zero gradients, and returns the loss.
@@ -112,7 +113,7 @@ class WholeModel : private Observer {
  private:
   Pass PassIn(Mode mode) {
     static constexpr auto kNoPoll = [] {};
-    parameters_.Refresh(0, table_.size());
+    for (const TensorInfo& tensor : tensors()) parameters_.Write(tensor, Weights(tensor));
     const Batch& batch = feed_.batch(0);
     return {*backend_, parameters_, scratch_, mode, batch, memory_.Rows(0, batch.encoder.rows),
             kNoPoll};
@@ -126,6 +127,7 @@ class WholeModel : private Observer {
   TensorTable table_;
   Section section_;
   Parameters parameters_;
+  std::vector<float> weights_ = std::vector<float>(table_.size());
   Feed feed_;
   Buffer block_;
   Scratch scratch_;
@@ -333,6 +335,11 @@ TEST(Bf16, KeepsTheBranchesOfAThousandLayers) {
   ModelSpec spec = SpecOf(ModelConfig::DEEPNORM, {500, 500});
   spec.hidden = 16;
   WholeModel exact(spec);
+  // A look-up reads rounded rows in bf16. That changes the stream's start, and not its branches.
+  for (const TensorInfo& tensor : exact.tensors()) {
+    if (!tensor.name.ends_with("embed_tokens.weight")) continue;
+    for (float& weight : exact.Weights(tensor)) weight = ToFloat(ToBf16(weight));
+  }
   spec.precision = DType::kBf16;
   const std::vector<float> rounded = WholeModel(spec).Output();
   const std::vector<float> output = exact.Output();

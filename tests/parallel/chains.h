@@ -35,6 +35,19 @@ inline Chain RandomChain(int units, SearchRandom& random, int tail = 1) {
   return chain;
 }
 
+// Later micro-batches of a run cost more.
+inline Chain InRuns(Chain chain, int run_length) {
+  chain.run_length = run_length;
+  for (std::vector<Unit>* units : {&chain.units, &chain.tail_in_last_stage}) {
+    for (Unit& unit : *units) {
+      unit.forward_growth = unit.forward_seconds / run_length;
+      unit.backward_growth = unit.input_gradient_seconds / run_length;
+      unit.run_bytes = run_length > 1 ? 40 : 0;
+    }
+  }
+  return chain;
+}
+
 inline Machines RandomMachines(int ranks, SearchRandom& random) {
   Machines machines = {.ranks = ranks,
                        .within_host = {random.Real(0, 0.1), 0.001},

@@ -23,6 +23,7 @@ class Rank : public Transport, public StageRunner {
     EXPECT_TRUE(posted.empty()) << "a turn has one group";
     posted.assign(group.begin(), group.end());
   }
+  void StartSum(int /*id*/, const AddInOrderArgs& /*sum*/) override {}
   void Await(int /*id*/) override {}
   void Poll() override {}
   void Finish() override {}

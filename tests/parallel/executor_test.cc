@@ -4,106 +4,21 @@
 #include <fmt/format.h>
 #include <gmock/gmock.h>
 
+#include <bit>
 #include <chrono>
-#include <condition_variable>
-#include <deque>
 #include <future>
-#include <mutex>
 #include <set>
 
 #include "parallel/planner.h"
 #include "parallel/schedule/schedules.h"
 #include "runtime/cpu/cpu.h"
 #include "tests/parallel/chains.h"
+#include "tests/parallel/network.h"
 
 namespace deeppipe {
 namespace {
 
 using proto::Action;
-
-// No send is buffered, and a rank moves one message at a time. A late network moves bytes only
-// when every rank is blocked, so it reads a send's slot as late as can be; an early one moves them
-// as soon as both ends are posted, so it overwrites a receive's slot as early as can be.
-class Network {
- public:
-  Network(int ranks, bool late) : queues_(ranks), late_(late), running_(ranks) {}
-
-  void Post(int rank, const Transfer& transfer) {
-    const std::lock_guard lock(mutex_);
-    queues_[rank].push_back(transfer);
-    while (!late_ && MoveOne()) continue;
-  }
-
-  // For the rank's transfer `id`, or for all of them if that is -1.
-  void Wait(int rank, int id) {
-    std::unique_lock lock(mutex_);
-    while (std::ranges::any_of(queues_[rank], [&](auto& one) { return id < 0 || one.id == id; })) {
-      if (deadlocked_) throw std::runtime_error("deadlock");
-      const int moves = moves_;
-      ++blocked_;
-      Unblock();
-      moved_.wait(lock, [&] { return moves_ != moves || deadlocked_; });
-    }
-  }
-
-  void Leave() {
-    const std::lock_guard lock(mutex_);
-    if (--running_ > 0) Unblock();
-  }
-
- private:
-  void Unblock() {
-    if (blocked_ < running_ || MoveOne()) return;
-    deadlocked_ = true;
-    moved_.notify_all();
-  }
-
-  bool MoveOne() {
-    for (int rank = 0; rank < std::ssize(queues_); ++rank) {
-      if (queues_[rank].empty() || !queues_[rank].front().send) continue;
-      const Transfer send = queues_[rank].front();
-      std::deque<Transfer>& other = queues_[send.peer];
-      if (other.empty() || other.front().send || other.front().peer != rank) continue;
-      EXPECT_EQ(send.data.size(), other.front().data.size());
-      std::copy_n(send.data.begin(), std::min(send.data.size(), other.front().data.size()),
-                  other.front().data.begin());
-      queues_[rank].pop_front();
-      other.pop_front();
-      ++moves_;
-      blocked_ = 0;
-      moved_.notify_all();
-      return true;
-    }
-    return false;
-  }
-
-  std::mutex mutex_;
-  std::condition_variable moved_;
-  std::vector<std::deque<Transfer>> queues_;
-  bool late_;
-  int running_;
-  int blocked_ = 0;
-  int moves_ = 0;
-  bool deadlocked_ = false;
-};
-
-class Port : public Transport {
- public:
-  Port(Network& network, int rank) : network_(network), rank_(rank) {}
-  ~Port() override { network_.Leave(); }
-  void Reserve(int /*count*/) override {}
-  void StartGroup(std::span<const Transfer> group) override {
-    ASSERT_EQ(group.size(), 1);
-    network_.Post(rank_, group.front());
-  }
-  void Await(int id) override { network_.Wait(rank_, id); }
-  void Poll() override {}
-  void Finish() override { network_.Wait(rank_, -1); }
-
- private:
-  Network& network_;
-  int rank_;
-};
 
 // Each unit hashes its input, so any wrong, stale, poisoned or reordered word changes the result.
 class HashingStages : public StageRunner {
@@ -120,6 +35,10 @@ class HashingStages : public StageRunner {
     uint64_t flow = work.microbatch;
     if (!work.input.empty()) flow = Words(work.input).back();
     for (int i = 0; i < count && work.kind == Action::F; ++i) {
+      // It also takes in what the earlier micro-batches of its run have kept.
+      for (const intptr_t slot : work.run_slots.first(work.microbatch % chain_.run_length)) {
+        flow = Mix(flow, std::bit_cast<const uint64_t*>(slot)[i]);
+      }
       kept[i] = flow;
       flow = Mix(flow, first + i);
     }
@@ -182,7 +101,9 @@ Result Execute(const Chain& chain, const proto::Plan& plan, int last_microbatche
                         *backend, port);
       executor.WarmLinks();
       for (const int microbatches : {plan.microbatches(), last_microbatches}) {
-        executor.Run(stages, microbatches);
+        std::vector<bool> present(plan.microbatches());
+        std::fill_n(present.begin(), microbatches, true);
+        executor.Run(stages, present);
         if (rank == plan.stages().rbegin()->rank()) stages.Update();
         executor.Run(Phase::kAfterUpdate);
         port.Finish();
@@ -202,11 +123,12 @@ Result Execute(const Chain& chain, const proto::Plan& plan, int last_microbatche
 
 TEST(Executor, EveryScheduleGivesOneRanksGradientsOverUnbufferedLinks) {
   SearchRandom random;
-  for (const int ranks : {2, 2, 2, 3, 4, 4, 5}) {
+  for (const int ranks : {2, 2, 2, 2, 3, 3, 4, 4, 5, 5}) {
     const int units = 3 * ranks + random.Below(20);
-    const int microbatches = 1 + random.Below(3 * ranks);
+    const int run_length = std::max(1, random.Below(6));
+    const int microbatches = run_length * (1 + random.Below(3 * ranks) / run_length);
     const int last = 1 + random.Below(microbatches);
-    const Chain chain = RandomChain(units, random);
+    const Chain chain = InRuns(RandomChain(units, random), run_length);
     const Machines machines = RandomMachines(ranks, random);
     const Result expected = Execute(chain, PlanTraining(chain, {}, {}, microbatches), last, false);
     ASSERT_EQ(std::ssize(expected.gradients), units);
@@ -216,8 +138,8 @@ TEST(Executor, EveryScheduleGivesOneRanksGradientsOverUnbufferedLinks) {
           "schedule: 'zero_bubble' chunks: 2", "schedule: 'zb_v'"}) {
       const proto::Plan plan = PlanTraining(chain, machines, Keys(keys), microbatches);
       for (const bool late : {false, true}) {
-        EXPECT_EQ(Execute(chain, plan, last, late), expected)
-            << fmt::format("{} ranks, {} micro-batches, {}", ranks, microbatches, keys);
+        EXPECT_EQ(Execute(chain, plan, last, late), expected) << fmt::format(
+            "{} ranks, {} micro-batches in runs of {}, {}", ranks, microbatches, run_length, keys);
       }
     }
   }

@@ -85,7 +85,7 @@ TEST(IdealAuto, KeepsItsCapAndLiesBetweenTheBoundAndTheNamedSchedules) {
     const IdealSchedule found = ScheduleIdeal(job);
     ASSERT_EQ(FindOrderFault(found.pipeline, found.order), std::nullopt);
     EXPECT_LE(found.peak_in_flight, *job.max_in_flight);
-    const auto [f, b, w, c] = job.costs;
+    const auto [f, b, w, c, growing] = job.costs;
     EXPECT_GE(found.makespan + 1e-9,
               job.microbatches * (f + b + w) + (job.ranks - 1) * (f / *job.chunks + c));
     for (const Schedule name : NamedSchedules()) {
@@ -307,6 +307,7 @@ TEST_F(TwoRanks, TheValidatorCatchesSwappedMessagesAndReusedSlots) {
 
   // A buffered send would hide this: rank 0 posts a receive ahead of the send that it answers.
   proto::Plan early = good;
+  for (Action& action : *early.mutable_ranks(0)->mutable_actions()) action.clear_with_next();
   const auto receive = nth(early, Action::RECV, 0);
   std::rotate(early.mutable_ranks(0)->mutable_actions()->begin(), receive, receive + 1);
   EXPECT_THAT(FindPlanFault(early, 9), Optional(HasSubstr("deadlock")));

@@ -94,8 +94,9 @@ class Plan(CommandTest):
         four = self.json(f"{line} --ranks=32 train.microbatches=8 pipeline.data_parallel=4")
         self.assertEqual(len(four["peak_bytes"]), 32)
         ratio = four["memory_parts"][1]["state"] / one["memory_parts"][1]["state"]
-        # A replica has the moments of a quarter, and the other three's gradients of that quarter.
-        self.assertAlmostEqual(ratio, (10 + (8 + 3 * 4) / 4) / (10 + 8), places=2)
+        # A replica has all gradients and all weights in bf16, and a quarter of the fp32 weights and
+        # moments. Its inbox and its uneven share add a little.
+        self.assertAlmostEqual(ratio, (6 + 12 / 4) / (6 + 12), delta=0.01)
         self.assertEqual(one["step_parts"]["replicas"], 0)
         self.assertGreater(four["step_parts"]["replicas"], 0)
 

@@ -30,6 +30,16 @@ def draw_partition(draw, stages, layers, slices):
     ]
 
 
+def draw_slices(draw, window, windows):
+    """The keys of a step of that many windows, in slices of some size."""
+    slices = draw.choice([n for n in range(2, 12) if window % n == 0])
+    return [
+        f"train.sequence_tokens={window}",
+        f"train.microbatch_tokens={window // slices}",
+        f"train.microbatches={windows * slices}",
+    ]
+
+
 def draw_layout(draw, schedule, ranks, layers, slices=1):
     """`ranks` are those of one pipeline. A head of several slices is always split."""
     chunks = draw.choice([n for n in CHUNKS[schedule] if n * ranks <= 1 + layers + slices])

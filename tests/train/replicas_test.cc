@@ -2,89 +2,118 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cmath>
 #include <deque>
+#include <future>
 #include <random>
 
 #include "model/config.h"
 #include "model/section.h"
+#include "parallel/executor.h"
 #include "parallel/plan/parameter_transfers.h"
+#include "parallel/plan/shards.h"
 #include "runtime/cpu/cpu.h"
+#include "tests/parallel/network.h"
 #include "train/optimizer/replica_shards.h"
 
 namespace deeppipe {
 namespace {
 
-// Its embeddings are several segments long, and its layers have segments of a few elements.
+// Its embeddings and some of its matrices are several segments long, and others have a few
+// elements.
 ModelSpec SmallSpec() {
   proto::Config config;
-  config.mutable_model()->set_encoder_layers(7);
+  config.mutable_model()->set_encoder_layers(2);
   config.mutable_model()->set_decoder_layers(1);
   config.mutable_model()->set_hidden(20);
-  config.mutable_model()->set_ffn(9);
+  config.mutable_model()->set_ffn(3400);
   config.mutable_model()->set_vocab_size(7000);
   return SpecOf(config, /*native_bf16=*/true);
 }
 
-TEST(Shards, OwnEverySegmentOnceAndAreEvenWithinASegment) {
+TEST(Shards, AreAsEvenAsTheirCutsAllow) {
+  const std::vector<int64_t> cuts = {10, 11, 12, 20, 23, 30};
+  EXPECT_EQ(CutIntoShards(cuts, 1), (std::vector<int64_t>{10, 30}));
+  EXPECT_EQ(CutIntoShards(cuts, 2), (std::vector<int64_t>{10, 20, 30}));
+  EXPECT_EQ(LargestShard(cuts, 3), 10);
+  EXPECT_EQ(CutIntoShards(cuts, 5), (std::vector<int64_t>{10, 12, 20, 23, 30, 30}));
+  EXPECT_EQ(CutIntoShards(std::vector<int64_t>{7}, 2), (std::vector<int64_t>{7, 7, 7}));
+}
+
+TEST(Shards, OwnEverySegmentOnceAndEachMatrixWhole) {
   const TensorTable table = WholeTable(SmallSpec());
   const std::vector<Segment>& all = table.segments();
-  for (const Range group : {Range{0, static_cast<int>(all.size())}, {3, 40}, {5, 1}, {5, 0}}) {
-    for (const int replicas : {1, 2, 3, 7, 64}) {
-      SCOPED_TRACE(testing::Message() << group.count << " segments, " << replicas << " replicas");
-      const auto own = std::span(all).subspan(group.first, group.count);
-      const int64_t whole = own.empty() ? 0 : own.back().first + own.back().size - own[0].first;
-      const int64_t largest = own.empty() ? 0 : std::ranges::max(own, {}, &Segment::size).size;
-      int next = group.first;
-      for (int replica = 0; replica < replicas; ++replica) {
-        const Shard shard = ShardOf(table, group, {replica, replicas});
-        ASSERT_EQ(shard.segments.first, next);
-        next = shard.segments.end();
-        EXPECT_LE(shard.size, CeilDiv(whole, replicas) + largest);
-        if (shard.segments.count == 0) {
-          EXPECT_EQ(shard.size, 0);
-          continue;
-        }
-        EXPECT_EQ(shard.first, all[shard.segments.first].first);
-        EXPECT_EQ(shard.first + shard.size, all[next - 1].first + all[next - 1].size);
+  for (const int replicas : {1, 2, 3, 7, 64}) {
+    SCOPED_TRACE(replicas);
+    Shard before;
+    for (const Shard& shard : ShardsOf(table, {0, static_cast<int>(all.size())}, replicas)) {
+      ASSERT_EQ(shard.segments.first, before.segments.end());
+      ASSERT_EQ(shard.first, before.first + before.size);
+      before = shard;
+      for (const TensorInfo& tensor : table.tensors()) {
+        const bool cut = tensor.first < shard.first && shard.first < tensor.first + tensor.size();
+        EXPECT_TRUE(!cut || tensor.role == Role::kEmbeddings) << tensor.name;
       }
-      EXPECT_EQ(next, group.end());
     }
+    EXPECT_EQ(before.segments.end(), std::ssize(all));
+    EXPECT_EQ(before.first + before.size, table.size());
   }
 }
 
-class OneReplica {
+class OneReplica : public StageRunner {
  public:
-  explicit OneReplica(Replica replica) : shards_(weights_, replica, *backend_) {
+  explicit OneReplica(Replica replica) : weights_(MakeWeights(replica, *backend_)) {
     std::mt19937 random(replica.index);
     // Sizes that differ widely make a sum depend on its order.
     const auto draw = [&] {
       return std::ldexp(std::normal_distribution<float>()(random), static_cast<int>(random() % 20));
     };
-    for (const Segment& segment : weights_.table().segments()) {
-      std::ranges::generate(gradients().subspan(segment.first, segment.size), draw);
-      std::ranges::generate(weights().subspan(segment.first, segment.size), draw);
-    }
+    std::ranges::generate(gradients(), draw);
+    weights_.Set(
+        [&](const TensorInfo&, std::span<float> values) { std::ranges::generate(values, draw); });
   }
 
-  ReplicaShards& shards() { return shards_; }
   const Weights& model() const { return weights_; }
-  std::span<float> weights() { return {weights_.parameters().weights(), size()}; }
-  std::span<float> gradients() { return {weights_.parameters().gradients(), size()}; }
+  std::span<std::byte> weights() const {
+    return weights_.parameters().WeightsAt(0, weights_.table().size());
+  }
+  std::span<float> gradients() {
+    return {weights_.parameters().gradients(), static_cast<size_t>(weights_.table().size())};
+  }
+
+  // The pieces are so small that a shard takes many rounds.
+  void Exchange(proto::Action::Payload payload, Network& network) {
+    const auto [own, replicas] = weights_.replica();
+    proto::Plan plan;
+    plan.set_replicas(replicas);
+    plan.set_piece_bytes(20'000);
+    Actions& actions = *plan.add_ranks()->mutable_actions();
+    for (const int stage : {2, 1, 0}) AddExchange(replicas, stage, payload, actions);
+    const ReplicaShards shards(weights_, *backend_);
+    ExecutorOptions options = {
+        .replica = own, .parameter_memory = [&](auto& action) { return shards.MemoryOf(action); }};
+    for (int offset = 0; offset < replicas; ++offset)
+      options.replica_ranks.push_back((own + offset) % replicas);
+    Port port(network, own);
+    Executor(plan, options, *backend_, port).Run(*this, {});
+    if (payload == proto::Action::REPLICA_GRADIENT) shards.ClearSentGradients();
+  }
 
  private:
-  static Weights MakeWeights(Backend& backend) {
+  void Run(const Work& /*work*/) override {}
+
+  static Weights MakeWeights(Replica replica, Backend& backend) {
     TensorTable table = WholeTable(SmallSpec());
     const auto segments = static_cast<int>(table.segments().size());
     return {std::move(table),
             {{0, {0, 3}}, {1, {3, 1}}, {2, {4, segments - 4}}},
             {.precision = DType::kBf16},
+            replica,
             backend};
   }
-  size_t size() const { return weights_.table().size(); }
 
   std::unique_ptr<Backend> backend_ = MakeCpuBackend(1);
-  Weights weights_ = MakeWeights(*backend_);
-  ReplicaShards shards_;
+  Weights weights_;
 };
 
 class Replicas : public testing::TestWithParam<int> {
@@ -97,42 +126,35 @@ class Replicas : public testing::TestWithParam<int> {
     }
   }
 
-  // Carries out the plan's transfers, in which each round's receive follows its send.
   void Exchange(proto::Action::Payload payload) {
-    Actions actions;
-    for (const int stage : {2, 1, 0}) AddExchange(GetParam(), stage, payload, actions);
-    for (int sender = 0; sender < GetParam(); ++sender) {
-      for (int i = 0; i < actions.size(); i += 2) {
-        OneReplica& receiver = replicas_[(sender + actions[i].replica_offset()) % GetParam()];
-        const std::span<std::byte> from = replicas_[sender].shards().MemoryOf(actions[i]);
-        const std::span<std::byte> to = receiver.shards().MemoryOf(actions[i + 1]);
-        ASSERT_EQ(from.size(), to.size());
-        std::ranges::copy(from, to.begin());
-      }
+    Network network(GetParam(), /*late=*/GetParam() % 2 == 0);
+    std::vector<std::future<void>> running;
+    for (OneReplica& replica : replicas_) {
+      running.push_back(
+          std::async(std::launch::async, [&] { replica.Exchange(payload, network); }));
     }
+    for (std::future<void>& one : running) one.get();
   }
 
   // Calls visit(owner, element) for every element of every shard.
   void ForEachOwned(FunctionRef<void(int, int64_t)> visit) const {
-    const Weights& model = replicas_[0].model();
-    for (const ParameterGroup& group : model.groups()) {
+    for (const ParameterGroup& group : replicas_[0].model().groups()) {
       for (int owner = 0; owner < GetParam(); ++owner) {
-        const Shard shard = ShardOf(model.table(), group.segments, {owner, GetParam()});
+        const Shard& shard = group.shards[owner];
         for (int64_t at = shard.first; at < shard.first + shard.size; ++at) visit(owner, at);
       }
     }
   }
 
   std::deque<OneReplica> replicas_;
-  std::vector<std::vector<float>> first_weights_;
+  std::vector<std::vector<std::byte>> first_weights_;
   std::vector<std::vector<float>> first_gradients_;
 };
 
 TEST_P(Replicas, AddGradientsInReplicaOrderAtTheOwnerAndTouchNoWeight) {
   Exchange(proto::Action::REPLICA_GRADIENT);
-  for (OneReplica& replica : replicas_) replica.shards().SumGradients();
   std::vector<std::vector<float>> expected(GetParam(),
-                                           std::vector<float>(first_weights_[0].size()));
+                                           std::vector<float>(first_gradients_[0].size()));
   ForEachOwned([&](int owner, int64_t at) {
     for (const std::vector<float>& gradients : first_gradients_)
       expected[owner][at] += gradients[at];
@@ -143,10 +165,12 @@ TEST_P(Replicas, AddGradientsInReplicaOrderAtTheOwnerAndTouchNoWeight) {
   }
 }
 
-TEST_P(Replicas, AllEndWithEachOwnersWeights) {
+TEST_P(Replicas, AllEndWithEachOwnersWeightsInTwoBytesAnElement) {
   Exchange(proto::Action::REPLICA_WEIGHTS);
-  std::vector<float> expected(first_weights_[0].size());
-  ForEachOwned([&](int owner, int64_t at) { expected[at] = first_weights_[owner][at]; });
+  std::vector<std::byte> expected(2 * first_gradients_[0].size());
+  ForEachOwned([&](int owner, int64_t at) {
+    std::copy_n(&first_weights_[owner][2 * at], 2, &expected[2 * at]);
+  });
   for (OneReplica& replica : replicas_)
     EXPECT_TRUE(std::ranges::equal(replica.weights(), expected));
 }
@@ -154,5 +178,4 @@ TEST_P(Replicas, AllEndWithEachOwnersWeights) {
 INSTANTIATE_TEST_SUITE_P(, Replicas, testing::Values(1, 2, 3, 5));
 
 }  // namespace
-
 }  // namespace deeppipe

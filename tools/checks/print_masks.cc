@@ -21,7 +21,7 @@ namespace {
 
 nlohmann::json Sentences(const Feed& feed) {
   nlohmann::json sentences = nlohmann::json::array();
-  for (int i = 0; i < feed.count(); ++i) {
+  for (int i = 0; i < feed.windows(); ++i) {
     const Batch& batch = feed.batch(i);
     for (const RowSpan& rows : std::span(batch.encoder.sentences, batch.header->sequences)) {
       sentences.push_back({std::span(batch.encoder.tokens + rows.first, rows.length),
@@ -36,7 +36,7 @@ void PrintSteps(const std::string& data, const std::vector<std::string>& overrid
   const proto::TrainConfig& train = config.train();
   const ModelSpec spec = SpecOf(config);
   const auto backend = MakeCpuBackend(1);
-  const FeedOptions options = {.microbatches = train.microbatches(),
+  const FeedOptions options = {.windows = train.microbatches(),
                                .seed = train.seed(),
                                .eos = corpus.info.eos_id(),
                                .mask = corpus.info.unk_id()};

@@ -32,8 +32,8 @@ void Optimizer::Allocate(const proto::Plan& plan) {
   const RankPlace& place = rank_.place;
   std::vector<Segment> segments = weights_.table().segments();
   for (const ParameterGroup& group : weights_.groups()) {
-    const Shard shard = ShardOf(weights_.table(), group.segments, place.replica);
-    owned_.push_back({shard});
+    const Shard& shard = group.shards[place.replica.index];
+    owned_.push_back({shard, group.master});
     for (int i = shard.segments.first; i < shard.segments.end(); ++i) {
       segments[i].first -= shard.first;
     }
@@ -57,7 +57,7 @@ void Optimizer::Allocate(const proto::Plan& plan) {
   backend_.Upload(segments_.data(), segments.data(), count * int64_t{sizeof(Segment)});
   backend_.Synchronize();
 
-  replicas_ = std::make_unique<ReplicaShards>(weights_, place.replica, backend_);
+  replicas_ = std::make_unique<ReplicaShards>(weights_, backend_);
   shared_table_ = std::make_unique<SharedTable>(plan, place.rank, weights_, backend_);
 }
 
@@ -85,7 +85,7 @@ std::span<std::byte> Optimizer::MemoryOf(const proto::Action& transfer) {
 void Optimizer::ReduceGradients(Executor& executor) {
   shared_table_->SumGradients();
   executor.Run(Phase::kAfterTiedSum);
-  replicas_->SumGradients();
+  replicas_->ClearSentGradients();
   QueueNorms();
   backend_.Download(host_squares_.data(), squares_.data(), squares_.size());
 }
@@ -126,7 +126,6 @@ void Optimizer::Apply(const Update& update, Executor& executor) {
   backend_.Upload(scalars_.data(), host_scalars_.data(), sizeof(AdamScalars));
   QueueUpdate();
   executor.Run(Phase::kAfterUpdate);
-  replicas_->RefreshOperands();
   shared_table_->CopyOwnRows();
 }
 
@@ -135,7 +134,7 @@ void Optimizer::QueueUpdate() {
     for (const OwnedState& state : owned_) {
       const Shard& shard = state.shard;
       if (shard.segments.count == 0) continue;
-      std::byte* bf16 = parameters_.bf16_weights();
+      const bool rounds = parameters_.precision() == DType::kBf16;
       backend_.AdamW(
           {.segments = segments_.As<Segment>() + shard.segments.first,
            .count = shard.segments.count,
@@ -144,11 +143,11 @@ void Optimizer::QueueUpdate() {
            .beta2 = static_cast<float>(config_.beta2()),
            .epsilon = static_cast<float>(config_.eps()),
            .weight_decay = static_cast<float>(config_.weight_decay()),
-           .weights = parameters_.weights() + shard.first,
+           .weights = state.weights,
            .gradients = parameters_.gradients() + shard.first,
            .first_moments = state.first_moments,
            .second_moments = state.second_moments,
-           .bf16_weights = bf16 == nullptr ? nullptr : bf16 + shard.first * SizeOf(DType::kBf16)});
+           .bf16_weights = rounds ? parameters_.WeightsAt(shard.first, 0).data() : nullptr});
     }
   });
 }

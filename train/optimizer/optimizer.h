@@ -12,10 +12,12 @@
 
 namespace deeppipe {
 
-// Elements of the flat buffers that this rank updates, with their moments.
+// Elements of the flat buffers that this rank updates, with their weights in fp32 and their
+// moments.
 struct OwnedState {
   Shard shard;
-  float* first_moments = nullptr;  // Each starts at `shard.first`.
+  float* weights = nullptr;  // Each starts at `shard.first`.
+  float* first_moments = nullptr;
   float* second_moments = nullptr;
 };
 

@@ -1,39 +1,27 @@
-// Holds what replicas send one another, and adds it up. Each replica updates one shard of every
-// stage. The plan moves the gradients to it, and its new weights back to the rest.
+// Says what replicas send one another. Each updates one shard of every stage. The plan adds all
+// their gradients of it into its own, and takes its new weights to the rest, in the run's
+// precision.
 #pragma once
 
 #include <span>
-#include <vector>
 
 #include "engine/weights.h"
 #include "proto/plan.pb.h"
-#include "train/optimizer/shard.h"
 
 namespace deeppipe {
 
 class ReplicaShards {
  public:
-  ReplicaShards(Weights& weights, Replica own, Backend& backend);
+  ReplicaShards(Weights& weights, Backend& backend) : weights_(weights), backend_(backend) {}
 
-  // What a transfer between replicas sends or fills.
-  std::span<std::byte> MemoryOf(const proto::Action& transfer);
-  // Adds all replicas' gradients of this one's shards, in replica order, and clears the others.
-  void SumGradients();
-  // Renews the operands of the weights that have arrived.
-  void RefreshOperands();
+  // What a transfer between replicas sends, fills or adds into.
+  std::span<std::byte> MemoryOf(const proto::Action& transfer) const;
+  // Those of the other replicas' shards. The optimizer clears this one's.
+  void ClearSentGradients() const;
 
  private:
-  struct Group {
-    int stage = 0;
-    std::vector<Shard> shards;  // By replica.
-    std::vector<float*> inbox;  // By sender. This replica's own entry is its gradients themselves.
-  };
-
-  Parameters& parameters_;
-  Replica replica_;
+  Weights& weights_;
   Backend& backend_;
-  std::vector<Group> groups_;
-  Buffer inboxes_;
 };
 
 }  // namespace deeppipe

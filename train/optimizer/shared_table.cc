@@ -12,37 +12,36 @@ SharedTable::SharedTable(const proto::Plan& plan, int rank, Weights& weights, Ba
   for (int stage = 0; stage < plan.stages_size(); ++stage) {
     const int64_t bytes = plan.stages(stage).tied_bytes();
     if (bytes == 0) continue;
-    Rows& rows = rows_[stage] = {offset, bytes};
-    offset += bytes;
+    Rows& rows = rows_[stage] = {offset, bytes / kFloatBytes};
+    offset += rows.count;
     if (plan.stages(stage).rank() != rank) continue;
-    const int64_t first =
-        weights.table().FindOutput(rows.offset / kFloatBytes, bytes / kFloatBytes).value();
-    rows.weights = parameters_.weights() + first;
+    const int64_t first = weights.table().FindOutput(rows.offset, rows.count).value();
+    rows.weights = parameters_.WeightsAt(first, rows.count);
     rows.gradients = parameters_.gradients() + first;
     for (int lookup = 0; lookup < lookups; ++lookup) {
       const std::span<std::byte> own = parameters_.LookupGradient(lookup);
       if (own.empty()) inboxes_.push_back(backend.Allocate(bytes, "a look-up's gradient"));
       rows.by_lookup.push_back(own.empty() ? inboxes_.back().As<float>()
-                                           : reinterpret_cast<float*>(&own[rows.offset]));
+                                           : reinterpret_cast<float*>(own.data()) + rows.offset);
     }
   }
 }
 
 std::span<std::byte> SharedTable::MemoryOf(const proto::Action& transfer) const {
   const Rows& rows = rows_.at(transfer.stage());
-  const bool gradient = transfer.payload() == proto::Action::TIED_GRADIENT;
-  if (rows.weights == nullptr) {
-    return (gradient ? parameters_.LookupGradient(transfer.tied_use()) : parameters_.lookup_copy())
-        .subspan(rows.offset, rows.bytes);
+  const bool owns = !rows.weights.empty();
+  if (transfer.payload() == proto::Action::TIED_WEIGHTS) {
+    return owns ? rows.weights : PartOf(parameters_.lookup_copy(), parameters_.precision(), rows);
   }
-  float* values = gradient ? rows.by_lookup[transfer.tied_use()] : rows.weights;
-  return std::as_writable_bytes(std::span(values, rows.bytes / kFloatBytes));
+  const int use = transfer.tied_use();
+  return owns ? std::as_writable_bytes(std::span(rows.by_lookup[use], rows.count))
+              : PartOf(parameters_.LookupGradient(use), DType::kF32, rows);
 }
 
 void SharedTable::SumGradients() {
   for (const auto& [stage, rows] : rows_) {
     for (const float* addend : rows.by_lookup) {
-      backend_.Add(rows.gradients, addend, rows.bytes / kFloatBytes);
+      backend_.Add(rows.gradients, addend, rows.count);
     }
   }
   for (const int lookup : own_lookups_) {
@@ -54,8 +53,9 @@ void SharedTable::SumGradients() {
 void SharedTable::CopyOwnRows() {
   const std::span<std::byte> copy = parameters_.lookup_copy();
   for (const auto& [stage, rows] : rows_) {
-    if (rows.weights == nullptr || copy.empty()) continue;
-    backend_.Copy(&copy[rows.offset], rows.weights, rows.bytes);
+    if (rows.weights.empty() || copy.empty()) continue;
+    backend_.Copy(PartOf(copy, parameters_.precision(), rows).data(), rows.weights.data(),
+                  std::ssize(rows.weights));
   }
 }
 

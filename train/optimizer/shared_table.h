@@ -26,13 +26,18 @@ class SharedTable {
  private:
   // Those of one stage.
   struct Rows {
-    int64_t offset = 0;  // In bytes, within the table.
-    int64_t bytes = 0;
+    int64_t offset = 0;  // In elements, within the table.
+    int64_t count = 0;
     // The rest is set only on the rank that owns them.
-    float* weights = nullptr;
+    std::span<std::byte> weights;
     float* gradients = nullptr;
     std::vector<float*> by_lookup;  // Where each look-up's gradient of them lies.
   };
+
+  // The part of a whole table of weights or gradients.
+  static std::span<std::byte> PartOf(std::span<std::byte> whole, DType dtype, const Rows& rows) {
+    return whole.subspan(rows.offset * SizeOf(dtype), rows.count * SizeOf(dtype));
+  }
 
   Parameters& parameters_;
   Backend& backend_;

@@ -43,7 +43,7 @@ double Entropy(std::span<const double> scores) {
   return std::log(sum) - weighted / sum;
 }
 
-// Runs one micro-batch of a plan, and takes notes. The others' messages carry nothing of use.
+// Runs one window of a plan, and takes notes. The others' messages carry nothing of use.
 class Watcher final : public FeedRunner, public Observer {
  public:
   struct Subject {
@@ -58,7 +58,9 @@ class Watcher final : public FeedRunner, public Observer {
         notes_(notes) {}
 
   void Run(const Work& work) override {
-    if (rank_.place.replica.Global(work.microbatch) != subject_.microbatch) return;
+    if (rank_.place.replica.Global(work.microbatch / subject_.spec.window_slices) !=
+        subject_.microbatch)
+      return;
     batch_ = subject_.feed.batch(work.microbatch);
     FeedRunner::Run(work);
   }
@@ -72,8 +74,11 @@ class Watcher final : public FeedRunner, public Observer {
   }
 
   void AtAttention(LayerId layer, Stack key_stack, const AttentionArgs& args) override {
-    (key_stack == layer.stack ? notes_.self_entropy : notes_.cross_entropy)[NumberOf(layer)] =
-        MeanEntropy(args, layer.stack, key_stack);
+    double& mean =
+        (key_stack == layer.stack ? notes_.self_entropy : notes_.cross_entropy)[NumberOf(layer)];
+    const double rows = UsedRows(layer.stack);
+    mean = std::lerp(mean, MeanEntropy(args, layer.stack, key_stack),
+                     rows / (batch_.header->first_row + rows));
   }
 
   void AfterSublayer(LayerId layer, const Tensor& stream) override {
@@ -84,30 +89,36 @@ class Watcher final : public FeedRunner, public Observer {
   }
 
   void AtHead(const Tensor& output) override {
-    notes_.output = FetchUsed(output, subject_.spec.last_stack());
+    const std::vector<float> rows = FetchUsed(output, subject_.spec.last_stack());
+    notes_.output.insert(notes_.output.end(), rows.begin(), rows.end());
   }
 
  private:
   int NumberOf(LayerId layer) const { return layer.Number(subject_.spec.depth); }
 
-  std::vector<float> FetchUsed(const Tensor& tensor, Stack stack) const {
+  int UsedRows(Stack stack) const {
     const RowSpan last = batch_.side(stack).sentences[batch_.header->sequences - 1];
-    return Fetch(rank_.backend, tensor.Rows(0, last.first + last.length));
+    return last.first + last.length;
+  }
+
+  std::vector<float> FetchUsed(const Tensor& tensor, Stack stack) const {
+    return Fetch(rank_.backend, tensor.Rows(0, UsedRows(stack)));
   }
 
   double MeanEntropy(const AttentionArgs& args, Stack of_queries, Stack of_keys) const {
     const std::vector<float> q = FetchUsed(args.q, of_queries);
-    const std::vector<float> k = FetchUsed(args.k, of_keys);
+    const std::vector<float> k =
+        Fetch(rank_.backend, args.k.Rows(0, batch_.header->first_row + UsedRows(of_keys)));
     const int64_t hidden = args.q.cols;
     const int64_t width = args.head_width();
     double sum = 0;
     std::vector<double> scores;
     for (int i = 0; i < batch_.header->sequences; ++i) {
       const RowSpan queries = batch_.side(of_queries).sentences[i];
-      const RowSpan keys = batch_.side(of_keys).sentences[i];
+      const RowSpan keys = args.sliced ? batch_.keys[i] : batch_.side(of_keys).sentences[i];
       for (int64_t at = 0; at < queries.length * hidden; at += width) {
         const float* query = &q[queries.first * hidden + at];
-        scores.resize(args.causal ? at / hidden + 1 : keys.length);
+        scores.resize(args.causal ? at / hidden + 1 + keys.length - queries.length : keys.length);
         for (int64_t key = 0; key < std::ssize(scores); ++key) {
           const float* other =
               &k[(keys.first + key) * args.k.cols + at % hidden / width / args.group() * width];
@@ -138,7 +149,7 @@ Inspection Inspector::Run(const Feed& feed, int microbatch) {
   const std::vector<double> zeros(spec_.depth.total());
   Inspection notes = {zeros, zeros, zeros, zeros, zeros};
   Watcher watcher(rank_, stages_, {spec_, feed, microbatch}, notes);
-  executor_->Run(watcher, feed.count());
+  executor_->Run(watcher, feed.present());
   rank_.transport.Finish();
 
   World& world = rank_.world;

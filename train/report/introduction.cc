@@ -65,10 +65,10 @@ void PrintLayout(Engine& engine, const proto::Config& config) {
   PrintRates(world, engine.spec(), config.optimizer());
 
   const proto::TrainConfig& train = config.train();
-  Say(world, "layout    {}, {} stage(s) on {} rank(s){}{}, {} micro-batches of {} tokens",
-      plan.schedule(), plan.stages_size(), place.ranks,
+  Say(world, "layout    {}, {} stage(s) on {} rank(s){}{}, {}", plan.schedule(), plan.stages_size(),
+      place.ranks,
       place.replica.count > 1 ? fmt::format(" x {} replicas", place.replica.count) : "",
-      plan.recompute() ? ", recomputing" : "", train.microbatches(), train.microbatch_tokens());
+      plan.recompute() ? ", recomputing" : "", DescribeStep(train));
   const std::vector<RankMemory> memory = PlannedMemory(engine.job().chain, plan);
   const std::vector<Range> units = UnitsOfStages(plan);
   for (int position = 0; position < world.size(); ++position) {
@@ -82,6 +82,14 @@ void PrintLayout(Engine& engine, const proto::Config& config) {
         engine.device().descriptions[rank], counts[rank],
         FormatBytes(memory[position % place.ranks].total()), fmt::join(stages, ", "));
   }
+}
+
+bool ReplicasSpanHosts(const World& world, const RankPlace& place) {
+  for (int rank = 0; rank < place.ranks; ++rank) {
+    const int last = place.WorldRank(place.replica.count - 1, rank);
+    if (world.host(place.WorldRank(0, rank)) != world.host(last)) return true;
+  }
+  return false;
 }
 
 }  // namespace
@@ -105,6 +113,8 @@ void Introduce(Engine& engine, const TrainingInput& input, const Trainer& traine
     Warn(world, "train.microbatch_tokens={} leaves most of a GPU idle; try 4096 or more",
          train.microbatch_tokens());
   }
+  const std::string warning = engine.rank().transport.ReplicaWarning();
+  if (!warning.empty() && ReplicasSpanHosts(world, engine.rank().place)) Warn(world, "{}", warning);
   for (const std::string& clause : input.idle_keys) Warn(world, "{}", clause);
 }
 

@@ -12,7 +12,7 @@ namespace deeppipe {
 
 Probes::Probes(Engine& engine, const Examples& examples, int64_t step, proto::ProbeOrigin& origin)
     : spec_(engine.spec()), origin_(origin), inspector_(engine), feed_(engine.MakeFeed(spec_)) {
-  OrderedBatcher batcher(examples, {spec_.capacity, 1});
+  OrderedBatcher batcher(examples, {spec_.window_rows(), 1});
   const std::span<const Microbatch> first = batcher.Next();
   feed_->Pack(first, 0);
   const uint32_t checksum = Crc32(std::as_bytes(std::span(first[0].tokens.target)));

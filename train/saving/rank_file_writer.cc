@@ -8,11 +8,10 @@ namespace deeppipe {
 RankFileWriter::RankFileWriter(Backend& backend, const Weights& weights,
                                std::span<const OwnedState> owned)
     : backend_(backend) {
-  const float* values = weights.parameters().weights();
   for (const OwnedState& state : owned) {
     if (state.shard.size == 0) continue;
     sources_.push_back({state.shard,
-                        {values + state.shard.first, state.first_moments, state.second_moments},
+                        {state.weights, state.first_moments, state.second_moments},
                         SlicesIn(weights.table(), state.shard.first, state.shard.size)});
   }
 }

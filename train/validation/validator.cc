@@ -67,8 +67,10 @@ Losses Validator::TotalWithoutStopping(const Examples& pairs) {
 
 bool Validator::WeightsWork() {
   constexpr int kPairs = 4;
-  const Corpus made_up = SyntheticCorpus(spec_.vocabulary, spec_.depth.has_both(), spec_.capacity);
-  return std::isfinite(TotalWithoutStopping(Sample(*made_up.train, kPairs, spec_.capacity)).nll);
+  const Corpus made_up =
+      SyntheticCorpus(spec_.vocabulary, spec_.depth.has_both(), spec_.window_rows());
+  return std::isfinite(
+      TotalWithoutStopping(Sample(*made_up.train, kPairs, spec_.window_rows())).nll);
 }
 
 std::optional<double> Validator::SampleTrainingNll() {
@@ -77,7 +79,7 @@ std::optional<double> Validator::SampleTrainingNll() {
       corpus_.info.documents() ? std::clamp(4096 / corpus_.train->LengthBound(), 1, 16) : 16;
   StoredExamples sample;
   try {
-    world_.Together([&] { sample = Sample(*corpus_.train, pairs, spec_.capacity); }, kReading);
+    world_.Together([&] { sample = Sample(*corpus_.train, pairs, spec_.window_rows()); }, kReading);
   } catch (const SharedError&) {
     return std::nullopt;
   }
@@ -135,7 +137,7 @@ std::optional<double> Validator::SampleSourceGain() {
   for (const StoredDirection& direction : directions) {
     StoredExamples sample;
     world_.Together(
-        [&] { sample = Sample(*OneDirection(examples, direction), each, spec_.capacity); },
+        [&] { sample = Sample(*OneDirection(examples, direction), each, spec_.window_rows()); },
         kReading);
     total.Add(Measure(sample));
   }

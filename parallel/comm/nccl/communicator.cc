@@ -2,10 +2,13 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <cstring>
 #include <exception>
 #include <set>
+#include <thread>
 #include <utility>
 
 #include "parallel/comm/deadline.h"
@@ -53,51 +56,78 @@ class NcclCommunicator final : public Communicator {
   // A send's kernel may end while its data is still leaving, and ncclCommDestroy waits for that.
   // It blocks, even on this communicator.
   ~NcclCommunicator() override {
-    if (comm_ == nullptr) return;
     // An error that is not NCCL's ends the process anyway, and an abort could block its message.
     const bool failing = std::uncaught_exceptions() > 0;
     if (failing && last_error_.empty()) return;
-    if (!failing && Finalize()) {
-      const Deadline deadline(world_.timeout_seconds(), OnThisRank("NCCL did not close in time"));
-      api_.ncclCommDestroy(comm_);
-    } else {
-      Abort(last_error_.empty() ? "NCCL did not close" : last_error_);
+    for (ncclComm_t& comm : comms_) {
+      if (comm == nullptr) continue;
+      if (!failing && Finalize(comm)) {
+        const Deadline deadline(world_.timeout_seconds(), OnThisRank("NCCL did not close in time"));
+        api_.ncclCommDestroy(std::exchange(comm, nullptr));
+      } else {
+        Abort(last_error_.empty() ? "NCCL did not close" : last_error_);
+      }
     }
   }
 
   void Connect() {
-    const ncclUniqueId id = ShareId();
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;  // A blocking call could be neither timed out nor aborted safely.
-    config.maxCTAs = cuda::kTransferMultiprocessors;
-    Check(api_.ncclCommInitRankConfig(&comm_, world_.size(), id, world_.rank(), &config));
-    world_.WaitUntil([&] { return Ready(); }, World::kAllRanks, "NCCL to connect the GPUs");
+    for (const int kind : {kBesidePasses, kClosing}) {
+      const ncclUniqueId id = ShareId();
+      ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+      config.blocking = 0;  // A blocking call could be neither timed out nor aborted safely.
+      if (kind == kBesidePasses) config.maxCTAs = cuda::kTransferMultiprocessors;
+      Check(api_.ncclCommInitRankConfig(&comms_[kind], world_.size(), id, world_.rank(), &config));
+      world_.WaitUntil([&] { return Ready(); }, World::kAllRanks, "NCCL to connect the GPUs");
+    }
   }
 
   void Post(std::span<const Transfer> group, cudaStream_t stream) override {
+    ncclComm_t comm = comms_[group.front().closing ? kClosing : kBesidePasses];
     Check(api_.ncclGroupStart());
     for (const Transfer& transfer : group) {
       const auto [data, bytes] = std::pair(transfer.data.data(), transfer.data.size());
-      Check(transfer.send ? api_.ncclSend(data, bytes, ncclUint8, transfer.peer, comm_, stream)
-                          : api_.ncclRecv(data, bytes, ncclUint8, transfer.peer, comm_, stream));
+      Check(transfer.send ? api_.ncclSend(data, bytes, ncclUint8, transfer.peer, comm, stream)
+                          : api_.ncclRecv(data, bytes, ncclUint8, transfer.peer, comm, stream));
     }
     Check(api_.ncclGroupEnd());
   }
 
   bool Ready() override {
-    ncclResult_t state = ncclSuccess;
-    Check(api_.ncclCommGetAsyncError(comm_, &state));
-    Check(state);
-    return state == ncclSuccess;
+    return std::ranges::all_of(comms_, [&](ncclComm_t comm) {
+      ncclResult_t state = ncclSuccess;
+      if (comm != nullptr) Check(api_.ncclCommGetAsyncError(comm, &state));
+      Check(state);
+      return state == ncclSuccess;
+    });
   }
 
+  std::string ReplicaWarning() const override {
+    if (api_.version >= NCCL_VERSION(2, 28, 9)) return "";
+    return fmt::format(
+        "this is NCCL {}.{}.{}, and NCCL mended hangs in exchanges like that of replicas on "
+        "several "
+        "hosts up to 2.28.9; put a newer libnccl.so.2 first in LD_LIBRARY_PATH",
+        api_.version / 10000, api_.version / 100 % 100, api_.version % 100);
+  }
+
+  // An abort waits for its communicator's kernels, which may be queued behind the other's. So the
+  // two are aborted at once.
   void Abort(const std::string& cause) override {
-    if (comm_ == nullptr) return;
     const Deadline deadline(kGraceSeconds, OnThisRank(cause));
-    api_.ncclCommAbort(std::exchange(comm_, nullptr));
+    std::array<std::jthread, 2> aborts;
+    for (const int kind : {kBesidePasses, kClosing}) {
+      if (comms_[kind] == nullptr) continue;
+      aborts[kind] = std::jthread(api_.ncclCommAbort, std::exchange(comms_[kind], nullptr));
+    }
   }
 
  private:
+  // A transfer beside passes has few multiprocessors, and one that closes the step has all that
+  // NCCL wants. A communicator has one such limit, so there are two. They share one stream, and so
+  // never run at the same time, which NCCL does not promise to survive.
+  static constexpr int kBesidePasses = 0;
+  static constexpr int kClosing = 1;
+
   std::string OnThisRank(const std::string& message) const {
     return fmt::format("{}: {}", world_.Name(world_.rank()), message);
   }
@@ -108,7 +138,7 @@ class NcclCommunicator final : public Communicator {
     const bool maybe_hidden = result == ncclUnhandledCudaError && std::getenv("SLURM_JOB_ID");
     last_error_ =
         fmt::format("NCCL failed: {} ({}); {}NCCL_DEBUG=INFO shows more",
-                    api_.ncclGetErrorString(result), api_.ncclGetLastError(comm_),
+                    api_.ncclGetErrorString(result), api_.ncclGetLastError(nullptr),
                     maybe_hidden ? "under SLURM, try --gpus-per-node with --gpu-bind=none; " : "");
     throw std::runtime_error(last_error_);
   }
@@ -125,9 +155,9 @@ class NcclCommunicator final : public Communicator {
     return id;
   }
 
-  bool Finalize() noexcept {
+  bool Finalize(ncclComm_t comm) noexcept {
     try {
-      Check(api_.ncclCommFinalize(comm_));
+      Check(api_.ncclCommFinalize(comm));
       world_.WaitUntil([&] { return Ready(); }, World::kAllRanks, "NCCL to close");
       return true;
     } catch (const std::exception&) {
@@ -137,7 +167,7 @@ class NcclCommunicator final : public Communicator {
 
   World& world_;
   NcclApi api_;
-  ncclComm_t comm_ = nullptr;
+  std::array<ncclComm_t, 2> comms_ = {};
   std::string last_error_;
 };
 

@@ -22,6 +22,8 @@ class Communicator {
   virtual void Post(std::span<const Transfer> group, cudaStream_t stream) = 0;
   // Whether the last call has taken effect. It also reports errors of transfers under way.
   virtual bool Ready() = 0;
+  // As Transport has it.
+  virtual std::string ReplicaWarning() const = 0;
   // Ends NCCL's kernels, so that the streams behind them move again. Nothing may follow it. If that
   // itself hangs, as it can beside a frozen rank, the process ends with `cause` as its message.
   virtual void Abort(const std::string& cause) = 0;

@@ -62,6 +62,11 @@ class NcclTransport final : public Transport {
     started_.insert(started_.end(), group.begin(), group.end());
   }
 
+  void StartSum(int id, const AddInOrderArgs& sum) override {
+    backend_.AddInOrderOn(stream_.get(), sum);
+    Check(cudaEventRecord(ended_.at(id).get(), stream_.get()), "ordering a sum");
+  }
+
   void Await(int id) override {
     Check(cudaStreamWaitEvent(backend_.stream(), ended_.at(id).get(), 0), "awaiting a transfer");
   }
@@ -79,6 +84,10 @@ class NcclTransport final : public Transport {
       started_.clear();
     }
     backend_.Synchronize();
+  }
+
+  std::string ReplicaWarning() const override {
+    return communicator_ ? communicator_->ReplicaWarning() : "";
   }
 
  private:

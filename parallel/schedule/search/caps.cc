@@ -12,7 +12,7 @@ namespace deeppipe {
 std::vector<int64_t> SpareBytes(const Chain& chain, const Machines& machines,
                                 const Layout& layout) {
   std::vector<int64_t> spare(machines.ranks, std::numeric_limits<int64_t>::max());
-  const std::vector<RankMemory> fixed = FixedMemory(chain, layout);
+  const std::vector<RankMemory> fixed = FixedMemory(chain, layout, machines.replicas);
   for (size_t rank = 0; rank < machines.memory_bytes.size(); ++rank) {
     spare[rank] = machines.memory_bytes[rank] - fixed[rank].total();
   }
@@ -22,7 +22,7 @@ std::vector<int64_t> SpareBytes(const Chain& chain, const Machines& machines,
 bool MightFit(const Pipeline& pipeline, std::span<const int64_t> spare) {
   std::vector<int64_t> held(pipeline.ranks);
   return std::ranges::all_of(pipeline.stages, [&](const StageCost& stage) {
-    return (held[stage.rank] += stage.activation_bytes) <= spare[stage.rank];
+    return (held[stage.rank] += pipeline.run_length * stage.activation_bytes) <= spare[stage.rank];
   });
 }
 
@@ -54,7 +54,9 @@ std::vector<Caps> ChooseCaps(const Pipeline& pipeline, std::span<const int64_t> 
     message = std::max(message, stage.boundary_bytes);
   }
   const int64_t chunks = pipeline.stage_count() / pipeline.ranks;
-  const int64_t wanted = std::max<int64_t>(chunks, std::lround(in_flight * pipeline.stage_count()));
+  const int64_t least = chunks * pipeline.run_length;
+  const int64_t wanted =
+      std::max(least, least - chunks + std::lround(in_flight * pipeline.stage_count()));
   std::vector<Caps> caps;
   for (int rank = 0; rank < pipeline.ranks; ++rank) {
     // A micro-batch can wait in a message slot on its way out or back. About half of those in
@@ -79,7 +81,7 @@ std::vector<Caps> ChooseCaps(const Pipeline& pipeline, std::span<const int64_t> 
     const int64_t gradients =
         std::clamp<int64_t>(for_gradients / largest[rank].gradient_bytes, 1, 2 * pipeline.ranks);
     if (split) room -= gradients * largest[rank].gradient_bytes;
-    caps.push_back({.activations = static_cast<int>(std::clamp(room / slot, chunks, wanted)),
+    caps.push_back({.activations = static_cast<int>(std::clamp(room / slot, least, wanted)),
                     .gradients = static_cast<int>(gradients)});
   }
   return caps;

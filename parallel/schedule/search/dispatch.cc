@@ -76,17 +76,18 @@ class Dispatcher {
     return {pass, keys_[cell], arrivals_[cell]};
   }
 
-  // Younger micro-batches free nothing before the oldest does, so they must leave it room for all
-  // of its forwards. With that, memory alone never deadlocks.
+  // Younger micro-batches free nothing before the oldest run does, so they must leave it room for
+  // all of its forwards. With that, memory alone never deadlocks.
   void ListForwards(int rank) {
     const std::vector<int>& forwards = ranks_[rank].forwards;
-    const int oldest = next_[forwards.back()];
+    const int run = graph_.run_length();
+    const int oldest = next_[forwards.back()] / run * run;
     int reserved = 0;
-    for (const int pass : forwards) reserved += std::max(1, next_[pass] - oldest);
+    for (const int pass : forwards) reserved += std::max(run, next_[pass] - oldest);
     const bool full = reserved >= graph_.caps(rank).activations;
     double lowest = kForever;
     for (const int pass : forwards) {
-      if (next_[pass] == graph_.microbatches() || (full && next_[pass] > oldest)) continue;
+      if (next_[pass] == graph_.microbatches() || (full && next_[pass] >= oldest + run)) continue;
       options_.push_back(Head(pass));
       lowest = std::min(lowest, options_.back().key);
     }
@@ -159,7 +160,8 @@ class Dispatcher {
     if (growth.gradients > 0) rank.weights.emplace(pass.after[1].pass, microbatch);
     Wake(pass.rank, span.end);
     if (const TaskGraph::Edge& onward = pass.after[0]; onward.pass >= 0) {
-      arrivals_[graph_.Cell(onward.pass, microbatch)] = span.end + onward.lag;
+      arrivals_[graph_.Cell(onward.pass, graph_.Across(onward, microbatch))] =
+          span.end + onward.lag;
       Wake(graph_.pass(onward.pass).rank, span.end + onward.lag);
     }
   }

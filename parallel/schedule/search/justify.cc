@@ -58,7 +58,8 @@ class Packer {
     double ready = has_sibling ? ends_[graph_.Cell(entry.pass, sibling)] : 0;
     const auto follow = [&](const TaskGraph::Edge& edge) {
       if (edge.pass < 0) return;
-      ready = std::max(ready, ends_[graph_.Cell(edge.pass, entry.microbatch)] + edge.lag);
+      ready = std::max(
+          ready, ends_[graph_.Cell(edge.pass, graph_.Across(edge, entry.microbatch))] + edge.lag);
     };
     const TaskGraph::Pass& pass = graph_.pass(entry.pass);
     if (mirrored_) {

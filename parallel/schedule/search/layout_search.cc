@@ -55,7 +55,8 @@ double QueueSeconds(const Pipeline& pipeline) {
   std::vector<double> seconds(pipeline.ranks);
   for (int stage = 0; stage + 1 < pipeline.stage_count(); ++stage) {
     for (const int end : {stage, stage + 1}) {
-      seconds[pipeline.stages[end].rank] += 2 * pipeline.stages[stage].link;
+      seconds[pipeline.stages[end].rank] +=
+          pipeline.stages[stage].link_forward + pipeline.stages[stage].link_back;
     }
   }
   return pipeline.microbatches * std::ranges::max(seconds);
@@ -159,8 +160,10 @@ class LayoutSearch {
     return MakePipeline(chain_, machines_, layout, microbatches_);
   }
 
+  // No order can do without the micro-batches that wait for the end of their run.
   static double Footprint(const Pipeline& pipeline, const Order& order) {
-    return 1.0 * PeakChunks(order) / pipeline.stage_count();
+    return 1.0 * PeakChunks(order) / pipeline.stage_count() -
+           (pipeline.run_length - 1.0) / pipeline.ranks;
   }
 
   // Keeps the plan if it is the best so far. Returns its step, which is endless if it does not fit.
@@ -227,8 +230,9 @@ class LayoutSearch {
     const std::vector<Caps> caps =
         ChooseCaps(pipeline, SpareBytes(chain_, machines_, choice.layout), 1, split);
     const double chunks = 1.0 * pipeline.stage_count() / pipeline.ranks;
-    const double held = std::ranges::min(caps, {}, &Caps::activations).activations / chunks;
-    const double path = PathSeconds(pipeline, split);
+    const double held = std::ranges::min(caps, {}, &Caps::activations).activations / chunks -
+                        (pipeline.run_length - 1);
+    const double path = MeanPathSeconds(pipeline, split);
     // With several chunks, a rank holds a micro-batch for about half of its path.
     const double by_memory = microbatches_ * path / held * (chunks + 1) / (2 * chunks);
     // A message needs both its ranks free, so their queues are full at about half their rate.

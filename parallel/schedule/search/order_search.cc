@@ -15,14 +15,14 @@ using proto::Action;
 // Justification seldom recovers more than this.
 constexpr double kHopeless = 1.25;
 
-Order Resplit(const Order& order, int first_split) {
+Order Resplit(const Pipeline& pipeline, const Order& order, int first_split) {
   Order result(order.size());
   for (size_t rank = 0; rank < order.size(); ++rank) {
     for (const Task& task : order[rank]) {
       const auto add = [&](Action::Kind kind) {
         result[rank].push_back({kind, task.stage, task.microbatch});
       };
-      const bool split = task.microbatch >= first_split;
+      const bool split = pipeline.TurnOf(task) >= first_split;
       if (task.is_forward()) add(Action::F);
       if (task.has_input_gradient()) add(split ? Action::B : Action::BW);
       if (task.has_weight_gradient() && split) add(Action::W);
@@ -31,11 +31,11 @@ Order Resplit(const Order& order, int first_split) {
   return result;
 }
 
-bool WithinCaps(const TaskGraph& graph, const Order& order) {
+bool WithinCaps(const TaskGraph& graph, const Pipeline& pipeline, const Order& order) {
   for (int rank = 0; rank < graph.ranks(); ++rank) {
     Caps held;
     for (const Task& task : order[rank]) {
-      held = held + graph.Growth(graph.PassOf(task), task.microbatch);
+      held = held + graph.Growth(graph.PassOf(task), pipeline.TurnOf(task));
       if (!held.Within(graph.caps(rank))) return false;
     }
   }
@@ -57,8 +57,8 @@ int64_t OrderSearch::work_per_trial() const {
 }
 
 int64_t OrderSearch::Offer(const Order& order) {
-  const Order fitted = Resplit(order, graph_.first_split());
-  if (!WithinCaps(graph_, fitted)) return 0;
+  const Order fitted = Resplit(pipeline_, order, graph_.first_split());
+  if (!WithinCaps(graph_, pipeline_, fitted)) return 0;
   Keep(TimetableOf(graph_, pipeline_, fitted));
   return graph_.tasks();
 }

@@ -17,6 +17,11 @@ bool IsLooped(const TaskGraph& graph) {
   return Chunks(graph) > 1 && graph.pass(graph.ranks()).rank == 0;
 }
 
+// What a rank may hold beside the micro-batches that only wait for the end of their run.
+int MovingCap(const TaskGraph& graph, int rank) {
+  return graph.caps(rank).activations - Chunks(graph) * (graph.run_length() - 1);
+}
+
 // The hop at which some rank's memory is full. A stage holds a micro-batch from F until B.
 double FullHop(const TaskGraph& graph) {
   std::vector<double> hops_held(graph.ranks());
@@ -25,7 +30,7 @@ double FullHop(const TaskGraph& graph) {
   }
   double hop = 2 * kTicksPerStage;
   for (int rank = 0; rank < graph.ranks(); ++rank) {
-    hop = std::min(hop, 1.0 * graph.caps(rank).activations * Period(graph) / hops_held[rank]);
+    hop = std::min(hop, 1.0 * MovingCap(graph, rank) * Period(graph) / hops_held[rank]);
   }
   return std::max(hop, 1.0);
 }
@@ -69,6 +74,12 @@ std::vector<double> Departures(const TaskGraph& graph, const PriorityRule& prior
 
 std::vector<double> Keys(const TaskGraph& graph, const PriorityRule& priority) {
   const std::vector<double> departures = Departures(graph, priority);
+  // No B can start before the last of its run has set out.
+  double backward_shift = 0;
+  for (int first = 0; first < graph.microbatches(); first += graph.run_length()) {
+    backward_shift = std::max(backward_shift, departures[graph.Mirror(first)] - departures[first]);
+  }
+  backward_shift += priority.backward_bias;
   const int period = Period(graph);
   std::vector<bool> taken(static_cast<size_t>(graph.ranks()) * period);
   std::vector<double> keys(graph.cells());
@@ -85,7 +96,7 @@ std::vector<double> Keys(const TaskGraph& graph, const PriorityRule& priority) {
       while (taken[phase()]) ++tick;
       taken[phase()] = true;
     }
-    const double offset = std::floor(tick) + (pass >= graph.stages() ? priority.backward_bias : 0);
+    const double offset = std::floor(tick) + (pass >= graph.stages() ? backward_shift : 0);
     for (int microbatch = 0; microbatch < graph.microbatches(); ++microbatch) {
       keys[graph.Cell(pass, microbatch)] = departures[microbatch] + offset;
     }
@@ -99,7 +110,7 @@ std::vector<PriorityRule> StandardPriorityRules(const TaskGraph& graph) {
   std::vector<PriorityRule> priorities = {{.down = easy, .up = easy}};
   if (IsLooped(graph)) {
     // The first rank holds a group in each chunk but the last, and one micro-batch for each rank.
-    const int size = std::max(1, (graph.caps(0).activations - graph.ranks()) / (Chunks(graph) - 1));
+    const int size = std::max(1, (MovingCap(graph, 0) - graph.ranks()) / (Chunks(graph) - 1));
     const int groups = (graph.microbatches() + size - 1) / size;
     priorities.push_back(Ring(graph, groups, kStrict));
     priorities.push_back(Ring(graph, groups, {.forward_lead = 0}));

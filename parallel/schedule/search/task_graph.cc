@@ -13,7 +13,9 @@ TaskGraph::TaskGraph(const Pipeline& pipeline, std::vector<Caps> caps, int first
     : passes_(3 * pipeline.stages.size()),
       caps_(std::move(caps)),
       microbatches_(pipeline.microbatches),
+      run_length_(pipeline.run_length),
       first_split_(first_split) {
+  for (int i = 0; i < microbatches_; ++i) places_.push_back(pipeline.PlaceInRun(i));
   for (const StageCost& stage : pipeline.stages) {
     typical_seconds_ += (stage.forward + stage.backward) / static_cast<double>(passes_.size());
   }
@@ -27,12 +29,15 @@ TaskGraph::TaskGraph(const Pipeline& pipeline, std::vector<Caps> caps, int first
       pass.kind = kind;
       pass.stage = stage;
       pass.rank = cost.rank;
-      pass.seconds = std::max(least, cost.Seconds(kind));
-      pass.unsplit_seconds = std::max(least, cost.Seconds(kind == Action::B ? Action::BW : kind));
+      pass.growth = kind == Action::F ? cost.Growth(kind) : -cost.Growth(kind);
+      const double lowest = least - cost.Growth(kind) * places_[0];
+      pass.seconds = std::max(lowest, cost.Seconds(kind));
+      pass.unsplit_seconds = std::max(lowest, cost.Seconds(kind == Action::B ? Action::BW : kind));
       if (const std::optional<Task> needed = Prerequisite(pipeline, task)) {
         const double lag = LinkSeconds(pipeline, *needed, task);
-        pass.before = {PassOf(*needed), lag};
-        passes_[pass.before.pass].after[kind == Action::W ? 1 : 0] = {PassOf(task), lag};
+        const bool mirrors = needed->is_forward() != task.is_forward();
+        pass.before = {PassOf(*needed), lag, mirrors};
+        passes_[pass.before.pass].after[kind == Action::W ? 1 : 0] = {PassOf(task), lag, mirrors};
       }
     }
   }
@@ -50,7 +55,9 @@ Order OrderOf(const TaskGraph& graph, const Timetable& timetable) {
     for (const Timetable::Entry& entry : timetable.ranks[rank]) {
       const TaskGraph::Pass& pass = graph.pass(entry.pass);
       const bool unsplit = pass.kind == Action::B && entry.microbatch < graph.first_split();
-      order[rank].push_back({unsplit ? Action::BW : pass.kind, pass.stage, entry.microbatch});
+      const int microbatch =
+          pass.kind == Action::F ? entry.microbatch : graph.Mirror(entry.microbatch);
+      order[rank].push_back({unsplit ? Action::BW : pass.kind, pass.stage, microbatch});
     }
   }
   return order;
@@ -64,13 +71,15 @@ Timetable TimetableOf(const TaskGraph& graph, const Pipeline& pipeline, const Or
     std::vector<Timetable::Entry>& entries = timetable.ranks[rank];
     const Task& task = order[rank][entries.size()];
     const int pass = graph.PassOf(task);
+    const int turn = pipeline.TurnOf(task);
     double start = entries.empty() ? 0 : entries.back().span.end;
     if (const TaskGraph::Edge& before = graph.pass(pass).before; before.pass >= 0) {
-      start = std::max(start, ends[graph.Cell(before.pass, task.microbatch)] + before.lag);
+      start =
+          std::max(start, ends[graph.Cell(before.pass, graph.Across(before, turn))] + before.lag);
     }
-    const double end = start + graph.Seconds(pass, task.microbatch);
-    ends[graph.Cell(pass, task.microbatch)] = end;
-    entries.push_back({{start, end}, pass, task.microbatch});
+    const double end = start + graph.Seconds(pass, turn);
+    ends[graph.Cell(pass, turn)] = end;
+    entries.push_back({{start, end}, pass, turn});
     timetable.makespan = std::max(timetable.makespan, end);
   }
   return timetable;

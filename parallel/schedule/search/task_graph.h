@@ -10,7 +10,7 @@ namespace deeppipe {
 
 // What one rank may hold at once, counted in stages of one micro-batch.
 struct Caps {
-  int activations = 0;  // From F until W ends. At least the rank's number of stages.
+  int activations = 0;  // From F until W ends. At least a run on each of the rank's stages.
   int gradients = 0;    // From B until W ends. At least 1.
 
   Caps operator+(const Caps& other) const {
@@ -23,11 +23,15 @@ struct Caps {
 
 // A pass is one kind of work on one stage, and a task is a pass on one micro-batch. With S stages,
 // passes 0 to 2S - 1 are a micro-batch's path down through F and back through B; the W follow.
+//
+// The search numbers micro-batches by their turn in each pass, so every pass takes them in
+// ascending order. In a run, the numbers of B and W are thus the mirror image of those of F.
 class TaskGraph {
  public:
   struct Edge {
     int pass = -1;  // -1 for none.
     double lag = 0;
+    bool mirrors = false;  // Whether it joins the last F with the first B.
   };
   struct Pass {
     proto::Action::Kind kind = proto::Action::F;  // F, B or W.
@@ -35,6 +39,7 @@ class TaskGraph {
     int rank = 0;
     double seconds = 0;
     double unsplit_seconds = 0;
+    double growth = 0;  // From one turn to the next, within a run.
     Edge before;
     std::array<Edge, 2> after;  // Along the path, and to W.
   };
@@ -45,6 +50,7 @@ class TaskGraph {
   int ranks() const { return static_cast<int>(caps_.size()); }
   int stages() const { return static_cast<int>(passes_.size()) / 3; }
   int microbatches() const { return microbatches_; }
+  int run_length() const { return run_length_; }
   int first_split() const { return first_split_; }
   int tasks() const { return stages() * (3 * microbatches_ - first_split_); }
   const Caps& caps(int rank) const { return caps_[rank]; }
@@ -59,7 +65,16 @@ class TaskGraph {
   int Cell(int pass, int microbatch) const { return pass * microbatches_ + microbatch; }
 
   double Seconds(int pass, int microbatch) const {
-    return microbatch < first_split_ ? passes_[pass].unsplit_seconds : passes_[pass].seconds;
+    const Pass& own = passes_[pass];
+    return (microbatch < first_split_ ? own.unsplit_seconds : own.seconds) +
+           own.growth * places_[microbatch];
+  }
+  int Mirror(int microbatch) const {
+    return microbatch - static_cast<int>(2 * places_[microbatch]);
+  }
+  // The number that a micro-batch has at an edge's other end.
+  int Across(const Edge& edge, int microbatch) const {
+    return edge.mirrors ? Mirror(microbatch) : microbatch;
   }
   // What a task adds to its rank's holdings.
   Caps Growth(int pass, int microbatch) const {
@@ -72,7 +87,9 @@ class TaskGraph {
   std::vector<Pass> passes_;
   std::vector<Caps> caps_;
   int microbatches_;
+  int run_length_;
   int first_split_;
+  std::vector<double> places_;  // By micro-batch, from the middle of its run.
   double typical_seconds_ = 0;
 };
 

@@ -62,7 +62,8 @@ void ClearPadding(const Tensor& tensor, const RowSpan* spans, int count) {
 
 int64_t AttentionScratchBytes(const Extents& extents) {
   const int width = extents.hidden / std::max(extents.heads, 1);
-  return std::max(ShortScratchBytes(extents.rows, width), LongScratchBytes(extents.rows, width));
+  const int keys = extents.key_rows();
+  return std::max(ShortScratchBytes(keys, width), LongScratchBytes(keys, width));
 }
 
 void Attention(const AttentionArgs& args, Crew& crew) {
@@ -95,8 +96,9 @@ void AttentionBackward(const AttentionBackwardArgs& args, Crew& crew) {
     pool.Run(sequences * KeyHeads(forward), forward.q.size() + forward.k.size(), short_heads);
   }
   ClearPadding(args.dq, forward.queries, sequences);
-  ClearPadding(args.dk, forward.keys, sequences);
-  ClearPadding(args.dv, forward.keys, sequences);
+  const RowSpan* own_keys = forward.sliced ? forward.queries : forward.keys;
+  ClearPadding(args.dk, own_keys, sequences);
+  ClearPadding(args.dv, own_keys, sequences);
   AddRows(args.dq, args.dq_bias, pool);
   AddRows(args.dk, args.dk_bias, pool);
   AddRows(args.dv, args.dv_bias, pool);

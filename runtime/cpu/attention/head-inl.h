@@ -61,6 +61,40 @@ struct BackwardKeys {
   Tensor dv;
 };
 
+// to = from + earlier, where `earlier` is optional.
+template <typename T>
+HWY_INLINE void WriteSums(const Tensor& from, const Tensor& earlier, const Tensor& to) {
+  for (int row = 0; row < from.rows; ++row) {
+    const auto* own = from.Row<float>(row);
+    const auto* other = earlier.Rows(row, 1).Row<float>();
+    T* sum = to.Row<T>(row);
+    ForEachVector(from.cols, [&](int64_t i, auto count) DEEPPIPE_INLINED {
+      const Vector term = Read(own + i, count);
+      Write(other != nullptr ? term + Read(other + i, count) : term, sum + i, count);
+    });
+  }
+}
+
+// In a slice, takes the gradients of a head's keys and values from `keys` to where they belong.
+template <typename T>
+HWY_NOINLINE void PassOnKeyGradients(const AttentionBackwardArgs& args, const Head& head,
+                                     const BackwardKeys& keys) {
+  const BatchHeader& batch = *args.forward.batch;
+  const bool continues =
+      batch.continues != 0 && head.queries.first == args.forward.queries[batch.sequences - 1].first;
+  const int own = head.queries.length;
+  const int earlier = head.keys.length - own;
+  const auto pass_on = [&](const Tensor& found, const Tensor& all_sums, const Tensor& to) HWY_ATTR {
+    const Tensor sums = head.KeysOf(all_sums, found.cols / head.width);
+    const Tensor start = continues ? sums : Tensor{};
+    WriteSums<float>(found.Rows(0, earlier), start, sums);
+    WriteSums<T>(found.Rows(earlier, own), start.Rows(earlier, own),
+                 to.Rows(head.queries.first, own).Cols(head.key_index * head.width, found.cols));
+  };
+  pass_on(keys.dk, args.dk_sums, args.dk);
+  pass_on(keys.dv, args.dv_sums, args.dv);
+}
+
 }  // namespace deeppipe::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

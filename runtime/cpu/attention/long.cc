@@ -68,6 +68,7 @@ void BackwardHeadsAs(const AttentionBackwardArgs& args, const Share& share, Crew
                  [&](const LongBlock<T>& block, int piece) HWY_ATTR {
                    block.Backward(args, keys, {scratch.turns, piece});
                  });
+  if (args.forward.sliced) return PassOnKeyGradients<T>(args, head, keys);
   CopyBlock(keys.dk, head.KeysOf(args.dk));
   CopyBlock(keys.dv, head.KeysOf(args.dv));
 }

@@ -244,7 +244,7 @@ class ShortBlock {
 
   void DrawMask() const {
     const Dropout& dropout = args_.dropout;
-    const Drawer drawer(dropout);
+    const Drawer drawer(dropout, args_.heads);
     std::fill_n(scratch_.mask, int64_t{keys_} * kStride, 0.0F);
     for (int query = 0; query < rows_.length; ++query) {
       drawer.Draw<1>((rows_.first + query) * args_.heads + head_.index, keys_, scratch_.draws);

@@ -69,12 +69,14 @@ void BackwardGroup(const AttentionBackwardArgs& args, Head head, const ShortScra
   const Tensor k = head.KeysOf(args.forward.k, kHeads);
   const Tensor dk = head.KeysOf(args.dk, kHeads);
   const Tensor dv = head.KeysOf(args.dv, kHeads);
+  const bool sliced = args.forward.sliced;
+  const Head first_head = head;
   const BackwardKeys keys = {
       .k_rows = RowWords<T>(k, scratch.staged_k),
       .k_columns = ColumnWords<T>(k, scratch.staged_columns),
       .v_rows = RowWords<T>(head.KeysOf(args.forward.v, kHeads), scratch.staged_v),
-      .dk = Writable(dk, scratch.staged_dk, accumulates),
-      .dv = Writable(dv, scratch.staged_dv, accumulates)};
+      .dk = sliced ? Padded(k, scratch.staged_dk) : Writable(dk, scratch.staged_dk, accumulates),
+      .dv = sliced ? Padded(k, scratch.staged_dv) : Writable(dv, scratch.staged_dv, accumulates)};
   const int last = (head.queries.length - 1) / kShortQueries * kShortQueries;
   for (int member = 0; member < head.group; ++member, head.Next()) {
     for (int first = last; first >= 0; first -= kShortQueries) {
@@ -82,6 +84,7 @@ void BackwardGroup(const AttentionBackwardArgs& args, Head head, const ShortScra
           .Backward(args, keys, member > 0 || first != last);
     }
   }
+  if (sliced) return PassOnKeyGradients<T>(args, first_head, keys);
   WriteBack(keys.dk, dk);
   WriteBack(keys.dv, dv);
 }

@@ -124,7 +124,7 @@ __device__ __forceinline__ Fragment DropoutFactors(const AttentionArgs& args,
   const Dropout& dropout = args.dropout;
   Fragment factors = {{1, 1, 1, 1, 1, 1, 1, 1}};
   if (dropout.threshold == 0) return factors;
-  const uint32_t row = sequence.queries.first + query + Lane() % kTile;
+  const uint32_t row = dropout.batch->first_row + sequence.queries.first + query + Lane() % kTile;
   const auto draws = DropoutDraws(*dropout.batch, dropout.site, row * args.heads + head,
                                   key / kGroup + Lane() / kTile);
   uint32_t kept = 0;

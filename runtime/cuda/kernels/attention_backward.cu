@@ -2,6 +2,7 @@
 // recompute the weights, so every gradient has one writer and needs no atomics. A short sentence is
 // done whole, with its first queries. The first warp of a group of heads does the group's keys.
 #include "runtime/cuda/kernels/attention_short.cuh"
+#include "runtime/cuda/kernels/key_sums.cuh"
 #include "runtime/cuda/row_sums.h"
 
 namespace deeppipe::cuda {
@@ -126,9 +127,24 @@ __device__ __forceinline__ void QueryTileBackward(const BackwardArgs& args, cons
 }
 
 template <typename T>
+__device__ __forceinline__ void PassOn(const Panel& panel, const KeyOutlet& outlet, RowSpan rows,
+                                       HeadShape head) {
+#pragma unroll
+  for (int i = 0; i < kPanelFragments * kFragmentSize; i += 2) {
+    const int e = i % kFragmentSize;
+    const Fragment& fragment = panel.at[i / kFragmentSize];
+    const int col = OwnFirstCol(head) + i / kFragmentSize * kTile + ColOf(e);
+    if (RowOf(e) >= rows.length || col >= head.width) continue;
+    outlet.Write<T>(
+        {rows.first + RowOf(e), OwnKeyHead(head) * head.width + col, col + 1 < head.width ? 2 : 1},
+        {{fragment.at[e], fragment.at[e + 1]}});
+  }
+}
+
+// Gives the gradients of the tile's keys and values to write(dk, dv, rows).
+template <typename T, typename Write>
 __device__ __forceinline__ void KeyTileBackward(const BackwardArgs& args, const Tiles<T>& tiles,
-                                                const Sequence& sequence, int key,
-                                                GradientWriter& writer) {
+                                                const Sequence& sequence, int key, Write write) {
   const RowSpan rows = TileRows(sequence.keys, key);
   tiles.FetchKeys(args, rows);
   Panel dk = {};
@@ -147,8 +163,7 @@ __device__ __forceinline__ void KeyTileBackward(const BackwardArgs& args, const 
       __syncwarp();
     }
   }
-  writer.Write<kDk>(tiles.k, dk, rows);
-  writer.Write<kDv>(tiles.v, dv, rows);
+  write(dk, dv, rows);
 }
 
 template <typename T, bool kUsual = false>
@@ -162,9 +177,10 @@ __global__ void __launch_bounds__(kMaxBlockHeads* kWarp, kResidentBlocks<kUsual>
   GradientWriter writer(args, args.head);
   const Tiles<T> tiles(args.head);
   const int sequences = args.forward.batch->sequences;
+  const bool sliced = !kUsual && args.forward.sliced;
   ForOwnTiles(QueriesOf(args.forward), sequences, [&](int index, int query) {
     const Sequence sequence(args.forward, index);
-    if (!IsShort<T>(sequence, args.head)) {
+    if (sliced || !IsShort<T>(sequence, args.head)) {
       QueryTileBackward(args, tiles, sequence, query, writer);
     } else if constexpr (kIsBf16<T>) {
       if (query == 0) ShortBackward(args, args.head, sequence).Run(writer);
@@ -173,7 +189,17 @@ __global__ void __launch_bounds__(kMaxBlockHeads* kWarp, kResidentBlocks<kUsual>
   const bool leads = OwnHead() % args.head.group == 0;
   ForOwnTiles(KeysOf(args.forward), leads ? sequences : 0, [&](int index, int key) {
     const Sequence sequence(args.forward, index);
-    if (!IsShort<T>(sequence, args.head)) KeyTileBackward(args, tiles, sequence, key, writer);
+    if (!sliced && IsShort<T>(sequence, args.head)) return;
+    KeyTileBackward(args, tiles, sequence, key,
+                    [&](const Panel& dk, const Panel& dv, RowSpan rows) {
+                      if (sliced) {
+                        PassOn<T>(dk, KeyOutlet(args, /*values=*/false, index), rows, args.head);
+                        PassOn<T>(dv, KeyOutlet(args, /*values=*/true, index), rows, args.head);
+                      } else {
+                        writer.Write<kDk>(tiles.k, dk, rows);
+                        writer.Write<kDv>(tiles.v, dv, rows);
+                      }
+                    });
   });
   writer.StoreSums<kDq>(args.dq_parts);
   writer.StoreSums<kDk>(args.dk_parts);
@@ -185,8 +211,9 @@ __global__ void __launch_bounds__(kMaxBlockHeads* kWarp, kResidentBlocks<kUsual>
   };
   clear_padding(args.dq, args.forward.queries, OwnHead());
   if (!leads) return;
-  clear_padding(args.dk, args.forward.keys, OwnKeyHead(args.head));
-  clear_padding(args.dv, args.forward.keys, OwnKeyHead(args.head));
+  const RowSpan* own_keys = sliced ? args.forward.queries : args.forward.keys;
+  clear_padding(args.dk, own_keys, OwnKeyHead(args.head));
+  clear_padding(args.dv, own_keys, OwnKeyHead(args.head));
 }
 
 }  // namespace
@@ -198,15 +225,26 @@ void AttentionBackward(const Queue& queue, const AttentionBackwardArgs& args, Ro
                   {forward.q, forward.k, forward.v, args.d_out, args.dq, args.dk, args.dv});
   const bool bf16 = IsBf16(forward.q);
   if (bf16 && head.width <= kPanelCols) head.tiles *= kShortTiles;
-  const auto in_bf16 =
-      IsUsual(head) ? AttentionBackwardKernel<Bf16, true> : AttentionBackwardKernel<Bf16>;
-  const int rows = std::max(args.dq.rows, args.dk.rows);
-  sums.Add(queue, {args.dq_bias, args.dk_bias, args.dv_bias}, WindowsIn(rows),
-           [&](const RowSums::Three& parts) {
-             Launch(queue, bf16 ? in_bf16 : AttentionBackwardKernel<float>,
-                    AttentionGrid(forward, head, rows),
-                    BackwardArgs{args, head, parts[0], parts[1], parts[2]});
-           });
+  const auto in_bf16 = IsUsual(head) && !forward.sliced ? AttentionBackwardKernel<Bf16, true>
+                                                        : AttentionBackwardKernel<Bf16>;
+  const int rows = std::max(forward.q.rows, forward.k.rows);
+  const auto launch = [&](const RowSums::Three& parts) {
+    Launch(queue, bf16 ? in_bf16 : AttentionBackwardKernel<float>,
+           AttentionGrid(forward, head, rows),
+           BackwardArgs{args, head, parts[0], parts[1], parts[2]});
+  };
+  if (forward.sliced) {
+    launch({});
+    AddBiasGradients(queue, args, sums);
+  } else {
+    sums.Add(queue, {args.dq_bias, args.dk_bias, args.dv_bias}, WindowsIn(rows), launch);
+  }
+}
+
+void AddBiasGradients(const Queue& queue, const AttentionBackwardArgs& args, RowSums& sums) {
+  AddRows(queue, args.dq, args.dq_bias, sums);
+  AddRows(queue, args.dk, args.dk_bias, sums);
+  AddRows(queue, args.dv, args.dv_bias, sums);
 }
 
 }  // namespace deeppipe::cuda

@@ -4,13 +4,14 @@
 namespace deeppipe::cuda {
 namespace {
 
+template <typename T>
 __global__ void __launch_bounds__(kBlock) EmbedKernel(EmbedArgs args) {
   const Group group = OwnGroup(args.out);
   if (group.count <= 0) return;
   const int token = args.tokens[group.row];
   Floats values = {};
   if (token != kNoToken) {
-    const Floats word = Load<float>(args.table, InRow(group, token));
+    const Floats word = Load<T>(args.table, InRow(group, token));
     values = Load<float>(args.position_table, InRow(group, args.positions[group.row]));
 #pragma unroll
     for (int i = 0; i < kGroup; ++i) values.at[i] += args.scale * word.at[i];
@@ -64,7 +65,8 @@ __global__ void __launch_bounds__(kBlock) EmbedBackwardKernel(EmbedBackwardArgs 
 }  // namespace
 
 void Embed(const Queue& queue, const EmbedArgs& args) {
-  Launch(queue, EmbedKernel, GridOver(args.out), args);
+  Launch(queue, IsBf16(args.table) ? EmbedKernel<Bf16> : EmbedKernel<float>, GridOver(args.out),
+         args);
 }
 
 void EmbedBackward(const Queue& queue, const EmbedBackwardArgs& args) {

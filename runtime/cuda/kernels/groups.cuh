@@ -193,7 +193,8 @@ __device__ __forceinline__ float OverStrip(const Floats& own) {
 
 __device__ __forceinline__ void ApplyDropout(const Dropout& dropout, Group group, Floats& values) {
   if (dropout.threshold == 0) return;
-  const auto draws = DropoutDraws(*dropout.batch, dropout.site, group.row, group.col / kGroup);
+  const auto draws = DropoutDraws(*dropout.batch, dropout.site,
+                                  dropout.batch->first_row + group.row, group.col / kGroup);
 #pragma unroll
   for (int i = 0; i < kGroup; ++i) {
     values.at[i] = DrawAt(draws, i) >= dropout.threshold ? values.at[i] * dropout.scale : 0.0F;

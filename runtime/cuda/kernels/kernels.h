@@ -61,11 +61,14 @@ void AddParts(const Queue& queue, std::span<const PartialSum> sums);
 
 void Attention(const Queue& queue, const AttentionArgs& args);
 void AttentionBackward(const Queue& queue, const AttentionBackwardArgs& args, RowSums& sums);
-// The same for long sequences, with arguments that suit these kernels.
+// Adds the rows of the three gradients into their biases', for a kernel that does not.
+void AddBiasGradients(const Queue& queue, const AttentionBackwardArgs& args, RowSums& sums);
+// Attention over long sequences, with arguments that suit these kernels.
 bool SuitsLongKernels(const AttentionArgs& args);
 bool SuitsLongKernels(const AttentionBackwardArgs& args);
 void LongAttention(const Queue& queue, const AttentionArgs& args);
 void LongAttentionBackward(const Queue& queue, const AttentionBackwardArgs& args, RowSums& sums);
+void JoinKeys(const Queue& queue, const JoinKeysArgs& args);
 void Rotate(const Queue& queue, const RotateArgs& args);
 void SwiGlu(const Queue& queue, const SwiGluArgs& args);
 void AddNorm(const Queue& queue, const AddNormArgs& args);
@@ -79,6 +82,7 @@ void TopTokens(const Queue& queue, const TopTokensArgs& args);
 void CopyRows(const Queue& queue, const CopyRowsArgs& args);
 void SumSquares(const Queue& queue, const SumSquaresArgs& args);
 void AdamW(const Queue& queue, const AdamWArgs& args);
+void AddInOrder(const Queue& queue, const AddInOrderArgs& args);
 void Convert(const Queue& queue, const Tensor& to, const Tensor& from);
 void Add(const Queue& queue, float* sum, const float* addend, int64_t count);
 

@@ -1,4 +1,4 @@
-// Norms and AdamW over flat buffers, with one block for each segment.
+// Norms and AdamW over flat buffers, with one block for each segment, and the sum over replicas.
 #include "runtime/cuda/kernels/groups.cuh"
 
 namespace deeppipe::cuda {
@@ -17,7 +17,11 @@ __global__ void __launch_bounds__(kBlock) SumSquaresKernel(SumSquaresArgs args) 
 }
 
 __device__ __forceinline__ void Update(const AdamWArgs& args, const AdamScalars& scalars,
-                                       float rate, float decay, int64_t first, int count) {
+                                       const Segment& segment, int offset) {
+  const float rate = scalars.lr * segment.lr_scale;
+  const float decay = segment.decays ? 1 - rate * args.weight_decay : 1;
+  const int64_t first = segment.first + offset;
+  const int count = segment.size - offset;
   const Floats gradients = Load(args.gradients + first, count);
   Floats weights = Load(args.weights + first, count);
   Floats m = Load(args.first_moments + first, count);
@@ -34,21 +38,31 @@ __device__ __forceinline__ void Update(const AdamWArgs& args, const AdamScalars&
   Store(args.weights + first, count, weights);
   Store(args.first_moments + first, count, m);
   Store(args.second_moments + first, count, v);
-  if (args.bf16_weights != nullptr) {
-    Store(static_cast<Bf16*>(args.bf16_weights) + first, count, weights);
+  if (args.bf16_weights == nullptr) return;
+  Bf16* start = static_cast<Bf16*>(args.bf16_weights) + segment.first;
+  if (segment.exact) {
+    Store(reinterpret_cast<float*>(start) + offset, count, weights);
+  } else {
+    Store(start + offset, count, weights);
   }
 }
 
 __global__ void __launch_bounds__(kBlock) AdamWKernel(AdamWArgs args) {
   const Segment segment = args.segments[blockIdx.x];
   const AdamScalars scalars = *args.scalars;
-  const float rate = scalars.lr * segment.lr_scale;
-  const float decay = segment.decays ? 1 - rate * args.weight_decay : 1;
   for (int offset = Thread() * kGroup; offset < segment.size; offset += kBlock * kGroup) {
-    const int64_t first = segment.first + offset;
-    if (scalars.skip == 0) Update(args, scalars, rate, decay, first, segment.size - offset);
-    Store(args.gradients + first, segment.size - offset, {});
+    if (scalars.skip == 0) Update(args, scalars, segment, offset);
+    Store(args.gradients + segment.first + offset, segment.size - offset, {});
   }
+}
+
+__global__ void __launch_bounds__(kBlock) AddInOrderKernel(AddInOrderArgs args) {
+  const int64_t first = (int64_t{blockIdx.x} * kBlock + threadIdx.x) * kGroup;
+  if (first >= args.count) return;
+  const int count = args.count - first < kGroup ? static_cast<int>(args.count - first) : kGroup;
+  Floats sum = Load(args.Of(0) + first, count);
+  for (int place = 1; place < args.replicas; ++place) sum += Load(args.Of(place) + first, count);
+  Store(args.own + first, count, sum);
 }
 
 }  // namespace
@@ -56,6 +70,10 @@ __global__ void __launch_bounds__(kBlock) AdamWKernel(AdamWArgs args) {
 void SumSquares(const Queue& queue, const SumSquaresArgs& args) {
   Launch(queue, SumSquaresKernel, {.blocks = Blocks(args.count), .shared_bytes = kTeamSharedBytes},
          args);
+}
+
+void AddInOrder(const Queue& queue, const AddInOrderArgs& args) {
+  Launch(queue, AddInOrderKernel, {Blocks(CeilDiv(args.count, kBlock * kGroup))}, args);
 }
 
 void AdamW(const Queue& queue, const AdamWArgs& args) {

@@ -65,7 +65,8 @@ class OperationTest : public testing::TestWithParam<DType> {
                                                                    .widest = 3300,
                                                                    .heads = 4,
                                                                    .logits = 5003,
-                                                                   .long_grouped_heads = true});
+                                                                   .long_grouped_heads = true,
+                                                                   .window_slices = 2});
   }
 
   Device& device() { return *device_; }

@@ -157,7 +157,7 @@ TEST_P(OperationTest, EmbeddingAndItsGradientSkipPaddingAndAddRepeatedTokens) {
     const Dropout dropout = device().MakeDropout(hidden == 64 ? 0 : 0.25);
     const EmbedArgs forward = {.tokens = tokens,
                                .positions = device().Put<int32_t>({0, 1, 2, 3, 0, 1, 0, 0}),
-                               .table = Floats(9, hidden),
+                               .table = Operand(9, hidden),
                                .position_table = hidden == 37 ? Tensor() : Floats(4, hidden),
                                .scale = 3,
                                .dropout = dropout,
@@ -304,6 +304,42 @@ TEST_P(OperationTest, AdamWUpdatesItsSegmentsAndClearsTheirGradients) {
 
 TEST_P(OperationTest, ASkippedAdamWStepOnlyClearsGradients) {
   CheckAdamW({.lr = 0.1F, .gradient_scale = 1, .correction1 = 1, .correction2 = 1, .skip = 1});
+}
+
+TEST_P(OperationTest, AdamWWritesAnExactSegmentInFp32AmongRoundedOnes) {
+  const Tensor weights = Floats(1, 256);
+  const Tensor rounded = device().Blank(DType::kBf16, 1, 256);
+  const AdamScalars scalars = {.lr = 0.1F, .gradient_scale = 1, .correction1 = 1, .correction2 = 1};
+  device()->AdamW({.segments = device().Put<Segment>(
+                       {{.first = 128, .size = 37, .lr_scale = 1, .exact = true}}),
+                   .count = 1,
+                   .scalars = device().Put(std::vector{scalars}),
+                   .epsilon = 1,
+                   .weights = weights.Row<float>(),
+                   .gradients = Floats(1, 256).Row<float>(),
+                   .first_moments = Floats(1, 256).Row<float>(),
+                   .second_moments = Positive(1, 256).Row<float>(),
+                   .bf16_weights = rounded.data});
+  EXPECT_EQ(device().Get(rounded.Cols(128, 74).Row<float>(), 37),
+            device().Get(weights.Row<float>() + 128, 37));
+}
+
+TEST_P(OperationTest, AddInOrderGivesTheSameBitsWhicheverReplicaOwnsTheSum) {
+  constexpr int kReplicas = 4;
+  constexpr int kCount = 8203;
+  const std::vector<float> all =
+      device().Get(Floats(kReplicas, kCount).Row<float>(), kReplicas * kCount);
+  std::vector<float> expected(all.begin(), all.begin() + kCount);
+  for (size_t i = kCount; i < all.size(); ++i) expected[i % kCount] += all[i];
+  for (int64_t place = 0; place < kReplicas; ++place) {
+    std::vector<float> others = all;
+    const auto first = others.begin() + place * kCount;
+    float* own = device().Put(std::vector(first, first + kCount));
+    others.erase(first, first + kCount);
+    device()->AddInOrder(
+        {own, static_cast<int>(place), kReplicas, device().Put(others), kCount, kCount});
+    EXPECT_EQ(device().Get(own, kCount), expected) << place;
+  }
 }
 
 TEST_P(OperationTest, ConvertAndAddCoverOddSizes) {

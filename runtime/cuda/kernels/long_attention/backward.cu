@@ -4,7 +4,10 @@
 //
 // Both have a block for each head of queries, since a few heads of keys would not fill a GPU. Where
 // a group shares its keys, each head writes parts in fp32, and a third kernel adds those in order.
+// In a slice, the keys' kernel has blocks for all the window's keys, and they stream its few
+// queries.
 #include "runtime/arena.h"
+#include "runtime/cuda/kernels/key_sums.cuh"
 #include "runtime/cuda/kernels/long_attention/tiling.cuh"
 
 namespace deeppipe::cuda {
@@ -45,7 +48,7 @@ __device__ __forceinline__ QueryTerms FindTerms(const AttentionBackwardArgs& arg
     for (int i = 0; i < kGroup; ++i) sum += out.at[i] * d_out.at[i];
   }
   sum = OverLanes(kLanesPerRow, sum, Plus());
-  if (query < sequence.length && Lane() % kLanesPerRow == 0)
+  if (query < sequence.length && Lane() % kLanesPerRow == 0 && (!Shape::kSliced || blockIdx.z == 0))
     *At<float>(args.spare, row, head) = sum;
   return {*At<float>(args.forward.log_sum, row, head) * kLog2E, sum};
 }
@@ -76,15 +79,35 @@ __device__ __forceinline__ void QueryTile(const AttentionBackwardArgs& args, int
     });
     AddWeighted<Shape>(dq, gradients, keys);
   });
-  Emit<Shape>(dq, args.dq, sequence, own, head);
+  if constexpr (Shape::kSliced) {
+    Emit<Shape, float>(dq, args.dq, InOwnPart(args.forward, args.forward.queries[index]), own,
+                       head);
+  } else {
+    Emit<Shape>(dq, args.dq, sequence, own, head);
+  }
 }
 
+// For a slice, `dq` is a tensor of parts, in fp32.
 template <typename Shape>
 __global__ void __launch_bounds__(kThreads) LongQueriesKernel(AttentionBackwardArgs args) {
   const RowSpan padding =
       ForTilesIn<Shape>(args.forward, FromTheEnd(blockIdx.y, gridDim.y),
                         [&](int index, int offset) { QueryTile<Shape>(args, index, offset); });
-  Clear<Shape>(args.dq, padding, static_cast<int>(blockIdx.x));
+  if constexpr (!Shape::kSliced) Clear<Shape>(args.dq, padding, static_cast<int>(blockIdx.x));
+}
+
+struct QueriesArgs : AttentionBackwardArgs {
+  Tensor dq_parts;
+};
+
+__global__ void __launch_bounds__(kBlock) AddQueryPartsKernel(QueriesArgs args) {
+  const Group own = OwnGroup(args.dq);
+  const int end = own.row < UsedRows(args.forward) ? args.dq_parts.rows : 0;
+  Floats dq = {};
+  for (int row = own.row; row < end; row += args.dq.rows) {
+    dq += Load<float>(args.dq_parts, InRow(own, row));
+  }
+  Store<Bf16>(args.dq, own, dq);
 }
 
 // The terms of both stages' queries follow the tensors in shared memory.
@@ -107,24 +130,41 @@ __device__ __forceinline__ QueryTerms FetchQueries(const AttentionBackwardArgs& 
 }
 
 struct KeysArgs : AttentionBackwardArgs {
-  // Given only with groups of heads. They are shaped as the queries, in fp32.
+  // Given only with groups of heads. They have the rows of the keys and the columns of the queries.
   Tensor dk_parts;
   Tensor dv_parts;
 };
 
+template <typename Shape>
+__device__ __forceinline__ void PassOn(const typename Shape::Sums& sums, const KeyOutlet& outlet,
+                                       RowSpan keys, int offset, int head) {
+  ForEachElement(sums, [&](int s, int f, int e) {
+    const int row = offset + s * kTile + RowOf(e);
+    if (e % 2 != 0 || row >= keys.length) return;
+    outlet.WritePair(keys.first + row, head * Shape::kWidth + f * kTile + ColOf(e),
+                     sums[s][f].at[e], sums[s][f].at[e + 1]);
+  });
+}
+
 // The stages go through the queries that see the tile.
 template <typename Shape>
-__device__ __forceinline__ void KeyTile(const KeysArgs& args, RowSpan sequence, int offset) {
+__device__ __forceinline__ void KeyTile(const KeysArgs& args, int index, int offset) {
+  const RowSpan sequence = args.forward.queries[index];
+  const auto keys = [&] { return Shape::kSliced ? args.forward.keys[index] : sequence; };
+  // Where the tile starts, counted as the queries are. That is below 0 in an earlier slice.
+  const int start = offset + sequence.length - keys().length;
+  const int first_query = Shape::kSliced ? Max(start, 0) : start;
   const auto head = static_cast<int>(blockIdx.x);
   const int key_head = KeyHeadOf(args.forward, blockIdx.x);
-  const int own = offset + Warp() * Shape::kWarpRows;
-  Fetch<Shape, Shape::kTileRows>(Shape::Own(0), args.forward.k, sequence, offset, key_head);
-  Fetch<Shape, Shape::kTileRows>(Shape::Own(1), args.forward.v, sequence, offset, key_head);
+  const int own = start + Warp() * Shape::kWarpRows;
+  Fetch<Shape, Shape::kTileRows>(Shape::Own(0), args.forward.k, keys(), offset, key_head);
+  Fetch<Shape, Shape::kTileRows>(Shape::Own(1), args.forward.v, keys(), offset, key_head);
   typename Shape::Sums dk = {};
   typename Shape::Sums dv = {};
-  QueryTerms arriving = FetchQueries<Shape>(args, sequence, 0, offset, head);
+  QueryTerms arriving = FetchQueries<Shape>(args, sequence, 0, first_query, head);
 #pragma unroll 1
-  for (int turn = 0, query = offset; query < sequence.length; ++turn, query += Shape::kStageRows) {
+  for (int turn = 0, query = first_query; query < sequence.length;
+       ++turn, query += Shape::kStageRows) {
     QueryTerms* terms = StageTerms<Shape>(turn);
     if (Thread() < Shape::kStageRows) terms[Thread()] = {arriving.log_sum * kLog2E, arriving.delta};
     AwaitStage();
@@ -144,9 +184,13 @@ __device__ __forceinline__ void KeyTile(const KeysArgs& args, RowSpan sequence, 
     AddWeighted<Shape>(dv, scores, Shape::Stage(turn, 1));
     AddWeighted<Shape>(dk, gradients, Shape::Stage(turn, 0));
   }
+  const int own_key = own + keys().length - sequence.length;
   if (Given(args.dk_parts)) {
-    Emit<Shape, float>(dk, args.dk_parts, sequence, own, head);
-    Emit<Shape, float>(dv, args.dv_parts, sequence, own, head);
+    Emit<Shape, float>(dk, args.dk_parts, keys(), own_key, head);
+    Emit<Shape, float>(dv, args.dv_parts, keys(), own_key, head);
+  } else if constexpr (Shape::kSliced) {
+    PassOn<Shape>(dk, KeyOutlet(args, /*values=*/false, index), keys(), own_key, head);
+    PassOn<Shape>(dv, KeyOutlet(args, /*values=*/true, index), keys(), own_key, head);
   } else {
     Emit<Shape>(dk, args.dk, sequence, own, head);
     Emit<Shape>(dv, args.dv, sequence, own, head);
@@ -156,21 +200,28 @@ __device__ __forceinline__ void KeyTile(const KeysArgs& args, RowSpan sequence, 
 // Early keys are seen by the most queries, so their blocks start first.
 template <typename Shape>
 __global__ void __launch_bounds__(kThreads) LongKeysKernel(KeysArgs args) {
-  const RowSpan padding = ForTilesIn<Shape>(args.forward, blockIdx.y, [&](int index, int offset) {
-    KeyTile<Shape>(args, args.forward.queries[index], offset);
-  });
+  RowSpan padding = ForTilesIn<Shape, Shape::kSliced>(
+      args.forward, blockIdx.y,
+      [&](int index, int offset) { KeyTile<Shape>(args, index, offset); });
   if (Given(args.dk_parts)) return;
+  if constexpr (Shape::kSliced) {
+    padding.first -= args.forward.batch->first_row;
+    padding.length = Min(padding.length, args.dk.rows - padding.first);
+  }
   Clear<Shape>(args.dk, padding, static_cast<int>(blockIdx.x));
   Clear<Shape>(args.dv, padding, static_cast<int>(blockIdx.x));
 }
 
-// The padding rows have no parts, and become 0.
+// Its threads cover the rows of the keys. The padding rows have no parts, and become 0.
 __global__ void __launch_bounds__(kBlock) AddHeadsKernel(KeysArgs args) {
   const AttentionArgs& forward = args.forward;
-  const Group own = OwnGroup(args.dk);
-  const int sequences = forward.batch->sequences;
-  const RowSpan last = sequences > 0 ? forward.queries[sequences - 1] : RowSpan{};
-  const int heads = own.row < last.first + last.length ? forward.q.cols / forward.k.cols : 0;
+  const Group own = OwnGroup(forward.k);
+  const int first_own = forward.sliced ? forward.batch->first_row : 0;
+  if (own.row >= first_own + args.dk.rows || (forward.sliced && own.row < forward.keys[0].first)) {
+    return;
+  }
+  const bool used = own.row < first_own + UsedRows(forward);
+  const int heads = used ? forward.q.cols / forward.k.cols : 0;
   const int width = forward.q.cols / forward.heads;
   Group part = {own.row, own.col / width * width * heads + own.col % width, own.count};
   Floats dk = {};
@@ -179,24 +230,44 @@ __global__ void __launch_bounds__(kBlock) AddHeadsKernel(KeysArgs args) {
     dk += Load<float>(args.dk_parts, part);
     dv += Load<float>(args.dv_parts, part);
   }
-  Store<Bf16>(args.dk, own, dk);
-  Store<Bf16>(args.dv, own, dv);
+  if (forward.sliced && used) {
+    // An outlet only tells the last sequence from the others.
+    const int last = forward.batch->sequences - 1;
+    const int sequence = own.row >= forward.keys[last].first ? last : 0;
+    KeyOutlet(args, /*values=*/false, sequence).Write<Bf16>(own, dk);
+    KeyOutlet(args, /*values=*/true, sequence).Write<Bf16>(own, dv);
+  } else {
+    Store<Bf16>(args.dk, InRow(own, own.row - first_own), dk);
+    Store<Bf16>(args.dv, InRow(own, own.row - first_own), dv);
+  }
+}
+
+template <typename Shape>
+void LaunchQueries(const Queue& queue, const AttentionBackwardArgs& args) {
+  const AttentionArgs& forward = args.forward;
+  const int parts = PartsOf(forward);
+  const Grid grid = GridOf<Shape>(forward.q.rows, forward.heads, Shape::Bytes(2), parts);
+  if (parts == 1) return Launch(queue, LongQueriesKernel<Shape>, grid, args);
+  AttentionBackwardArgs in_parts = args;
+  in_parts.dq = Arena(queue.head_parts).Take(DType::kF32, parts * forward.q.rows, forward.q.cols);
+  Launch(queue, LongQueriesKernel<Sliced<Shape>>, grid, in_parts);
+  Launch(queue, AddQueryPartsKernel, GridOver(args.dq), QueriesArgs{args, in_parts.dq});
 }
 
 template <typename ForQueries, typename ForKeys>
 void LaunchBackward(const Queue& queue, const AttentionBackwardArgs& args) {
   const AttentionArgs& forward = args.forward;
-  Launch(queue, LongQueriesKernel<ForQueries>, GridOf<ForQueries>(forward, ForQueries::Bytes(2)),
-         args);
+  LaunchQueries<ForQueries>(queue, args);
   KeysArgs keys = {args};
   if (forward.group() > 1) {
     Arena arena(queue.head_parts);
-    keys.dk_parts = arena.Take(DType::kF32, forward.q.rows, forward.q.cols);
-    keys.dv_parts = arena.Take(DType::kF32, forward.q.rows, forward.q.cols);
+    keys.dk_parts = arena.Take(DType::kF32, forward.k.rows, forward.q.cols);
+    keys.dv_parts = arena.Take(DType::kF32, forward.k.rows, forward.q.cols);
   }
   const size_t bytes = ForKeys::Bytes(2) + 2 * ForKeys::kStageRows * sizeof(QueryTerms);
-  Launch(queue, LongKeysKernel<ForKeys>, GridOf<ForKeys>(forward, bytes), keys);
-  if (keys.dk_parts) Launch(queue, AddHeadsKernel, GridOver(args.dk), keys);
+  Launch(queue, forward.sliced ? LongKeysKernel<Sliced<ForKeys>> : LongKeysKernel<ForKeys>,
+         GridOf<ForKeys>(forward.k.rows, forward.heads, bytes), keys);
+  if (keys.dk_parts) Launch(queue, AddHeadsKernel, GridOver(forward.k), keys);
 }
 
 }  // namespace
@@ -204,7 +275,8 @@ void LaunchBackward(const Queue& queue, const AttentionBackwardArgs& args) {
 
 bool SuitsLongKernels(const AttentionBackwardArgs& args) {
   return SuitsLongKernels(args.forward) &&
-         HaveWholeVectors(args.forward.head_width(), {args.d_out, args.dq, args.dk, args.dv});
+         HaveWholeVectors(args.forward.head_width(),
+                          {args.d_out, args.dq, args.dk, args.dv, args.dk_sums, args.dv_sums});
 }
 
 // The tilings are as large as a thread's registers and 99 KiB of shared memory allow.
@@ -214,9 +286,7 @@ void LongAttentionBackward(const Queue& queue, const AttentionBackwardArgs& args
   (args.forward.head_width() == 64
        ? LaunchBackward<Tiling<64, 2, 2>, Tiling<64, 1, 4>>
        : LaunchBackward<Tiling<128, 1, 2>, Tiling<128, 1, 2>>)(queue, args);
-  AddRows(queue, args.dq, args.dq_bias, sums);
-  AddRows(queue, args.dk, args.dk_bias, sums);
-  AddRows(queue, args.dv, args.dv_bias, sums);
+  AddBiasGradients(queue, args, sums);
 }
 
 }  // namespace deeppipe::cuda

@@ -1,6 +1,8 @@
 // The forward pass of causal attention over long sequences. The keys may lie in a cache.
 #include <cfloat>
+#include <type_traits>
 
+#include "runtime/arena.h"
 #include "runtime/cuda/kernels/long_attention/tiling.cuh"
 
 namespace deeppipe::cuda {
@@ -96,23 +98,26 @@ __device__ __forceinline__ void AttendTile(const AttentionArgs& args, int index,
     softmax.Absorb(scores, out);
     AddWeighted<Shape>(out, scores, values);
   });
-  const RowSpan sequence = args.queries[index];
+  const RowSpan sequence =
+      Shape::kSliced ? InOwnPart(args, args.queries[index]) : args.queries[index];
   const auto head = static_cast<int>(blockIdx.x);
   const int own = offset + Warp() * Shape::kWarpRows;
 #pragma unroll
   for (int i = 0; i < 2 * Shape::kStrips; ++i) {
     const float sum = OverLanes(kLanesPerRow, softmax.sums[i / 2][i % 2], Plus());
-    softmax.sums[i / 2][i % 2] = 1 / sum;
+    // A query may see none of a part's keys.
+    softmax.sums[i / 2][i % 2] = Shape::kSliced && sum == 0 ? 0 : 1 / sum;
     const int row = own + i / 2 * kTile + RowOfHalf(i % 2);
     if (row >= sequence.length || Lane() % kLanesPerRow != 0) continue;
     *At<float>(args.log_sum, sequence.first + row, head) =
         softmax.largest[i / 2][i % 2] * (1 / kLog2E) + logf(sum);
   }
   ForEachElement(out, [&](int s, int f, int e) { out[s][f].at[e] *= softmax.sums[s][HalfOf(e)]; });
-  Emit<Shape>(out, args.out, sequence, own, head);
+  Emit<Shape, std::conditional_t<Shape::kSliced, float, Bf16>>(out, args.out, sequence, own, head);
 }
 
-// Late queries see the most keys, so their blocks start first.
+// Late queries see the most keys, so their blocks start first. For a slice, `out` and `log_sum` are
+// tensors of parts, in fp32.
 template <typename Shape>
 __global__ void __launch_bounds__(kThreads, kBlocksAtOnce<Shape>)
     LongAttentionKernel(AttentionArgs args) {
@@ -120,8 +125,41 @@ __global__ void __launch_bounds__(kThreads, kBlocksAtOnce<Shape>)
   const RowSpan padding =
       ForTilesIn<Shape>(args, FromTheEnd(blockIdx.y, gridDim.y),
                         [&](int index, int offset) { AttendTile<Shape>(args, index, offset); });
+  if constexpr (Shape::kSliced) return;
   Clear<Shape>(args.out, padding, head);
   if (Thread() < padding.length) *At<float>(args.log_sum, padding.first + Thread(), head) = 0;
+}
+
+struct JoinArgs : AttentionArgs {
+  Tensor out_parts;
+  Tensor log_sum_parts;
+};
+
+// Weighs each part's output by its share of the softmax's denominator.
+__global__ void __launch_bounds__(kBlock) JoinOutputsKernel(JoinArgs args) {
+  const Group own = OwnGroup(args.out);
+  if (own.count <= 0) return;
+  const int width = args.q.cols / args.heads;
+  const int head = own.col / width;
+  Floats out = {};
+  float log_sum = 0;
+  if (own.row < UsedRows(args)) {
+    float largest = -FLT_MAX;
+    for (int row = own.row; row < args.out_parts.rows; row += args.q.rows) {
+      largest = fmaxf(largest, *At<float>(args.log_sum_parts, row, head));
+    }
+    float sum = 0;
+    for (int row = own.row; row < args.out_parts.rows; row += args.q.rows) {
+      const float weight = expf(*At<float>(args.log_sum_parts, row, head) - largest);
+      const Floats part = Load<float>(args.out_parts, InRow(own, row));
+      for (int i = 0; i < kGroup; ++i) out.at[i] += weight * part.at[i];
+      sum += weight;
+    }
+    for (float& value : out.at) value /= sum;
+    log_sum = largest + logf(sum);
+  }
+  Store<Bf16>(args.out, own, out);
+  if (own.col % width == 0) *At<float>(args.log_sum, own.row, head) = log_sum;
 }
 
 template <typename Shape>
@@ -129,7 +167,16 @@ void LaunchForward(const Queue& queue, const AttentionArgs& args) {
   constexpr size_t kBytes = Shape::Bytes(kHoldsQueries<Shape> ? 0 : 1);
   // A multiprocessor has 164 KiB on an A100 and 228 on an H100, and keeps 1 KiB for each block.
   static_assert(2 * (kBytes + 1024) <= 164 << 10 && 3 * (kBytes + 1024) <= 228 << 10);
-  Launch(queue, LongAttentionKernel<Shape>, GridOf<Shape>(args, kBytes), args);
+  const int parts = PartsOf(args);
+  const Grid grid = GridOf<Shape>(args.q.rows, args.heads, kBytes, parts);
+  if (parts == 1) return Launch(queue, LongAttentionKernel<Shape>, grid, args);
+  Arena arena(queue.head_parts);
+  AttentionArgs in_parts = args;
+  in_parts.out = arena.Take(DType::kF32, parts * args.q.rows, args.q.cols);
+  in_parts.log_sum = arena.Take(DType::kF32, parts * args.q.rows, args.heads);
+  Launch(queue, LongAttentionKernel<Sliced<Shape>>, grid, in_parts);
+  Launch(queue, JoinOutputsKernel, GridOver(args.out),
+         JoinArgs{args, in_parts.out, in_parts.log_sum});
 }
 
 }  // namespace

@@ -4,8 +4,12 @@
 // A block owns a window of packed rows and one head, and computes every tile that starts in that
 // window. Its four warps each have a few strips of 16 of the tile's rows. The other side's rows
 // stream through shared memory in stages, and the next stage loads while one is multiplied.
+//
+// A slice of a window has too few queries to fill a GPU. So several blocks share each tile of them,
+// each takes a part of its keys, and another kernel joins their results in order.
 #pragma once
 
+#include "runtime/cuda/bounds.h"
 #include "runtime/cuda/kernels/tiles.cuh"
 
 namespace deeppipe::cuda::long_attention {
@@ -16,6 +20,7 @@ inline constexpr float kLog2E = 1.44269504F;
 // Both the tile and a stage are counted in squares of 16 rows.
 template <int kHeadWidth, int kWarpStrips, int kStageSquares>
 struct Tiling {
+  static constexpr bool kSliced = false;
   static constexpr int kWidth = kHeadWidth;
   static constexpr int kStrips = kWarpStrips;
   static constexpr int kSquares = kStageSquares;
@@ -40,6 +45,12 @@ struct Tiling {
   // A warp's rows against a stage's, and against the head's columns.
   using Scores = Fragment[kStrips][kSquares];
   using Sums = Fragment[kStrips][kWidth / kTile];
+};
+
+// The kernels of slices are compiled apart, so that the others keep their registers.
+template <typename Shape>
+struct Sliced : Shape {
+  static constexpr bool kSliced = true;
 };
 
 // The block starts to load kRows rows of a head from `offset` on, with zeros after the sequence.
@@ -158,16 +169,17 @@ __device__ __forceinline__ void Emit(const typename Shape::Sums& sums, const Ten
 }
 
 // Calls visit(the sequence's index, offset) for each tile that starts in the window, and returns
-// the window's rows after the last sequence.
-template <typename Shape, typename Visit>
+// the window's rows after the last sequence. The rows are the queries', or else the keys'.
+template <typename Shape, bool kOfKeys = false, typename Visit>
 __device__ __forceinline__ RowSpan ForTilesIn(const AttentionArgs& args, unsigned window,
                                               Visit visit) {
   const int start = static_cast<int>(window) * Shape::kTileRows;
-  const int end = Min(start + Shape::kTileRows, args.q.rows);
-  int used = start;
-  for (int index = args.query_windows[start / kWindowRows];
+  const int end = Min(start + Shape::kTileRows, kOfKeys ? args.k.rows : args.q.rows);
+  const auto spans = [&] { return kOfKeys ? args.keys : args.queries; };
+  int used = kOfKeys ? Max(start, args.keys[0].first) : start;
+  for (int index = (kOfKeys ? args.key_windows : args.query_windows)[start / kWindowRows];
        index < args.batch->sequences && used < end; ++index) {
-    const RowSpan sequence = args.queries[index];
+    const RowSpan sequence = spans()[index];
     const int offset =
         (used - sequence.first + Shape::kTileRows - 1) / Shape::kTileRows * Shape::kTileRows;
     if (offset < sequence.length) {
@@ -175,7 +187,7 @@ __device__ __forceinline__ RowSpan ForTilesIn(const AttentionArgs& args, unsigne
       __syncthreads();
     }
     // Reading these again frees their registers during the visit.
-    used = args.queries[index].first + args.queries[index].length;
+    used = spans()[index].first + spans()[index].length;
   }
   return {used, end - used};
 }
@@ -191,8 +203,23 @@ __device__ __forceinline__ void Clear(const Tensor& tensor, RowSpan rows, int he
 }
 
 template <typename Shape>
-Grid GridOf(const AttentionArgs& args, size_t shared_bytes) {
-  return {Blocks(args.heads, CeilDiv(args.q.rows, Shape::kTileRows)), kThreads, shared_bytes};
+Grid GridOf(int rows, int heads, size_t shared_bytes, int parts = 1) {
+  return {Blocks(heads, CeilDiv(rows, Shape::kTileRows), parts), kThreads, shared_bytes};
+}
+
+inline int PartsOf(const AttentionArgs& args) {
+  return args.sliced ? KeyParts(args.q.rows, args.k.rows, args.q.cols) : 1;
+}
+
+// A tensor of parts has the rows of each in turn. This gives a sequence's rows in the block's part.
+__device__ __forceinline__ RowSpan InOwnPart(const AttentionArgs& args, RowSpan sequence) {
+  return {sequence.first + static_cast<int>(blockIdx.z) * args.q.rows, sequence.length};
+}
+
+// The rows that are not padding.
+__device__ __forceinline__ int UsedRows(const AttentionArgs& args) {
+  const int sequences = args.batch->sequences;
+  return sequences > 0 ? args.queries[sequences - 1].first + args.queries[sequences - 1].length : 0;
 }
 
 // The head of the keys and values that a query head reads.
@@ -211,6 +238,13 @@ class KeyStream {
     const int diagonal = offset + keys.length - args.queries[sequence].length;
     left_ = {keys.first, Min(diagonal + Shape::kTileRows, keys.length)};
     lead_ = diagonal + Warp() * Shape::kWarpRows;
+    if constexpr (Shape::kSliced) {
+      const auto stages = static_cast<unsigned>(left_.length - 1) / Shape::kStageRows + 1;
+      const auto first = static_cast<int>(stages * blockIdx.z / gridDim.z) * Shape::kStageRows;
+      const auto end = static_cast<int>(stages * (blockIdx.z + 1) / gridDim.z) * Shape::kStageRows;
+      left_ = {left_.first + first, Min(end, left_.length) - first};
+      lead_ -= first;
+    }
     FetchStage(0);
   }
 
@@ -225,6 +259,8 @@ class KeyStream {
       if (left_.length > 0) FetchStage(turn ^ 1);
       if (lead_ > -Shape::kWarpRows) multiply(Shape::Stage(turn, 0), Shape::Stage(turn, 1), lead_);
     }
+    // A part without keys has waited for nothing, and the next tile must not meet its loads.
+    if constexpr (Shape::kSliced) WaitForCopies();
   }
 
  private:

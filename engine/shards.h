@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
-#include "engine/place.h"
 #include "model/parameters/tensor_table.h"
 
 namespace deeppipe {
@@ -15,6 +15,10 @@ struct Shard {
   int64_t size = 0;
 };
 
-Shard ShardOf(const TensorTable& table, Range segments, Replica replica);
+// The elements at which a shard of these segments may begin, and then their end.
+std::vector<int64_t> ShardCuts(const TensorTable& table, Range segments);
+
+// By replica.
+std::vector<Shard> ShardsOf(const TensorTable& table, Range segments, int replicas);
 
 }  // namespace deeppipe
