@@ -64,6 +64,7 @@ Engine::Engine(World& world, const proto::Config& config, const proto::CorpusInf
     device_.backend = std::make_unique<TimedBackend>(std::move(device_.backend));
   }
   MakePlans(options);
+  place_ = Regrouped(place_, job_.plan.replicas_together());
   world.Together(
       [&] {
         const bool training = options.purpose == Purpose::kTraining;
@@ -120,7 +121,8 @@ void Engine::MakePlans(const EngineOptions& options) {
                             : job_.plan;
         evaluation_plan_ = forward_plan_;
         if (evaluation_spec_.capacity == spec_.capacity) return;
-        const JobPlan roomier = DescribeJob({config_, evaluation_spec_, job.resources}, cluster);
+        const JobPlan roomier = DescribeJob({config_, evaluation_spec_, job.resources}, cluster,
+                                            job_.plan.replicas_together());
         evaluation_plan_ = PlanValidation(roomier.chain, roomier.machines, job_.plan);
       },
       kWhat);
@@ -145,9 +147,8 @@ std::unique_ptr<Executor> Engine::MakeExecutor(const proto::Plan& plan,
                              .world_ranks = place_.OwnPipeline(),
                              .replica = place_.replica.index,
                              .parameter_memory = std::move(parameter_memory)};
-  const auto [own, replicas] = place_.replica;
-  for (int offset = 0; offset < replicas; ++offset) {
-    options.replica_ranks.push_back(place_.WorldRank((own + offset) % replicas, place_.rank));
+  for (int replica = 0; replica < place_.replica.count; ++replica) {
+    options.replica_ranks.push_back(place_.WorldRank(replica, place_.rank));
   }
   std::unique_ptr<Executor> executor;
   world_.Together(

@@ -19,4 +19,19 @@ RankPlace PlaceAmong(std::span<const std::string> hosts, int world_rank, int rep
   return {{position / ranks, replicas}, position % ranks, ranks, std::move(order)};
 }
 
+RankPlace Regrouped(const RankPlace& place, int together) {
+  const int own = place.WorldRank(place.replica.index, place.rank);
+  RankPlace regrouped = place;
+  for (int replica = 0; replica < place.replica.count; ++replica) {
+    for (int rank = 0; rank < place.ranks; ++rank) {
+      const int world_rank = place.world_ranks[PositionOf(replica, rank, place.ranks, together)];
+      regrouped.world_ranks[replica * place.ranks + rank] = world_rank;
+      if (world_rank != own) continue;
+      regrouped.replica.index = replica;
+      regrouped.rank = rank;
+    }
+  }
+  return regrouped;
+}
+
 }  // namespace deeppipe

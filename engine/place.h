@@ -37,4 +37,13 @@ struct RankPlace {
 // the launcher dealt out the ranks. `hosts` is by world rank, and rank 0 stays first.
 RankPlace PlaceAmong(std::span<const std::string> hosts, int world_rank, int replicas);
 
+// Where a replica's rank lies among a job's ranks, host after host, if `together` replicas at a
+// time have their ranks side by side.
+inline int PositionOf(int replica, int rank, int ranks, int together) {
+  return (replica / together * ranks + rank) * together + replica % together;
+}
+
+// Deals out the ranks of a result of PlaceAmong in that way.
+RankPlace Regrouped(const RankPlace& place, int together);
+
 }  // namespace deeppipe

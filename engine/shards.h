@@ -18,7 +18,7 @@ struct Shard {
 // The elements at which a shard of these segments may begin, and then their end.
 std::vector<int64_t> ShardCuts(const TensorTable& table, Range segments);
 
-// By replica.
+// In the order of their elements. ReplicaRings says which replica owns which.
 std::vector<Shard> ShardsOf(const TensorTable& table, Range segments, int replicas);
 
 }  // namespace deeppipe

@@ -5,6 +5,7 @@
 #include <future>
 #include <utility>
 
+#include "parallel/plan/shards.h"
 #include "runtime/arena.h"
 #include "runtime/work_clock.h"
 
@@ -20,10 +21,12 @@ Weights::Weights(TensorTable table, std::vector<ParameterGroup> groups,
   if (!options.gradients) return;
   for (ParameterGroup& group : groups_) {
     group.shards = ShardsOf(table_, group.segments, replica.count);
+    group.own =
+        group.shards[ReplicaRings(replica.count).FirstShard(replica.index, /*across=*/true)];
   }
   const auto bind = [&](Arena arena) {
     for (ParameterGroup& group : groups_) {
-      const Shard& own = group.shards[replica.index];
+      const Shard& own = group.own;
       group.master = options.precision == DType::kF32
                          ? reinterpret_cast<float*>(parameters_.WeightsAt(own.first, 0).data())
                          : arena.Take<float>(own.size);
@@ -59,7 +62,7 @@ void Weights::Initialise(uint64_t seed, size_t at_once) {
 
 void Weights::SetMaster(const TensorInfo& tensor, std::span<const float> values) {
   for (const ParameterGroup& group : groups_) {
-    const Shard& own = group.shards[replica_.index];
+    const Shard& own = group.own;
     const int64_t first = std::max(own.first, tensor.first);
     const int64_t end = std::min(own.first + own.size, tensor.first + tensor.size());
     if (first >= end) continue;

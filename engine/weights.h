@@ -16,7 +16,8 @@ namespace deeppipe {
 struct ParameterGroup {
   int stage = 0;
   Range segments;
-  std::vector<Shard> shards;  // By replica.
+  std::vector<Shard> shards;
+  Shard own;
   // The weights of this replica's shard in fp32, which the optimizer updates. In bf16, no other
   // replica has them so.
   float* master = nullptr;

@@ -25,6 +25,7 @@ Executor::Executor(const proto::Plan& plan, const ExecutorOptions& options, Back
       actions_(plan.ranks(options.rank)),
       stages_(plan.stages().begin(), plan.stages().end()),
       run_length_(plan.slices()),
+      rings_(plan.replicas()),
       last_transfers_(actions_.slot_bytes_size(), -1),
       present_(plan.microbatches()) {
   for (const int64_t bytes : actions_.slot_bytes()) {
@@ -57,7 +58,8 @@ void Executor::PrepareExchanges(int64_t piece_bytes) {
       group_.push_back(TransferOf(id - 1, action));
       if (action.with_next()) continue;
       const GradientExchange& exchange = prepared.exchange.emplace(
-          group_, GradientExchange::Options{options_.replica, piece_bytes});
+          group_, GradientExchange::Options{
+                      rings_.PlaceOf(options_.replica, action.across_groups()), piece_bytes});
       group_.clear();
       prepared.first_exchange_id = std::exchange(ids, ids + exchange.ids());
       inbox_bytes = std::max(inbox_bytes, exchange.InboxBytes());
@@ -84,11 +86,11 @@ void Executor::ListRunSlots(int microbatches) {
 void Executor::WarmLinks() {
   // Sorted by kind, sender and receiver, which is one order for all ranks.
   std::set<std::tuple<bool, int, int>> links;
-  std::set<bool> between_replicas;
+  std::set<std::pair<bool, bool>> between_replicas;
   for (const Phase phase : kPhases) {
     for (const Action& action : ActionsOf(actions_, phase)) {
       if (IsBetweenReplicas(action)) {
-        between_replicas.insert(action.closing());
+        between_replicas.emplace(action.closing(), action.across_groups());
       } else if (action.kind() == Action::SEND) {
         links.emplace(action.closing(), options_.rank, action.peer());
       } else if (action.kind() == Action::RECV) {
@@ -110,11 +112,11 @@ void Executor::WarmLinks() {
     transport_.Start(message(closing, send, WorldRank(send ? to : from), 0));
     transport_.Await(id - 1);
   }
-  for (const bool closing : between_replicas) {
+  for (const auto& [closing, across] : between_replicas) {
     std::vector<Transfer> group;
-    for (int offset = 1; offset < replicas; ++offset) {
-      group.push_back(message(closing, true, options_.replica_ranks[offset], 0));
-      group.push_back(message(closing, false, options_.replica_ranks[offset], offset));
+    for (int offset = 1; offset < rings_.Size(across); ++offset) {
+      group.push_back(message(closing, true, RankInRing(offset, across), 0));
+      group.push_back(message(closing, false, RankInRing(offset, across), offset));
     }
     transport_.StartGroup(group);
     for (const Transfer& transfer : group) transport_.Await(transfer.id);
@@ -188,6 +190,10 @@ int Executor::WorldRank(int rank) const {
   return options_.world_ranks.empty() ? rank : options_.world_ranks[rank];
 }
 
+int Executor::RankInRing(int offset, bool across) const {
+  return options_.replica_ranks[rings_.ReplicaAt(options_.replica, offset, across)];
+}
+
 std::span<std::byte> Executor::Slot(int slot) const {
   return slot < 0 ? std::span<std::byte>() : slots_[slot].span();
 }
@@ -230,8 +236,9 @@ void Executor::Compute(int index, StageRunner& stages) {
 Transfer Executor::TransferOf(int id, const Action& action) const {
   return {.id = id,
           .send = action.kind() == Action::SEND,
-          .peer = IsBetweenReplicas(action) ? options_.replica_ranks[action.replica_offset()]
-                                            : WorldRank(action.peer()),
+          .peer = IsBetweenReplicas(action)
+                      ? RankInRing(action.replica_offset(), action.across_groups())
+                      : WorldRank(action.peer()),
           .data = prepared_[id].parameter_memory,
           .description = prepared_[id].description.c_str(),
           .closing = action.closing()};

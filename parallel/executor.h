@@ -11,6 +11,7 @@
 #include "parallel/comm/transport.h"
 #include "parallel/gradient_exchange.h"
 #include "parallel/plan/pipeline.h"
+#include "parallel/plan/shards.h"
 #include "proto/plan.pb.h"
 #include "runtime/backend.h"
 
@@ -41,7 +42,7 @@ struct ExecutorOptions {
   int rank = 0;                    // In the pipeline.
   bool poison_slots = false;       // Fill each slot with NaN when it is freed.
   std::vector<int> world_ranks;    // Of the pipeline's ranks. Empty if they are the same.
-  std::vector<int> replica_ranks;  // The world's rank at each replica offset.
+  std::vector<int> replica_ranks;  // The world's rank at this place in each replica.
   int replica = 0;
   // The memory that a transfer of parameters sends or fills. A replica's gradients are added into
   // it. It is asked for once, and it may be empty if it is so at both ends.
@@ -96,6 +97,7 @@ class Executor {
   Transfer TransferOf(int id, const proto::Action& action) const;
   bool Skipped(const proto::Action& action) const;
   int WorldRank(int rank) const;
+  int RankInRing(int offset, bool across) const;
   std::span<std::byte> Slot(int slot) const;
   void Compute(int index, StageRunner& stages);
   void StartTransfer(int id, const proto::Action& action);
@@ -109,6 +111,7 @@ class Executor {
   proto::RankPlan actions_;
   std::vector<proto::Stage> stages_;
   int run_length_;
+  ReplicaRings rings_;
   std::vector<Prepared> prepared_;
   std::vector<Transfer> group_;  // Until its last member comes.
   std::vector<int> unawaited_;   // Transfers of parameters.

@@ -29,13 +29,13 @@ void GradientExchange::Start(Transport& transport, int first_id, std::span<std::
   int id = first_id;
   for (int round = 0; round < rounds_; ++round) {
     round_.clear();
-    int sender = options_.replica;
+    int sender = options_.place;
     for (Transfer transfer : whole_) {
       transfer.data = Piece(transfer.data, round);
       if (transfer.data.empty()) continue;
       if (!transfer.send) {
         sender = (sender + replicas_ - 1) % replicas_;
-        const int place = sender - (sender > options_.replica ? 1 : 0);
+        const int place = sender - (sender > options_.place ? 1 : 0);
         transfer.data = inbox.subspan(place * stride_, transfer.data.size());
       }
       transfer.id = id++;
@@ -45,7 +45,7 @@ void GradientExchange::Start(Transport& transport, int first_id, std::span<std::
     const std::span<std::byte> own = Piece(own_, round);
     if (own.empty()) continue;
     transport.StartSum(id++, {.own = reinterpret_cast<float*>(own.data()),
-                              .own_place = options_.replica,
+                              .own_place = options_.place,
                               .replicas = replicas_,
                               .others = reinterpret_cast<const float*>(inbox.data()),
                               .stride = stride_ / kFloatBytes,

@@ -1,4 +1,5 @@
-// Adds every replica's gradients of a shard into its owner's, through an inbox of bounded size.
+// Adds the gradients that a ring's replicas have of a shard into its owner's, through an inbox of
+// bounded size.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +16,7 @@ namespace deeppipe {
 class GradientExchange {
  public:
   struct Options {
-    int replica = 0;
+    int place = 0;  // This replica's, in the ring.
     int64_t piece_bytes = 0;
   };
 

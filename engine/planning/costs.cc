@@ -146,15 +146,10 @@ double JitterOn(const proto::Cluster& cluster, const CostedJob& job) {
   return cluster.samples().empty() ? 0 : NearestSample(cluster, job).jitter();
 }
 
-void SetLinks(const proto::Cluster& cluster, bool on_one_host, Machines& machines) {
-  const auto link = [](const proto::LinkRates& rates) {
-    const double closing = std::max(rates.gb_per_second(), rates.closing_gb_per_second());
-    return Link{1e-6 * rates.latency_microseconds(), 1e-9 / rates.gb_per_second(),
-                closing / rates.gb_per_second()};
-  };
-  machines.within_host = link(cluster.within_host());
-  machines.between_hosts = link(cluster.between_hosts());
-  machines.between_replicas = on_one_host ? machines.within_host : machines.between_hosts;
+Link LinkOf(const proto::LinkRates& rates) {
+  const double closing = std::max(rates.gb_per_second(), rates.closing_gb_per_second());
+  return {1e-6 * rates.latency_microseconds(), 1e-9 / rates.gb_per_second(),
+          closing / rates.gb_per_second()};
 }
 
 }  // namespace deeppipe

@@ -31,8 +31,7 @@ proto::Costs CostsOn(const proto::Cluster& cluster, const CostedJob& job);
 // The jitter of the nearest sample, or 0 if the cluster has no samples.
 double JitterOn(const proto::Cluster& cluster, const CostedJob& job);
 
-// `on_one_host` says whether all ranks of all replicas are on one host.
-void SetLinks(const proto::Cluster& cluster, bool on_one_host, Machines& machines);
+Link LinkOf(const proto::LinkRates& rates);
 
 bool OnGpu(const proto::Cluster& cluster);
 

@@ -2,13 +2,17 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "engine/input.h"
+#include "engine/place.h"
 #include "engine/planning/costs.h"
 #include "model/config.h"
+#include "parallel/plan/shards.h"
 #include "parallel/planner.h"
 #include "parallel/schedule/constraints.h"
 #include "parallel/schedule/memory.h"
+#include "parallel/schedule/search/layout_search.h"
 #include "runtime/error.h"
 
 namespace deeppipe {
@@ -21,13 +25,32 @@ int MicrobatchesOfAReplica(const proto::TrainConfig& train, int replicas) {
 }
 
 // All replicas run one plan, so it must suit the one with the least memory.
-Machines MachinesOf(const Resources& resources, int replicas) {
-  Machines machines = {.ranks = resources.world_size / replicas, .replicas = replicas};
-  machines.hosts.assign(resources.hosts.begin(), resources.hosts.begin() + machines.ranks);
-  for (int place = 0; place < std::ssize(resources.memory_bytes); ++place) {
-    if (place < machines.ranks) machines.memory_bytes.push_back(resources.memory_bytes[place]);
-    int64_t& least = machines.memory_bytes[place % machines.ranks];
-    least = std::min(least, resources.memory_bytes[place]);
+Machines MachinesOf(const Resources& resources, const proto::Cluster& cluster, int replicas,
+                    int together) {
+  Machines machines = {.ranks = resources.world_size / replicas,
+                       .within_host = LinkOf(cluster.within_host()),
+                       .between_hosts = LinkOf(cluster.between_hosts()),
+                       .replicas = replicas,
+                       .replicas_together = together};
+  machines.between_replicas = machines.between_groups = machines.within_host;
+  const ReplicaRings rings(replicas);
+  for (int rank = 0; rank < machines.ranks; ++rank) {
+    const auto position = [&](int replica) {
+      return PositionOf(replica, rank, machines.ranks, together);
+    };
+    const auto leaves_host = [&](int replica, bool across) {
+      return resources.hosts[position(replica)] !=
+             resources.hosts[position(rings.ReplicaAt(replica, 1, across))];
+    };
+    machines.hosts.push_back(resources.hosts[position(0)]);
+    int64_t least = std::numeric_limits<int64_t>::max();
+    for (int replica = 0; replica < replicas; ++replica) {
+      if (leaves_host(replica, false)) machines.between_replicas = machines.between_hosts;
+      if (leaves_host(replica, true)) machines.between_groups = machines.between_hosts;
+      if (!resources.memory_bytes.empty())
+        least = std::min(least, resources.memory_bytes[position(replica)]);
+    }
+    if (!resources.memory_bytes.empty()) machines.memory_bytes.push_back(least);
   }
   return machines;
 }
@@ -83,7 +106,7 @@ void CheckLayout(const proto::Config& config, int world_size, Purpose purpose) {
   }
 }
 
-JobPlan DescribeJob(const Job& job, const proto::Cluster& cluster) {
+JobPlan DescribeJob(const Job& job, const proto::Cluster& cluster, int replicas_together) {
   const Resources& resources = job.resources;
   const bool training = job.purpose == Purpose::kTraining;
   // A run that saves evaluates its last weights, even without validation.
@@ -98,15 +121,31 @@ JobPlan DescribeJob(const Job& job, const proto::Cluster& cluster) {
       .evaluated_tokens = evaluates ? CapacityToEvaluate(job.spec, job.longest_validated) : 0,
       .validation_beam = evaluates ? ValidationBeam(job.config) : 0,
       .graph_bytes_per_kernel = graphs ? std::llround(1024 * cluster.graph_kib_per_kernel()) : 0};
-  JobPlan described = {
+  return {
       ModelChain(job.spec, CostsOn(cluster, {job.spec, job.sequences, resources.threads}), options),
-      MachinesOf(resources, options.replicas)};
-  SetLinks(cluster, resources.hosts.front() == resources.hosts.back(), described.machines);
-  return described;
+      MachinesOf(resources, cluster, options.replicas, replicas_together)};
+}
+
+JobPlan PlaceJob(const Job& job, const proto::Cluster& cluster) {
+  JobPlan by_pipeline = DescribeJob(job, cluster);
+  const proto::PipelineConfig& keys = job.config.pipeline();
+  const std::vector<int>& hosts = job.resources.hosts;
+  if (job.purpose != Purpose::kTraining || !keys.plan().empty() ||
+      by_pipeline.machines.ranks == 1 || keys.data_parallel() == 1 ||
+      hosts.front() == hosts.back()) {
+    return by_pipeline;
+  }
+  const int group = ReplicaRings(keys.data_parallel()).Size(/*across=*/false);
+  JobPlan by_stage = {by_pipeline.chain,
+                      MachinesOf(job.resources, cluster, keys.data_parallel(), group)};
+  const auto seconds = [&](const JobPlan& one) {
+    return OutlookOf(one.chain, one.machines, keys, job.microbatches()).likely_seconds;
+  };
+  return seconds(by_stage) < seconds(by_pipeline) ? by_stage : by_pipeline;
 }
 
 JobPlan PlanJob(const Job& job, const proto::Cluster& cluster) {
-  JobPlan planned = DescribeJob(job, cluster);
+  JobPlan planned = PlaceJob(job, cluster);
   const auto plan = [&] {
     planned.plan = (job.purpose == Purpose::kTraining ? PlanTraining : PlanInference)(
         planned.chain, planned.machines, job.config.pipeline(), job.microbatches());

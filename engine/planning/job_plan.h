@@ -24,8 +24,8 @@ void CheckLayout(const proto::Config& config, int world_size, Purpose purpose = 
 struct Resources {
   int world_size = 1;
   bool on_gpu = false;
-  // These two go by replica, and then by rank in the pipeline. Ranks that share a host are
-  // neighbours. Without `memory_bytes`, there is no limit.
+  // These two have an entry for each rank. Ranks that share a host are neighbours.
+  // Without `memory_bytes`, there is no limit.
   std::vector<int> hosts;
   std::vector<int64_t> memory_bytes;
   int threads = 1;
@@ -55,7 +55,10 @@ struct JobPlan {
 };
 
 // Gives the chain and the machines their costs on the cluster, and leaves the plan empty.
-JobPlan DescribeJob(const Job& job, const proto::Cluster& cluster);
+JobPlan DescribeJob(const Job& job, const proto::Cluster& cluster, int replicas_together = 1);
+// Also chooses whether a host is to have neighbouring stages, or the same stages of several
+// replicas.
+JobPlan PlaceJob(const Job& job, const proto::Cluster& cluster);
 
 // Also chooses the plan. Throws OutOfMemory if nothing fits, and UserError for other bad input.
 JobPlan PlanJob(const Job& job, const proto::Cluster& cluster);

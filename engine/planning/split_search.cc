@@ -82,7 +82,7 @@ std::vector<Candidate> ListCandidates(const SplitSearch& search) {
         continue;  // The model or the user's keys cannot fill these ranks.
       }
       const Job other = one.JobLike(job);
-      const JobPlan described = DescribeJob(other, search.cluster);
+      const JobPlan described = PlaceJob(other, search.cluster);
       one.outlook = OutlookOf(described.chain, described.machines, pipeline, other.microbatches());
       if (one.outlook.least_seconds < search.to_beat) candidates.push_back(one);
     }

@@ -112,9 +112,12 @@ struct Machines {
   std::vector<int> hosts;             // Each rank's host. Empty if all share one.
   Link within_host;
   Link between_hosts;
-  int replicas = 1;  // Of the pipeline.
-  Link between_replicas;
+  int replicas = 1;       // Of the pipeline.
+  Link between_replicas;  // Of one group.
+  Link between_groups;
+  int replicas_together = 1;  // As the plan has it.
 
+  const Link& InRing(bool across) const { return across ? between_groups : between_replicas; }
   const Link& Between(int a, int b) const {
     return hosts.empty() || hosts[a] == hosts[b] ? within_host : between_hosts;
   }

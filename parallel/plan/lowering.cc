@@ -40,23 +40,36 @@ void Hoist(proto::RankPlan& rank) {
 }
 
 void AddActions(const Pipeline& pipeline, const Order& order, proto::Plan& plan) {
-  // A stage's gradients leave for the other replicas when the rank has no more messages, which
-  // would otherwise wait behind them. The rank's W passes and other ranks' work go on meanwhile.
+  // A stage's gradients leave for the other replicas as soon as they are whole, if that is brief.
+  // Otherwise they wait until the rank has no more messages, and run beside its W passes. But they
+  // wait for those too if that is sooner done, since a transfer that closes the step may be faster.
   const std::vector<SequenceEntry> sequence = GlobalSequence(pipeline, order);
   const auto rank_of = [&](int stage) { return pipeline.stages[stage].rank; };
   std::vector<int> messages_left(pipeline.ranks);
+  std::vector<int> tasks_left(pipeline.ranks);
+  std::vector<double> free_seconds(pipeline.ranks);  // Of the passes that no exchange is beside.
   for (const auto& [task, is_message] : sequence) {
-    if (!is_message) continue;
+    if (!is_message) {
+      ++tasks_left[rank_of(task.stage)];
+      free_seconds[rank_of(task.stage)] += pipeline.Seconds(task);
+      continue;
+    }
     ++messages_left[rank_of(task.stage)];
     ++messages_left[rank_of(ConsumerOf(pipeline, task))];
   }
   std::vector<std::vector<int>> finished(pipeline.ranks);
   const auto exchange = [&](int rank) {
-    if (messages_left[rank] > 0) return;
-    for (const int stage : std::exchange(finished[rank], {})) {
+    std::erase_if(finished[rank], [&](int stage) {
+      const StageCost& cost = pipeline.stages[stage];
+      if (messages_left[rank] > 0 && !cost.HasBriefExchange()) return false;
+      const bool ended = tasks_left[rank] == 0;
+      if (!ended && cost.exchange - cost.closing_exchange > std::max(0.0, free_seconds[rank]))
+        return false;
+      free_seconds[rank] -= messages_left[rank] > 0 ? 0 : cost.exchange;
       AddExchange(pipeline.replicas, stage, Action::REPLICA_GRADIENT,
                   *plan.mutable_ranks(rank)->mutable_actions());
-    }
+      return true;
+    });
   };
   for (const auto& [task, is_message] : sequence) {
     const int rank = rank_of(task.stage);
@@ -68,6 +81,8 @@ void AddActions(const Pipeline& pipeline, const Order& order, proto::Plan& plan)
       --messages_left[peer];
     } else {
       Append(plan, rank, task);
+      --tasks_left[rank];
+      free_seconds[rank] -= pipeline.Seconds(task);
       if (pipeline.EndsStage(task) && pipeline.stages[task.stage].tied_bytes == 0) {
         finished[rank].push_back(task.stage);
       }
@@ -211,7 +226,8 @@ proto::Plan Lower(const Pipeline& pipeline, const Order& order, std::string_view
   plan.set_forward_only(pipeline.forward_only);
   plan.set_replicas(pipeline.replicas);
   plan.set_slices(pipeline.run_length);
-  plan.set_piece_bytes(PieceBytes(pipeline.replicas));
+  plan.set_replicas_together(pipeline.replicas_together);
+  plan.set_piece_bytes(ReplicaRings(pipeline.replicas).PieceBytes());
   for (const StageCost& cost : pipeline.stages) {
     proto::Stage& stage = *plan.add_stages();
     stage.set_units(cost.layers + (&cost == &pipeline.stages.back() ? 1 : 0));

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "parallel/plan/shards.h"
+
 namespace deeppipe {
 namespace {
 
@@ -66,13 +68,19 @@ void AddTiedWeights(const Pipeline& pipeline, proto::Plan& plan) {
 }  // namespace
 
 void AddExchange(int replicas, int stage, Action::Payload payload, Actions& actions) {
-  for (int round = 1; round < replicas; ++round) {
-    Action& send = AddTransfer(Action::SEND, stage, payload, actions);
-    send.set_replica_offset(round);
-    send.set_with_next(true);
-    Action& receive = AddTransfer(Action::RECV, stage, payload, actions);
-    receive.set_replica_offset(replicas - round);
-    receive.set_with_next(round + 1 < replicas);
+  const bool gradients = payload == Action::REPLICA_GRADIENT;
+  for (const bool across : {!gradients, gradients}) {
+    const int size = ReplicaRings(replicas).Size(across);
+    const auto add = [&](Action::Kind kind, int offset, bool with_next) {
+      Action& action = AddTransfer(kind, stage, payload, actions);
+      action.set_replica_offset(offset);
+      action.set_across_groups(across);
+      action.set_with_next(with_next);
+    };
+    for (int round = 1; round < size; ++round) {
+      add(Action::SEND, round, true);
+      add(Action::RECV, size - round, round + 1 < size);
+    }
   }
 }
 

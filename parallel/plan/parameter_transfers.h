@@ -7,8 +7,8 @@
 
 namespace deeppipe {
 
-// Adds one group, in which a rank sends a shard of the stage to every other replica and receives
-// one from each. All replicas reach it at the same point of the same list.
+// Adds a group for each ring, in which a rank sends a part of the stage to every other replica of
+// the ring, and receives one from each. All replicas reach it at the same point of the same list.
 void AddExchange(int replicas, int stage, proto::Action::Payload payload, Actions& actions);
 
 // Adds all that follows the pipeline's passes. The gradients of stages that own no part of the tied

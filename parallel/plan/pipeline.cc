@@ -61,6 +61,10 @@ void CheckPlanSize(int64_t stages, int64_t microbatches, const std::string& keys
       stages, microbatches, kMaxStageMicrobatches, keys);
 }
 
+int64_t RingBytes(const StageCost& stage, int replicas, bool across) {
+  return std::min(stage.parameter_bytes, ReplicaRings(replicas).Shards(across) * stage.shard_bytes);
+}
+
 std::vector<int> Place(Placement placement, int ranks, int chunks) {
   std::vector<int> placed;
   for (int chunk = 0; chunk < chunks; ++chunk) {
@@ -77,7 +81,8 @@ Pipeline MakePipeline(const Chain& chain, const Machines& machines, const Layout
                     .recompute = layout.recompute,
                     .replicas = machines.replicas,
                     .run_length = chain.run_length,
-                    .weight_share = chain.weight_share};
+                    .weight_share = chain.weight_share,
+                    .replicas_together = machines.replicas_together};
   int first = 0;
   int64_t parameters_before = 0;
   for (size_t index = 0; index < layout.units.size(); ++index) {
@@ -86,6 +91,12 @@ Pipeline MakePipeline(const Chain& chain, const Machines& machines, const Layout
     stage.rank = layout.stage_ranks[index];
     stage.shard_bytes =
         ShardBytes(chain.sharding, machines.replicas, parameters_before, stage.parameter_bytes);
+    for (const bool across : {false, true}) {
+      const int peers = ReplicaRings(machines.replicas).Size(across) - 1;
+      const int64_t bytes = RingBytes(stage, machines.replicas, across);
+      stage.exchange += peers * machines.InRing(across).Seconds(bytes);
+      stage.closing_exchange += peers * machines.InRing(across).Seconds(bytes, /*closing=*/true);
+    }
     parameters_before += stage.parameter_bytes;
     if (index + 1 < layout.units.size()) {
       stage.boundary_bytes = chain.units[first - 1].boundary_bytes;

@@ -66,6 +66,9 @@ struct StageCost {
   int64_t boundary_bytes = 0;
   int64_t gradient_only_bytes = 0;
   double optimizer = 0;  // Once a step.
+  // The exchange of its gradients between replicas: beside passes, and after the last of them.
+  double exchange = 0;
+  double closing_exchange = 0;
   int64_t state_bytes = 0;
   int64_t overhead_bytes = 0;
   int64_t graph_bytes = 0;
@@ -74,6 +77,8 @@ struct StageCost {
   int64_t shard_bytes = 0;  // Of the replica that has the most of those.
   int64_t tied_bytes = 0;
 
+  // Messages wait behind an exchange, which does little harm if it is no longer than the passes.
+  bool HasBriefExchange() const { return exchange <= forward + backward; }
   double Link(bool is_forward) const { return is_forward ? link_forward : link_back; }
   double Growth(proto::Action::Kind kind) const {
     if (kind == proto::Action::W) return 0;
@@ -96,6 +101,7 @@ struct Pipeline {
   std::vector<StageCost> stages;
   int run_length = 1;
   double weight_share = 1;
+  int replicas_together = 1;
 
   int stage_count() const { return static_cast<int>(stages.size()); }
   // Backward passes take each run from its end. This gives the micro-batch whose turn it is, and
@@ -121,6 +127,10 @@ struct Pipeline {
   int cells() const { return stage_count() * microbatches; }
   int Cell(int stage, int microbatch) const { return stage * microbatches + microbatch; }
 };
+
+// The most of a stage's gradients that one replica sends another, in a ring across the groups or
+// within one.
+int64_t RingBytes(const StageCost& stage, int replicas, bool across);
 
 // Each stage's rank. Looped is 0..p-1, 0..p-1; a V is 0..p-1, p-1..0, and so on.
 enum class Placement { kLooped, kV };

@@ -5,6 +5,7 @@
 #include <tuple>
 #include <vector>
 
+#include "parallel/plan/shards.h"
 #include "parallel/plan/validator.h"
 
 namespace deeppipe {
@@ -12,7 +13,8 @@ namespace {
 
 using proto::Action;
 
-// A rank's send: its phase, payload and stage, its peer or replica offset, and its tied use.
+// A rank's send: its phase, payload and stage, its peer or replica offset, and its tied use or
+// whether its ring is across the groups.
 using Send = std::tuple<Phase, Action::Payload, int, int, int>;
 
 std::vector<int> StagesOfUses(const proto::Plan& plan) {
@@ -29,10 +31,12 @@ std::vector<std::set<Send>> NeededSends(const proto::Plan& plan, const std::vect
   for (int stage = 0; const proto::Stage& held : plan.stages()) {
     const int owner = held.rank();
     const bool tied = held.tied_bytes() > 0;
-    for (int offset = 1; offset < plan.replicas(); ++offset) {
-      sends[owner].emplace(tied ? Phase::kAfterTiedSum : Phase::kPipeline, Action::REPLICA_GRADIENT,
-                           stage, offset, 0);
-      sends[owner].emplace(Phase::kAfterUpdate, Action::REPLICA_WEIGHTS, stage, offset, 0);
+    for (const bool across : {false, true}) {
+      for (int offset = 1; offset < ReplicaRings(plan.replicas()).Size(across); ++offset) {
+        sends[owner].emplace(tied ? Phase::kAfterTiedSum : Phase::kPipeline,
+                             Action::REPLICA_GRADIENT, stage, offset, across);
+        sends[owner].emplace(Phase::kAfterUpdate, Action::REPLICA_WEIGHTS, stage, offset, across);
+      }
     }
     for (int use = 0; use < std::ssize(uses) && tied; ++use) {
       const int user = plan.stages(uses[use]).rank();
@@ -62,8 +66,17 @@ Fault FindSendFault(const proto::Plan& plan, int rank, const std::vector<int>& u
       if (action.kind() != Action::SEND) continue;
       passing_on |= action.payload() == Action::TIED_WEIGHTS;
       const int peer = IsBetweenReplicas(action) ? action.replica_offset() : action.peer();
-      if (needed.erase({phase, action.payload(), action.stage(), peer, action.tied_use()}) == 0) {
+      const int detail =
+          IsBetweenReplicas(action) ? int{action.across_groups()} : action.tied_use();
+      if (needed.erase({phase, action.payload(), action.stage(), peer, detail}) == 0) {
         return fmt::format("{} is needless, or in the wrong list", DescribeAction(rank, action));
+      }
+      // Gradients go within the groups first, and weights across them.
+      const bool goes_second =
+          action.across_groups() == (action.payload() == Action::REPLICA_GRADIENT);
+      if (IsBetweenReplicas(action) && goes_second &&
+          needed.contains({phase, action.payload(), action.stage(), 1, 1 - detail})) {
+        return fmt::format("{} comes before that of the other ring", DescribeAction(rank, action));
       }
       const bool of_use = action.payload() == Action::TIED_GRADIENT;
       if (!finished.contains(of_use ? uses[action.tied_use()] : action.stage())) {

@@ -5,6 +5,7 @@
 #include <tuple>
 #include <utility>
 
+#include "parallel/plan/shards.h"
 #include "parallel/plan/validator.h"
 #include "parallel/simulate/simulator.h"
 
@@ -122,10 +123,15 @@ Fault FindSlotFault(const proto::Plan& plan, const Pipeline& pipeline) {
   return std::nullopt;
 }
 
+int RingSize(const proto::Plan& plan, const Action& action) {
+  return ReplicaRings(plan.replicas()).Size(action.across_groups());
+}
+
 bool HasValidPeer(const proto::Plan& plan, int rank, const Action& action) {
   const bool for_replica =
       action.payload() == Action::REPLICA_GRADIENT || action.payload() == Action::REPLICA_WEIGHTS;
-  if (for_replica) return 0 < action.replica_offset() && action.replica_offset() < plan.replicas();
+  if (for_replica)
+    return 0 < action.replica_offset() && action.replica_offset() < RingSize(plan, action);
   return !IsBetweenReplicas(action) && 0 <= action.peer() && action.peer() < plan.ranks_size() &&
          action.peer() != rank;
 }
@@ -133,7 +139,7 @@ bool HasValidPeer(const proto::Plan& plan, int rank, const Action& action) {
 bool MayShareGroup(const Action& before, const Action& action) {
   if (IsBetweenReplicas(before)) {
     return action.payload() == before.payload() && action.stage() == before.stage() &&
-           action.closing() == before.closing();
+           action.closing() == before.closing() && action.across_groups() == before.across_groups();
   }
   return before.kind() == Action::SEND && action.kind() == Action::RECV &&
          !MovesParameters(before) && !MovesParameters(action);
@@ -141,7 +147,7 @@ bool MayShareGroup(const Action& before, const Action& action) {
 
 // Messages have no tags, so the n-th that one rank sends to another is the n-th that it receives.
 Fault FindMatchFault(const proto::Plan& plan, Phase phase) {
-  using Message = std::tuple<int, int, int, int, bool>;
+  using Message = std::tuple<int, int, int, int, bool, bool>;
   // By the sender, the receiver, and how many replicas further on the receiver is.
   std::map<std::tuple<int, int, int>, std::pair<std::vector<Message>, std::vector<Message>>> links;
   for (int rank = 0; rank < plan.ranks_size(); ++rank) {
@@ -160,13 +166,13 @@ Fault FindMatchFault(const proto::Plan& plan, Phase phase) {
         return fmt::format("{} has no valid peer", DescribeAction(rank, action));
       }
       const int offset = action.replica_offset();
+      const int ring = RingSize(plan, action);
       const int peer = offset != 0 ? rank : action.peer();
-      auto& messages =
-          action.kind() == Action::SEND
-              ? links[{rank, peer, offset}].first
-              : links[{peer, rank, (plan.replicas() - offset) % plan.replicas()}].second;
+      auto& messages = action.kind() == Action::SEND
+                           ? links[{rank, peer, offset}].first
+                           : links[{peer, rank, (ring - offset) % ring}].second;
       messages.emplace_back(action.payload(), action.stage(), action.microbatch(),
-                            action.tied_use(), action.closing());
+                            action.tied_use(), action.closing(), action.across_groups());
     }
     if (in_group != nullptr) return fmt::format("rank {} ends in the middle of a group", rank);
   }

@@ -78,15 +78,17 @@ void AddShards(const Sharding& sharding, const Pipeline& pipeline,
                std::vector<RankMemory>& memory) {
   const int replicas = pipeline.replicas;
   if (replicas == 1) return;
-  std::vector<int64_t> pieces(pipeline.ranks);
+  const ReplicaRings rings(replicas);
+  std::vector<int64_t> inboxes(pipeline.ranks);
   for (const StageCost& stage : pipeline.stages) {
     memory[stage.rank].state +=
         sharding.owner_copies * (stage.shard_bytes - stage.parameter_bytes / replicas);
-    pieces[stage.rank] =
-        std::max(pieces[stage.rank], std::min(stage.shard_bytes, PieceBytes(replicas)));
+    for (const bool across : {false, true}) {
+      const int64_t piece = std::min(RingBytes(stage, replicas, across), rings.PieceBytes());
+      inboxes[stage.rank] = std::max(inboxes[stage.rank], (rings.Size(across) - 1) * piece);
+    }
   }
-  for (int rank = 0; rank < pipeline.ranks; ++rank)
-    memory[rank].state += (replicas - 1) * pieces[rank];
+  for (int rank = 0; rank < pipeline.ranks; ++rank) memory[rank].state += inboxes[rank];
 }
 
 // There is a graph for each stage, kind of pass and set of slots.

@@ -20,7 +20,7 @@ double MakespanOverFreeLinks(const Chain& chain, const proto::Plan& plan) {
 double ReplicaSeconds(const Chain& chain, Machines machines, const proto::Plan& plan,
                       const StepTiming& step) {
   if (machines.replicas == 1) return 0;
-  machines.between_replicas = {};
+  machines.between_replicas = machines.between_groups = {};
   const StepTiming free = TimeStep(chain, machines, plan);
   return std::max(0.0, (step.end - step.passes_end) - (free.end - free.passes_end));
 }

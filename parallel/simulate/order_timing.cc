@@ -69,6 +69,15 @@ double MeanPathSeconds(const Pipeline& pipeline, bool split) {
   return seconds;
 }
 
+double SlowestPathShare(const Pipeline& pipeline) {
+  double growth = 0;
+  for (const StageCost& stage : pipeline.stages)
+    growth += stage.forward_growth + stage.backward_growth;
+  if (growth == 0) return 1;
+  return 1 +
+         growth * pipeline.PlaceInRun(pipeline.run_length - 1) / MeanPathSeconds(pipeline, true);
+}
+
 double PathSeconds(const Pipeline& pipeline, bool split) {
   double seconds = MeanPathSeconds(pipeline, split);
   const int others = pipeline.run_length - 1;

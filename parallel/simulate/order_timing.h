@@ -38,7 +38,9 @@ int PeakChunks(const Order& order);
 
 // One micro-batch's way through every stage and link, and back, as a mean over a run.
 double MeanPathSeconds(const Pipeline& pipeline, bool split);
-// That of a run's last micro-batch, with the first stage's passes of the others before and after
+// How many times as long as that the way of a run's last micro-batch is.
+double SlowestPathShare(const Pipeline& pipeline);
+// The way of a run's last micro-batch, with the first stage's passes of the others before and after
 // it.
 double PathSeconds(const Pipeline& pipeline, bool split);
 

@@ -122,7 +122,8 @@ class Queues {
 };
 
 // Every replica is in this same group, so it ends only if it has the other end of each transfer.
-bool AnswersItself(std::span<const Action* const> group, int replicas) {
+bool AnswersItself(std::span<const Action* const> group, ReplicaRings rings) {
+  const int replicas = rings.Size(group.front()->across_groups());
   std::vector<int> unanswered(replicas);
   for (const Action* action : group) {
     const int offset = action->replica_offset();
@@ -162,7 +163,7 @@ std::vector<Queues> RunQueues(const proto::Plan& plan, Phase phase, std::span<co
     const Action* transfer = own.Ready(Queues::kTransfers);
     if (transfer == nullptr) continue;
     if (IsBetweenReplicas(*transfer)) {
-      if (!AnswersItself(own.NextGroup(), plan.replicas())) continue;
+      if (!AnswersItself(own.NextGroup(), ReplicaRings(plan.replicas()))) continue;
       RunGroup(rank, own, duration);
       awake.push_back(rank);
       continue;
@@ -191,7 +192,9 @@ double ParameterSeconds(const Pipeline& pipeline, const Machines& machines, int 
   const StageCost& stage = pipeline.stages[action.stage()];
   const bool weights =
       action.payload() == Action::TIED_WEIGHTS || action.payload() == Action::REPLICA_WEIGHTS;
-  const int64_t floats = IsBetweenReplicas(action) ? stage.shard_bytes : stage.tied_bytes;
+  const int64_t floats = IsBetweenReplicas(action)
+                             ? RingBytes(stage, pipeline.replicas, action.across_groups())
+                             : stage.tied_bytes;
   const int64_t bytes =
       weights ? std::llround(pipeline.weight_share * static_cast<double>(floats)) : floats;
   if (!IsBetweenReplicas(action)) {
@@ -199,10 +202,12 @@ double ParameterSeconds(const Pipeline& pipeline, const Machines& machines, int 
   }
   if (bytes == 0) return 0;
   // A further round waits once for all of its sends, and once more for its sum.
-  const int64_t further = weights ? 0 : (bytes - 1) / PieceBytes(pipeline.replicas);
-  const Link& link = machines.between_replicas;
-  return link.Seconds(bytes, action.closing()) +
-         2 * static_cast<double>(further) * link.latency_seconds / (pipeline.replicas - 1);
+  const ReplicaRings rings(pipeline.replicas);
+  const int64_t further = weights ? 0 : (bytes - 1) / rings.PieceBytes();
+  const Link& link = machines.InRing(action.across_groups());
+  return link.Seconds(bytes, action.closing()) + 2 * static_cast<double>(further) *
+                                                     link.latency_seconds /
+                                                     (rings.Size(action.across_groups()) - 1);
 }
 
 }  // namespace

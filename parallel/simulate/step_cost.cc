@@ -65,17 +65,18 @@ double ClosingSeconds(const Machines& machines, const Pipeline& pipeline) {
   const int first = pipeline.stages.front().rank;
   const double messages = TiedShares(pipeline)[first].uses + pipeline.weight_share;
   double tied = 0;
-  std::vector<int64_t> shards(pipeline.ranks);
+  std::vector<double> exchanges(pipeline.ranks);
   for (const StageCost& stage : pipeline.stages) {
-    shards[stage.rank] += stage.shard_bytes;
+    // The pipeline hides a brief exchange of gradients, but for that of a rank's last stage to
+    // finish.
+    const bool hidden =
+        stage.HasBriefExchange() && stage.tied_bytes == 0 && exchanges[stage.rank] > 0;
+    exchanges[stage.rank] += (pipeline.weight_share + (hidden ? 0 : 1)) * stage.closing_exchange;
     if (stage.tied_bytes == 0 || stage.rank == first) continue;
     tied +=
         messages * machines.Between(first, stage.rank).Seconds(stage.tied_bytes, /*closing=*/true);
   }
-  // The pipeline hides the exchange of all gradients but those of a rank's last stage to finish.
-  const double exchanges = pipeline.weight_share + 1.0 * pipeline.ranks / pipeline.stage_count();
-  return tied + exchanges * (machines.replicas - 1) *
-                    machines.between_replicas.Seconds(std::ranges::max(shards), /*closing=*/true);
+  return tied + std::ranges::max(exchanges);
 }
 
 }  // namespace deeppipe

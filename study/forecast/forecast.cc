@@ -18,7 +18,6 @@ namespace {
 
 constexpr int kFields = 3;  // A checkpoint has the weights and both of Adam's moments.
 
-// A pipeline's ranks are consecutive, so its replicas are the first to be on other hosts.
 Job JobOf(const ForecastRequest& request, const ModelSpec& spec) {
   const Workload& workload = request.workload;
   const Allotment share = Allot(request.cluster, workload.config.runtime(), request.world_size);
@@ -65,10 +64,10 @@ std::vector<int64_t> SnapshotBytes(const ForecastRequest& request, const Forecas
 Forecast Predict(const ForecastRequest& request, const Job& job) {
   const proto::Cluster& cluster = request.cluster;
   const Allotment share = Allot(cluster, job.config.runtime(), request.world_size);
-  Forecast forecast = {DescribeJob(job, cluster), job.spec, share,
-                       job.config.train().microbatches()};
   JobPlan planned = PlanJob(
       job, request.steering == Steering::kByCluster ? cluster : TypicalCluster(OnGpu(cluster)));
+  Forecast forecast = {DescribeJob(job, cluster, planned.plan.replicas_together()), job.spec, share,
+                       job.config.train().microbatches()};
   forecast.plan = std::move(planned.plan);
   if (!planned.graphs_fit) LeaveOutGraphs(forecast);
 

@@ -285,6 +285,7 @@ std::string ForecastJson(const ForecastRequest& request, const Forecast& forecas
                                  {"schedule", plan.schedule()},
                                  {"recompute", plan.recompute()},
                                  {"slices", plan.slices()},
+                                 {"replicas_together", plan.replicas_together()},
                                  {"peak_inflight", PeakInFlight(plan)},
                                  {"partition", LayersOf(plan)},
                                  {"head_slices", HeadSlicesOf(plan)},
@@ -305,7 +306,8 @@ std::string ForecastJson(const ForecastRequest& request, const Forecast& forecas
                    {"device_hours", DeviceHours(request, forecast, *steps)}};
   }
   for (int rank = 0; rank < request.world_size; ++rank) {
-    json["peak_bytes"].push_back(forecast.PeakBytes(rank % plan.ranks_size()));
+    json["peak_bytes"].push_back(
+        forecast.PeakBytes(rank / plan.replicas_together() % plan.ranks_size()));
   }
   for (int rank = 0; rank < plan.ranks_size(); ++rank) {
     const RankMemory& memory = forecast.memory[rank];

@@ -92,8 +92,7 @@ class OneReplica : public StageRunner {
     const ReplicaShards shards(weights_, *backend_);
     ExecutorOptions options = {
         .replica = own, .parameter_memory = [&](auto& action) { return shards.MemoryOf(action); }};
-    for (int offset = 0; offset < replicas; ++offset)
-      options.replica_ranks.push_back((own + offset) % replicas);
+    for (int replica = 0; replica < replicas; ++replica) options.replica_ranks.push_back(replica);
     Port port(network, own);
     Executor(plan, options, *backend_, port).Run(*this, {});
     if (payload == proto::Action::REPLICA_GRADIENT) shards.ClearSentGradients();
@@ -138,9 +137,9 @@ class Replicas : public testing::TestWithParam<int> {
 
   // Calls visit(owner, element) for every element of every shard.
   void ForEachOwned(FunctionRef<void(int, int64_t)> visit) const {
-    for (const ParameterGroup& group : replicas_[0].model().groups()) {
-      for (int owner = 0; owner < GetParam(); ++owner) {
-        const Shard& shard = group.shards[owner];
+    for (int owner = 0; owner < GetParam(); ++owner) {
+      for (const ParameterGroup& group : replicas_[owner].model().groups()) {
+        const Shard& shard = group.own;
         for (int64_t at = shard.first; at < shard.first + shard.size; ++at) visit(owner, at);
       }
     }
@@ -156,8 +155,12 @@ TEST_P(Replicas, AddGradientsInReplicaOrderAtTheOwnerAndTouchNoWeight) {
   std::vector<std::vector<float>> expected(GetParam(),
                                            std::vector<float>(first_gradients_[0].size()));
   ForEachOwned([&](int owner, int64_t at) {
-    for (const std::vector<float>& gradients : first_gradients_)
-      expected[owner][at] += gradients[at];
+    const int members = GetParam() % 8 == 0 ? 8 : GetParam();
+    for (int first = 0; first < GetParam(); first += members) {
+      float of_group = 0;
+      for (int i = first; i < first + members; ++i) of_group += first_gradients_[i][at];
+      expected[owner][at] += of_group;
+    }
   });
   for (int index = 0; index < GetParam(); ++index) {
     EXPECT_TRUE(std::ranges::equal(replicas_[index].gradients(), expected[index])) << index;
@@ -175,7 +178,7 @@ TEST_P(Replicas, AllEndWithEachOwnersWeightsInTwoBytesAnElement) {
     EXPECT_TRUE(std::ranges::equal(replica.weights(), expected));
 }
 
-INSTANTIATE_TEST_SUITE_P(, Replicas, testing::Values(1, 2, 3, 5));
+INSTANTIATE_TEST_SUITE_P(, Replicas, testing::Values(1, 2, 3, 5, 24));
 
 }  // namespace
 }  // namespace deeppipe

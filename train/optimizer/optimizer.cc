@@ -32,7 +32,7 @@ void Optimizer::Allocate(const proto::Plan& plan) {
   const RankPlace& place = rank_.place;
   std::vector<Segment> segments = weights_.table().segments();
   for (const ParameterGroup& group : weights_.groups()) {
-    const Shard& shard = group.shards[place.replica.index];
+    const Shard& shard = group.own;
     owned_.push_back({shard, group.master});
     for (int i = shard.segments.first; i < shard.segments.end(); ++i) {
       segments[i].first -= shard.first;

@@ -6,6 +6,7 @@
 
 #include "parallel/plan/lowering.h"
 #include "parallel/schedule/memory.h"
+#include "parallel/simulate/order_timing.h"
 
 namespace deeppipe {
 
@@ -55,6 +56,9 @@ std::vector<Caps> ChooseCaps(const Pipeline& pipeline, std::span<const int64_t> 
   }
   const int64_t chunks = pipeline.stage_count() / pipeline.ranks;
   const int64_t least = chunks * pipeline.run_length;
+  // All micro-batches of a run move at the pace of its slowest, so more are needed to fill the
+  // path.
+  if (pipeline.run_length > 1) in_flight *= SlowestPathShare(pipeline);
   const int64_t wanted =
       std::max(least, least - chunks + std::lround(in_flight * pipeline.stage_count()));
   std::vector<Caps> caps;
@@ -76,8 +80,10 @@ std::vector<Caps> ChooseCaps(const Pipeline& pipeline, std::span<const int64_t> 
       continue;
     }
     // A W is put off to fill the drain, which is about one task for each rank. A quarter of the
-    // room is for that, and whatever the activations do not want.
-    const int64_t for_gradients = std::max(room / 4, room - wanted * slot);
+    // room is for that, and whatever the activations do not want. Runs need far more of them, and
+    // spare only a sixteenth.
+    const int64_t for_gradients =
+        std::max(room / (pipeline.run_length > 1 ? 16 : 4), room - wanted * slot);
     const int64_t gradients =
         std::clamp<int64_t>(for_gradients / largest[rank].gradient_bytes, 1, 2 * pipeline.ranks);
     if (split) room -= gradients * largest[rank].gradient_bytes;

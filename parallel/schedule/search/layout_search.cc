@@ -29,6 +29,8 @@ struct Choice {
   Layout layout;
   double in_flight = 1;  // The most to hold, as a multiple of 1F1B's peak.
   int first_split = 0;
+  // By rank, what its caps must leave free because an earlier plan took that much too much.
+  std::vector<int64_t> margins;
 };
 
 struct Candidate {
@@ -64,6 +66,25 @@ double QueueSeconds(const Pipeline& pipeline) {
 
 double LeastSeconds(const Pipeline& pipeline, bool split) {
   return std::max(LowerBound(pipeline, split), QueueSeconds(pipeline));
+}
+
+// A guess at the step when micro-batches come in runs, of which a rank can hold `held` on their
+// way. They move at the pace of the run's slowest, which leaves little slack for a chunk's slowest
+// stage.
+double SecondsInRuns(const Pipeline& pipeline, bool split, double held) {
+  constexpr double kHeldShare = 0.75;  // Of the path, on the fullest rank.
+  double slowest_stages = 0;
+  for (int first = 0; first < pipeline.stage_count(); first += pipeline.ranks) {
+    double slowest = 0;
+    for (const StageCost& stage : std::span(pipeline.stages).subspan(first, pipeline.ranks)) {
+      slowest = std::max(slowest, stage.forward + stage.backward);
+    }
+    slowest_stages += slowest;
+  }
+  const double path = PathSeconds(pipeline, split);
+  const double chunk_path = path * pipeline.ranks / pipeline.stage_count();
+  return pipeline.microbatches * std::max(slowest_stages, kHeldShare * path / held) +
+         chunk_path / 2;
 }
 
 class LayoutSearch {
@@ -235,8 +256,10 @@ class LayoutSearch {
     const double path = MeanPathSeconds(pipeline, split);
     // With several chunks, a rank holds a micro-batch for about half of its path.
     const double by_memory = microbatches_ * path / held * (chunks + 1) / (2 * chunks);
+    const double in_runs = pipeline.run_length > 1 ? SecondsInRuns(pipeline, split, held) : 0;
     // A message needs both its ranks free, so their queues are full at about half their rate.
-    return (std::max({LowerBound(pipeline, split), 2 * QueueSeconds(pipeline), by_memory}) +
+    return (std::max(
+                {LowerBound(pipeline, split), 2 * QueueSeconds(pipeline), by_memory, in_runs}) +
             ClosingSeconds(machines_, pipeline)) *
            (1 + kChunkPrice * chunks);
   }
@@ -273,8 +296,9 @@ class LayoutSearch {
         (pool_.size() >= kFinalists && bound > pool_[kFinalists - 1].score())) {
       return false;
     }
-    const std::vector<Caps> caps =
-        ChooseCaps(pipeline, SpareBytes(chain_, machines_, choice.layout), choice.in_flight, split);
+    std::vector<int64_t> spare = SpareBytes(chain_, machines_, choice.layout);
+    for (size_t rank = 0; rank < choice.margins.size(); ++rank) spare[rank] -= choice.margins[rank];
+    const std::vector<Caps> caps = ChooseCaps(pipeline, spare, choice.in_flight, split);
     Candidate candidate{.choice = choice,
                         .search = std::make_unique<OrderSearch>(pipeline, caps, choice.first_split),
                         .extra_seconds = optimizer + ClosingSeconds(machines_, pipeline)};
@@ -287,6 +311,23 @@ class LayoutSearch {
     // The spares stand in for finalists whose plans turn out slow or too large.
     if (pool_.size() > 3 * kFinalists) pool_.pop_back();
     return best;
+  }
+
+  // Caps only guess at what messages and graphs will take. So an order that turns out too large is
+  // searched for again, with less room where it overflowed. That work is beside the usual amount.
+  void TryWithLess(const Candidate& too_large, const Order& order) {
+    Choice choice = too_large.choice;
+    const std::vector<RankMemory> memory =
+        PlannedMemory(chain_, Lower(too_large.search->pipeline(), order, ""));
+    choice.margins.resize(machines_.ranks);
+    for (int rank = 0; rank < machines_.ranks; ++rank) {
+      // The next order will differ a little on every rank.
+      const int64_t aim = machines_.memory_bytes[rank] - machines_.memory_bytes[rank] / 100;
+      choice.margins[rank] += std::max<int64_t>(0, memory[rank].total() - aim);
+    }
+    const int64_t work_left = work_left_;
+    Add(choice, 2);
+    work_left_ = work_left;
   }
 
   // Simulates the plans of the best candidates, with real links and slots, and keeps the finalists.
@@ -308,6 +349,7 @@ class LayoutSearch {
           Consider(next->search->pipeline(), order, kAutoSchedule) - next->weighed_at;
       next->footprint = Footprint(next->search->pipeline(), order);
       work_left_ -= 3 * next->search->work_per_trial();
+      if (next->extra_seconds == kForever && repairs_left_-- > 0) TryWithLess(*next, order);
     }
     std::erase_if(pool_, [](const Candidate& one) { return one.extra_seconds == kForever; });
   }
@@ -345,7 +387,9 @@ class LayoutSearch {
       Choice varied = choice;
       for (const int tail : {1, machines_.ranks}) {
         if (choice.layout.recompute || tail >= microbatches_ || work_left_ < floor) continue;
-        const Choice tailed = {.layout = choice.layout, .first_split = microbatches_ - tail};
+        const Choice tailed = {.layout = choice.layout,
+                               .first_split = microbatches_ - tail,
+                               .margins = choice.margins};
         if (Add(tailed, 2, &order)) varied = tailed;
       }
       for (const double in_flight : {0.75, 1.5, 0.625, 0.875, 1.125, 2.0}) {
@@ -381,6 +425,7 @@ class LayoutSearch {
   const Constraints& constraints_;
   int microbatches_;
   int64_t work_left_;
+  int repairs_left_ = 4;
   std::vector<Candidate> pool_;  // Best first.
   std::optional<proto::Plan> best_;
   double best_seconds_ = kForever;

@@ -114,6 +114,8 @@ std::vector<PriorityRule> StandardPriorityRules(const TaskGraph& graph) {
     const int groups = (graph.microbatches() + size - 1) / size;
     priorities.push_back(Ring(graph, groups, kStrict));
     priorities.push_back(Ring(graph, groups, {.forward_lead = 0}));
+    // A strict order would wait for the slowest micro-batch of each run.
+    if (graph.run_length() > 1) std::swap(priorities[1], priorities[2]);
     priorities.push_back(Ring(graph, groups - 1, {}));
     priorities.push_back(Ring(graph, groups + 1, kStrict));
   }
