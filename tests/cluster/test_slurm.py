@@ -173,8 +173,10 @@ class SlurmTest(RunTest):
         self.lose_node2(script, replicas, noticed=noticed)
         # The ranks that go on read the config again, and none gets this far before the loss.
         self.set_steps(self.steps_done() + 10)
+        wait_until(lambda: "has lost node2" in self.log.read_text(), "the loss to be found")
+        # SLURM keeps a job COMPLETING while a node that it has not given up on is silent.
+        output(ON_HOST, "node2", "ip link set wire up")
         self.expect_end("COMPLETED", restarts=0)
-        self.assertIn("has lost node2", self.log.read_text())
         self.assertIn("goes on with 2 rank(s) on node1\n", self.log.read_text())
         self.assertIn("resuming after step", self.log.read_text())
         self.train("unbroken", replicas, "runtime.device=cpu", ranks=2)
