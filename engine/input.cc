@@ -56,16 +56,14 @@ void CheckSlices(const proto::Config& config, const Corpus& corpus) {
   if (config.model().encoder_layers() > 0) {
     throw UserError(
         "{}, and a model with an encoder cannot take a window in slices, since its tokens attend "
-        "to "
-        "later ones; set train.microbatch_tokens={}, or model.encoder_layers=0 for a language "
+        "to later ones; set train.microbatch_tokens={}, or model.encoder_layers=0 for a language "
         "model",
         fault, window);
   }
   if (!CanBeSliced(config, corpus)) {
     throw UserError(
         "{}, and only documents are cut into slices; leave train.sequence_tokens out for this "
-        "corpus "
-        "of sentences",
+        "corpus of sentences",
         fault);
   }
   if (window % tokens != 0) {
@@ -73,8 +71,7 @@ void CheckSlices(const proto::Config& config, const Corpus& corpus) {
     while (window % divisor != 0) ++divisor;
     throw UserError(
         "{}, and is no whole number of such slices; set train.microbatch_tokens to a divisor of "
-        "the "
-        "window, such as {}",
+        "the window, such as {}",
         fault, divisor);
   }
   const int slices = window / tokens;

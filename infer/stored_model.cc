@@ -54,8 +54,7 @@ std::optional<int> WindowOf(const proto::Manifest& manifest, const proto::Config
   }
   throw UserError(
       "train.sequence_tokens would be ignored, since this model was trained on sentences, and "
-      "reads "
-      "each one whole; leave the key out");
+      "reads each one whole; leave the key out");
 }
 
 void RequireVocabulary(const proto::Manifest& manifest, const std::filesystem::path& run) {

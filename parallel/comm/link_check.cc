@@ -52,7 +52,11 @@ class LinkEnd {
   }
 
   void Move(bool send, std::span<std::byte> data) {
-    transport_.Start({.send = send, .peer = peer_, .data = data, .description = "a test message"});
+    transport_.Start({.send = send,
+                      .peer = peer_,
+                      .data = data,
+                      .description = "a test message",
+                      .closing = probe_.closing});
     transport_.Finish();
   }
 

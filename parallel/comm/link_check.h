@@ -19,7 +19,8 @@ struct CheckedLink {
 // The message that gives a link's rate.
 struct LinkProbe {
   int64_t bytes = 4 << 20;
-  int round_trips = 8;  // The fastest counts.
+  int round_trips = 8;   // The fastest counts.
+  bool closing = false;  // As for a Transfer.
 };
 
 // A collective, with the same result on every rank: each rank's link to the next, round the ring.

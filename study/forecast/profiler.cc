@@ -218,14 +218,27 @@ void Profiler::MeasurePeak(const ModelSpec& spec) {
 void Profiler::MeasureLinks() {
   std::array<Link, 2> slowest = {};
   const std::array rates = {cluster_.mutable_within_host(), cluster_.mutable_between_hosts()};
+  const auto kind_of = [&](const CheckedLink& checked) {
+    return world_.host(checked.from) == world_.host(checked.to) ? 0 : 1;
+  };
   for (const CheckedLink& checked : CheckLinks(world_, *device_.backend, *device_.transport)) {
-    const int kind = world_.host(checked.from) == world_.host(checked.to) ? 0 : 1;
+    const int kind = kind_of(checked);
     Link& link = slowest[kind];
     link = {std::max(link.latency_seconds, checked.link.latency_seconds),
             std::max(link.seconds_per_byte, checked.link.seconds_per_byte)};
     rates[kind]->set_latency_microseconds(1e6 * link.latency_seconds);
     rates[kind]->set_gb_per_second(1e-9 / link.seconds_per_byte);
     rates[kind]->set_measured(true);
+  }
+  // Only on a GPU do the transfers that close a step have more of a link than the others.
+  if (!device_.is_gpu) return;
+  for (const CheckedLink& checked :
+       CheckLinks(world_, *device_.backend, *device_.transport, {.closing = true})) {
+    proto::LinkRates& link = *rates[kind_of(checked)];
+    const double rate = 1e-9 / checked.link.seconds_per_byte;
+    if (!link.has_closing_gb_per_second() || rate < link.closing_gb_per_second()) {
+      link.set_closing_gb_per_second(rate);
+    }
   }
 }
 

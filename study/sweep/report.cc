@@ -262,8 +262,7 @@ std::string StudyHtml(const StudyPoints& listed) {
       fmt::format("{0}<title>{1}</title>\n<h1>{1}</h1>\n", kHead, Escaped(listed.study.name()));
   html += fmt::format(
       "<p>A measured figure is the median of {} steps. The bubble is the idle share of the "
-      "pipeline "
-      "phase, as a mean over ranks. Padding does not count as tokens.</p>\n",
+      "pipeline phase, as a mean over ranks. Padding does not count as tokens.</p>\n",
       listed.study.steps());
   const SeriesColours colours = ColoursOf(listed);
   for (const SweepPoints& swept : listed.sweeps) html += Section(swept, colours);

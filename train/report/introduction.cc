@@ -45,8 +45,7 @@ void PrintRates(const World& world, const ModelSpec& spec,
     if (spec.depth.of(stack) == 0 || RateScale(spec, stack, Reach::kStream) == 1) continue;
     Say(world,
         "          the {}'s value, output and feed-forward matrices train at {:.3g} of that, and "
-        "its "
-        "gains at {:.3g}, under optimizer.depth_scaled_lr",
+        "its gains at {:.3g}, under optimizer.depth_scaled_lr",
         NameOf(stack), RateScale(spec, stack, Reach::kBranch),
         RateScale(spec, stack, Reach::kStream));
   }

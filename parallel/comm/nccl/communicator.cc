@@ -105,8 +105,7 @@ class NcclCommunicator final : public Communicator {
     if (api_.version >= NCCL_VERSION(2, 28, 9)) return "";
     return fmt::format(
         "this is NCCL {}.{}.{}, and NCCL mended hangs in exchanges like that of replicas on "
-        "several "
-        "hosts up to 2.28.9; put a newer libnccl.so.2 first in LD_LIBRARY_PATH",
+        "several hosts up to 2.28.9; put a newer libnccl.so.2 first in LD_LIBRARY_PATH",
         api_.version / 10000, api_.version / 100 % 100, api_.version % 100);
   }
 
