@@ -64,11 +64,10 @@ set(DEEPPIPE_NVCC_FLAGS --expt-relaxed-constexpr
 # Most of nvcc's time on a small file goes on headers, so the kernels compile as three units. Sets
 # `result` to their files, which it makes in the caller's build folder.
 function(deeppipe_kernel_units result extension)
-  file(GLOB attention CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/runtime/cuda/kernels/attention*.cu)
+  file(GLOB attention CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/runtime/cuda/kernels/attention/*.cu)
   file(GLOB long_attention CONFIGURE_DEPENDS
        ${PROJECT_SOURCE_DIR}/runtime/cuda/kernels/long_attention/*.cu)
   file(GLOB others CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/runtime/cuda/kernels/*.cu)
-  list(REMOVE_ITEM others ${attention})
   foreach(unit attention long_attention others)
     string(REPLACE "${PROJECT_SOURCE_DIR}/" "" files "${${unit}}")
     list(TRANSFORM files REPLACE "(.+)" "#include \"\\1\"\n")

@@ -113,8 +113,8 @@ run_ranks() {
     "$DEEPPIPE" train --config="$CONFIG" --data="$DATA" --out="$RUN" "$@" &
   pid=$!
   # A trapped signal ends a wait early.
-  while kill -0 $pid 2>/dev/null; do wait $pid; done
-  wait $pid
+  while kill -0 "$pid" 2>/dev/null; do wait "$pid"; done
+  wait "$pid"
   status=$?
   [[ ! -s $status_file ]] || status=$(<"$status_file")
 }

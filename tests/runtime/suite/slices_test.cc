@@ -101,9 +101,8 @@ TEST_P(OperationTest, SlicesOfAWindowAttendAsTheWholeWindowDoes) {
     forward.k = forward.k.Rows(0, window);
     forward.v = forward.v.Rows(0, window);
     const int width = forward.k.cols;
-    const auto bias = [&] {
-      return shape.biases && shape.group == 1 ? Floats(1, width) : Tensor();
-    };
+    const bool biased = shape.biases && shape.group == 1;
+    const auto bias = [&] { return biased ? Floats(1, width) : Tensor(); };
     const AttentionBackwardArgs whole = {
         .forward = forward,
         .d_out = Operand(window, forward.q.cols),

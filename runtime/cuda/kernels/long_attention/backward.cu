@@ -7,7 +7,7 @@
 // In a slice, the keys' kernel has blocks for all the window's keys, and they stream its few
 // queries.
 #include "runtime/arena.h"
-#include "runtime/cuda/kernels/key_sums.cuh"
+#include "runtime/cuda/kernels/attention/key_sums.cuh"
 #include "runtime/cuda/kernels/long_attention/tiling.cuh"
 
 namespace deeppipe::cuda {

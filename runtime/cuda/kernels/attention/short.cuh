@@ -4,7 +4,7 @@
 // So memory is read once and the softmax is computed once, where the general path does both twice.
 #pragma once
 
-#include "runtime/cuda/kernels/attention_gradients.cuh"
+#include "runtime/cuda/kernels/attention/gradients.cuh"
 
 namespace deeppipe::cuda {
 

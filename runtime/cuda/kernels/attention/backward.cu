@@ -1,8 +1,8 @@
 // Attention's backward pass. A warp takes its tiles of queries and then its tiles of keys. Both
 // recompute the weights, so every gradient has one writer and needs no atomics. A short sentence is
 // done whole, with its first queries. The first warp of a group of heads does the group's keys.
-#include "runtime/cuda/kernels/attention_short.cuh"
-#include "runtime/cuda/kernels/key_sums.cuh"
+#include "runtime/cuda/kernels/attention/key_sums.cuh"
+#include "runtime/cuda/kernels/attention/short.cuh"
 #include "runtime/cuda/row_sums.h"
 
 namespace deeppipe::cuda {

@@ -1,7 +1,7 @@
 // Attention's forward pass, with a running softmax over tiles of keys.
 #include <cfloat>
 
-#include "runtime/cuda/kernels/attention.cuh"
+#include "runtime/cuda/kernels/attention/attention.cuh"
 
 namespace deeppipe::cuda {
 namespace {

@@ -1,7 +1,7 @@
 // Writes the results of attention's backward pass, and sums their rows for the biases' gradients.
 #pragma once
 
-#include "runtime/cuda/kernels/attention.cuh"
+#include "runtime/cuda/kernels/attention/attention.cuh"
 
 namespace deeppipe::cuda {
 
