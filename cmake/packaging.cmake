@@ -8,7 +8,7 @@ file(GLOB slurm_scripts launch/*.sbatch)
 install(PROGRAMS ${slurm_scripts} DESTINATION ${shared}/slurm)
 install(FILES launch/mpi_env.sh DESTINATION ${shared})
 install(PROGRAMS tools/to_ctranslate2.py tools/tokenize_text.py DESTINATION ${shared}/tools)
-install(FILES tools/text_files.py DESTINATION ${shared}/tools)
+install(FILES tools/chat_tokens.py tools/text_files.py DESTINATION ${shared}/tools)
 install(FILES launch/hostfile.example launch/train_job.sh DESTINATION ${shared}/slurm)
 install(FILES launch/completion.bash RENAME deeppipe
         DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)

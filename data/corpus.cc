@@ -1,6 +1,7 @@
 #include "data/corpus.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "data/batching/shuffle.h"
@@ -18,48 +19,22 @@ namespace {
 // small corpus before step 1, and does not hold up the start on a large one.
 constexpr int64_t kPairsCheckedOnOpening = 1'000'000;
 
-class FileExamples : public Examples {
- public:
-  FileExamples(const std::filesystem::path& folder,
-               const google::protobuf::RepeatedPtrField<proto::CorpusManifest::File>& files,
-               const proto::CorpusInfo& stored, const proto::CorpusInfo& wanted) {
-    for (const proto::CorpusManifest::File& listed : files) {
-      const std::string target = listed.direction().substr(listed.direction().find('-') + 1);
-      const Framing framing = {.stored_with_tag = TargetTag(stored, target).has_value(),
-                               .tag = TargetTag(wanted, target),
-                               .eos = wanted.eos_id()};
-      const MappedCorpusFile& file =
-          files_.emplace_back(folder, listed, stored.vocab_size(), framing);
-      if (size_ < kPairsCheckedOnOpening) file.CheckPairs();
-      starts_.push_back(size_);
-      size_ += file.size();
-      longest_ = std::max(longest_, file.LengthBound());
-    }
+std::unique_ptr<Examples> OpenFiles(
+    const std::filesystem::path& folder,
+    const google::protobuf::RepeatedPtrField<proto::CorpusManifest::File>& files,
+    const proto::CorpusInfo& stored, const proto::CorpusInfo& wanted) {
+  auto examples = std::make_unique<JoinedExamples>();
+  for (const proto::CorpusManifest::File& listed : files) {
+    const std::string target = listed.direction().substr(listed.direction().find('-') + 1);
+    const Framing framing = {.stored_with_tag = TargetTag(stored, target).has_value(),
+                             .tag = TargetTag(wanted, target),
+                             .eos = wanted.eos_id()};
+    auto file = std::make_unique<MappedCorpusFile>(folder, listed, stored.vocab_size(), framing);
+    if (examples->size() < kPairsCheckedOnOpening) file->CheckPairs();
+    examples->Join(std::move(file));
   }
-
-  int64_t size() const override { return size_; }
-  int LengthBound() const override { return longest_; }
-
-  ExampleLengths Lengths(int64_t index) const override {
-    const size_t file = FileOf(index);
-    return files_[file].Lengths(index - starts_[file]);
-  }
-
-  void AppendTo(int64_t index, Example& example) const override {
-    const size_t file = FileOf(index);
-    files_[file].AppendTo(index - starts_[file], example);
-  }
-
- private:
-  size_t FileOf(int64_t index) const {
-    return std::ranges::upper_bound(starts_, index) - starts_.begin() - 1;
-  }
-
-  std::vector<MappedCorpusFile> files_;
-  std::vector<int64_t> starts_;
-  int64_t size_ = 0;
-  int longest_ = 0;
-};
+  return examples;
+}
 
 std::vector<StoredDirection> DirectionsOf(
     const google::protobuf::RepeatedPtrField<proto::CorpusManifest::File>& files) {
@@ -106,9 +81,9 @@ Corpus OpenCorpus(const std::filesystem::path& folder, const proto::CorpusInfo* 
   if (model != nullptr) {
     corpus.info = InModelsIds(stored, *model, Vocabulary(corpus.spm_model, folder).pieces());
   }
-  corpus.train = std::make_unique<FileExamples>(folder, manifest.train(), stored, corpus.info);
+  corpus.train = OpenFiles(folder, manifest.train(), stored, corpus.info);
   if (manifest.valid_size() > 0) {
-    corpus.valid = std::make_unique<FileExamples>(folder, manifest.valid(), stored, corpus.info);
+    corpus.valid = OpenFiles(folder, manifest.valid(), stored, corpus.info);
   }
   for (const proto::CorpusManifest::Reference& reference : manifest.references()) {
     corpus.valid_references[reference.pair()] = CleanText(reference.text());

@@ -9,6 +9,7 @@
 
 #include "data/directions.h"
 #include "data/examples.h"
+#include "data/mixture.h"
 #include "proto/corpus.pb.h"
 
 namespace deeppipe {
@@ -26,6 +27,8 @@ struct Corpus {
   std::map<int64_t, std::string> valid_references;
   int64_t valid_bytes = 0;  // Of the validation documents' text, if that is known.
 
+  // Null unless it is several corpora.
+  const Mixture* mixture() const { return dynamic_cast<const Mixture*>(train.get()); }
   bool synthetic() const { return train_directions.empty(); }
 };
 

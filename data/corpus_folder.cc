@@ -75,7 +75,8 @@ proto::CorpusManifest ReadCorpusManifest(const fs::path& folder) {
   const auto in_vocabulary = [&info](int id) { return id >= 0 && id < info.vocab_size(); };
   bool sound = manifest.checksum() == ManifestChecksum(manifest) && manifest.train_size() > 0 &&
                info.vocab_size() <= kMaxVocabSize && in_vocabulary(info.eos_id());
-  if (info.documents()) sound &= manifest.train_size() == 2 && manifest.valid_size() % 2 == 0;
+  const auto is_whole = [](int files) { return files == 0 || files == 2 || files == 3; };
+  if (info.documents()) sound &= is_whole(manifest.train_size()) && is_whole(manifest.valid_size());
   for (const auto& language : info.target_languages()) sound &= in_vocabulary(language.tag_id());
   for (const std::string& file : ListedFiles(manifest)) {
     sound &= file.ends_with(".shard") && file.find('/') == std::string::npos;
@@ -107,7 +108,8 @@ CorpusDraft::CorpusDraft(const Options& options)
 }
 
 void CorpusDraft::Commit(proto::CorpusManifest manifest, std::string_view spm_model) const {
-  manifest.set_format_version(manifest.info().documents() ? 2 : 1);
+  const bool has_marks = manifest.train_size() == 3 || manifest.valid_size() == 3;
+  manifest.set_format_version(!manifest.info().documents() ? 1 : has_marks ? 3 : 2);
   if (!spm_model.empty()) manifest.set_spm_checksum(TextChecksum(spm_model));
   manifest.set_checksum(ManifestChecksum(manifest));
   // A shard's name has its checksum.

@@ -20,6 +20,7 @@ struct StoredDirection {
   };
   std::string name;
   std::vector<Run> runs;
+  int part = 0;  // In a mixture, the corpus that it belongs to.
 };
 
 // Both views refer to their arguments.

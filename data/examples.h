@@ -15,11 +15,24 @@ struct Example {
   // For each target, the token that a decoder reads first. Without these, that is the end of
   // sentence.
   std::vector<int32_t> openers;
+  // The places in `target`, in order, of the tokens that have no loss, such as a prompt's.
+  std::vector<int32_t> unscored;
+
+  int64_t scored() const { return std::ssize(target) - std::ssize(unscored); }
+
+  void Append(const Example& other) {
+    for (const int32_t place : other.unscored)
+      unscored.push_back(place + static_cast<int32_t>(target.size()));
+    source.insert(source.end(), other.source.begin(), other.source.end());
+    target.insert(target.end(), other.target.begin(), other.target.end());
+    openers.insert(openers.end(), other.openers.begin(), other.openers.end());
+  }
 
   void Clear() {
     source.clear();
     target.clear();
     openers.clear();
+    unscored.clear();
   }
 };
 

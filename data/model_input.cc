@@ -9,16 +9,17 @@
 
 namespace deeppipe {
 
-std::vector<std::string> ReadTexts(const std::filesystem::path& path) {
-  std::vector<std::string> texts;
+std::vector<InputText> ReadTexts(const std::filesystem::path& path) {
+  std::vector<InputText> texts;
   if (IsJsonLines(path)) {
     ReadDocuments(path, [&](const DocumentPart& part) {
-      (part.first ? texts.emplace_back() : texts.back()) += part.text;
+      InputText& own = part.first ? texts.emplace_back() : texts.back();
+      (part.is_prompt ? own.prompt : own.text) += part.text;
     });
     return texts;
   }
   LineReader reader(path, {.max_bytes = kMaxInputLineBytes});
-  for (std::string line; reader.Next(line); texts.push_back(line)) {
+  for (std::string line; reader.Next(line); texts.push_back({.text = line})) {
     if (texts.empty() && line.starts_with(kByteOrderMark)) line.erase(0, kByteOrderMark.size());
     if (line.ends_with('\r')) line.pop_back();
   }

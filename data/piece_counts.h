@@ -10,7 +10,8 @@ namespace deeppipe {
 
 class PieceCounts {
  public:
-  // Counts the targets' pieces, each starting from one. A large corpus is sampled evenly.
+  // Counts the targets' pieces, each starting from one. A large corpus is sampled evenly, and
+  // those of a mixture count by their shares.
   PieceCounts(const Examples& training, int vocabulary);
 
   // In nats per piece, on the targets that were counted.

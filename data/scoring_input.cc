@@ -1,6 +1,8 @@
 #include "data/scoring_input.h"
 
+#include <numeric>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "data/model_input.h"
@@ -38,8 +40,14 @@ std::unique_ptr<Examples> ReadScoringInput(const ScoringFiles& files, const prot
   };
   auto examples = std::make_unique<StoredExamples>();
   if (info.documents()) {
-    for (const std::string& text : ReadTexts(files.target)) {
-      examples->Add({.target = FrameSide({}, vocabulary.EncodeExactly(text), info.eos_id())});
+    for (const auto& [prompt, text] : ReadTexts(files.target)) {
+      Example example;
+      if (!prompt.empty()) example.target = vocabulary.EncodeExactly(prompt);
+      example.unscored.resize(example.target.size());
+      std::iota(example.unscored.begin(), example.unscored.end(), 0);
+      const std::vector<int32_t> ids = vocabulary.EncodeExactly(text, !prompt.empty());
+      example.Append({.target = FrameSide({}, ids, info.eos_id())});
+      examples->Add(std::move(example));
     }
     return examples;
   }

@@ -14,6 +14,7 @@ proto::CorpusInfo DocumentsInModelsIds(const proto::CorpusInfo& corpus,
   proto::CorpusInfo info = corpus;
   info.set_longest_side(model.longest_side());
   if (model.has_window()) info.set_window(model.window());
+  if (model.has_sliding_window()) info.set_sliding_window(model.sliding_window());
   if (model.has_bos_id()) info.set_bos_id(model.bos_id());
   if (!model.has_ends()) return info;
   auto& ends = *info.mutable_ends()->mutable_ids() = model.ends().ids();

@@ -20,10 +20,7 @@ class StoredExamples : public Examples {
   }
 
   void AppendTo(int64_t index, Example& example) const override {
-    const Example& stored = examples_[index];
-    example.source.insert(example.source.end(), stored.source.begin(), stored.source.end());
-    example.target.insert(example.target.end(), stored.target.begin(), stored.target.end());
-    example.openers.insert(example.openers.end(), stored.openers.begin(), stored.openers.end());
+    example.Append(examples_[index]);
   }
 
  private:

@@ -55,10 +55,12 @@ Engine::Engine(World& world, const proto::Config& config, const proto::CorpusInf
     : world_(world),
       config_(config),
       corpus_(corpus),
+      purpose_(options.purpose),
       place_(PlaceIn(world, config, options.purpose)),
       device_(OpenDevice(world, config.runtime())),
       spec_(SpecOf(config, device_.all_have_bf16)),
       evaluation_spec_(spec_) {
+  spec_.skipped_layers = evaluation_spec_.skipped_layers = options.skipped_layers;
   evaluation_spec_.capacity = CapacityToEvaluate(spec_, options.longest_validated);
   if (options.time_operations) {
     device_.backend = std::make_unique<TimedBackend>(std::move(device_.backend));

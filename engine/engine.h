@@ -19,6 +19,7 @@ struct EngineOptions {
   std::filesystem::path cluster_file;  // Without one, the plan goes by typical costs.
   int longest_validated = 0;           // As Job has it.
   const Corpus* corpus = nullptr;      // Without one, the plan goes by short sentences.
+  Range skipped_layers;                // As ModelSpec has them, and only for inference.
 };
 
 // Code that runs the model takes from the engine the few things that it needs, as it is built.
@@ -30,6 +31,7 @@ class Engine {
          const EngineOptions& options);
 
   const ModelSpec& spec() const { return spec_; }
+  Purpose purpose() const { return purpose_; }
   const Device& device() const { return device_; }
   const JobPlan& job() const { return job_; }
   // A forward-only plan on the same stages as the job's.
@@ -68,6 +70,7 @@ class Engine {
   World& world_;
   const proto::Config& config_;
   const proto::CorpusInfo& corpus_;
+  Purpose purpose_;
   RankPlace place_;
   Device device_;
   ModelSpec spec_;

@@ -77,7 +77,7 @@ Feed::Feed(const ModelSpec& spec, const FeedOptions& options, Backend& backend)
 }
 
 int Feed::TargetsIn(const Microbatch& microbatch) const {
-  if (spec_.depth.decoder > 0) return static_cast<int>(microbatch.tokens.target.size());
+  if (spec_.depth.decoder > 0) return static_cast<int>(microbatch.tokens.scored());
   int targets = 0;
   for (const ExampleLengths& lengths : microbatch.lengths) targets += HiddenTokens(lengths.target);
   return targets;
@@ -104,7 +104,7 @@ void Feed::Pack(std::span<const Microbatch> windows, int64_t step) {
     *batches_[i].header = {
         .dropout_key = {key[0], key[1]},
         .microbatch = static_cast<uint32_t>(number),
-        .loss_scale = static_cast<float>(1 / static_cast<double>(target_tokens_)),
+        .loss_scale = static_cast<float>(1 / std::max(1.0, static_cast<double>(target_tokens_))),
         .first_row = first_row};
     PackOne(windows[number], step, batches_[i]);
   }
@@ -143,6 +143,11 @@ void Feed::PackDecoder(const Microbatch& window, int used, const Batch& batch) c
   tokens[0] = first > 0 ? target[-1] : options_.eos;
   std::copy_n(target, used - 1, tokens + 1);
   std::copy_n(target, used, batch.targets);
+  const std::vector<int32_t>& unscored = window.tokens.unscored;
+  for (auto place = std::ranges::lower_bound(unscored, first);
+       place != unscored.end() && *place < first + used; ++place) {
+    batch.targets[*place - first] = kNoToken;
+  }
   const std::vector<int32_t>& openers = window.tokens.openers;
   for (int i = 0, row = -first; i < std::ssize(openers) && row < used; ++i) {
     if (row >= 0) tokens[row] = openers[i];

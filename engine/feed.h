@@ -46,7 +46,7 @@ class Feed {
   int windows() const { return windows_; }
   // By micro-batch, whether it has tokens. A short window leaves its last slices without any.
   const std::vector<bool>& present() const { return present_; }
-  // Over all replicas, without padding.
+  // Over all replicas, without padding. The targets are those that have a loss.
   int64_t source_tokens() const { return source_tokens_; }
   int64_t target_tokens() const { return target_tokens_; }
   double flops() const { return flops_; }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <optional>
 
+#include "data/corpus_list.h"
+#include "engine/data_checks.h"
 #include "model/config.h"
 #include "model/pass/decoding.h"
 #include "model/spec/spec.h"
@@ -21,7 +23,7 @@ constexpr int kGpuMicrobatchTokens = 4096;
 proto::Config OverStartingPoint(const proto::Config& keys, const StartingPoint& start) {
   if (start.stored == nullptr) return keys;
   proto::Config others = keys;
-  // The vocabulary may grow by a tag, so it is checked against the data.
+  // The vocabulary may grow, so it is checked against the data.
   if (others.has_model()) others.mutable_model()->clear_vocab_size();
   return (start.resumes ? OverStoredConfig : OverInitialModel)(others, start.stored->manifest(),
                                                                start.stored->checkpoint());
@@ -90,77 +92,24 @@ void SuitDocuments(int window, proto::Config& config) {
   if (!config.model().has_dropout()) config.mutable_model()->set_dropout(0);
 }
 
+void FitSlidingWindow(const proto::CorpusInfo& model, proto::TrainConfig& train) {
+  if (!model.has_sliding_window()) return;
+  if (!train.has_sequence_tokens())
+    train.set_sequence_tokens(std::min(WindowOf(train), model.sliding_window()));
+  CheckWindow(model, train.sequence_tokens());
+}
+
 Corpus OpenData(const std::string& data, const proto::Config& config, const StoredRun* stored,
                 int capacity) {
   const proto::TrainConfig& train = config.train();
   if (data != kSynthetic) {
-    return OpenCorpus(data, stored != nullptr ? &stored->manifest().corpus() : nullptr,
-                      WindowOf(train));
+    return OpenCorpora(data, stored != nullptr ? &stored->manifest().corpus() : nullptr,
+                       WindowOf(train));
   }
   RefuseCorpusNamedSynthetic("");
   const bool assumes = train.has_assumed_vocab_size() && !config.model().has_vocab_size();
   return SyntheticCorpus(assumes ? train.assumed_vocab_size() : config.model().vocab_size(),
                          Translates(config.model()), capacity, train.sequence_tokens());
-}
-
-// Weights that were imported, or that a new run starts from, suit any sentences.
-void CheckSameData(const Corpus& corpus, const std::string& data, const StoredRun& stored,
-                   bool resumes) {
-  const proto::CorpusInfo& before = stored.manifest().corpus();
-  if (corpus.spm_model != stored.manifest().spm_model() &&
-      !stored.manifest().kept_files().empty()) {
-    throw UserError(
-        "--data={} has another vocabulary than the imported model {}; tokenise the text with "
-        "tools/tokenize_text.py, and prepare that with --tokens",
-        data, stored.checkpoint().string());
-  }
-  if (corpus.spm_model != stored.manifest().spm_model()) {
-    throw UserError(
-        "--data={} has another vocabulary than the checkpoint {}; give that run's corpus, or start "
-        "a new run, which can reuse the vocabulary through `prepare --spm`",
-        data, stored.checkpoint().string());
-  }
-  if (corpus.info.documents() && corpus.info.vocab_size() != before.vocab_size()) {
-    throw UserError(
-        "--data={} has a vocabulary of {}, but the checkpoint {} has {}; if the tokens are that "
-        "model's, prepare them with --vocab_size={}",
-        data, corpus.info.vocab_size(), stored.checkpoint().string(), before.vocab_size(),
-        before.vocab_size());
-  }
-  if (resumes && before.has_train_fingerprint() &&
-      corpus.info.train_fingerprint() != before.train_fingerprint()) {
-    throw UserError(
-        "--data={} has other sentences than the checkpoint {} was trained on; give that run's "
-        "corpus, or fine-tune into another --out with train.init_from",
-        data, stored.checkpoint().string());
-  }
-  if (resumes && corpus.info.vocab_size() != before.vocab_size()) {
-    throw UserError(
-        "--data={} has a language for which the checkpoint {} has no tag; fine-tune into another "
-        "--out with train.init_from",
-        data, stored.checkpoint().string());
-  }
-}
-
-void CheckModelSuits(const proto::ModelConfig& users, const Input& input, const std::string& data) {
-  const proto::CorpusInfo& corpus = input.corpus.info;
-  if (users.has_vocab_size() && users.vocab_size() != corpus.vocab_size()) {
-    throw UserError("model.vocab_size is {}, but {} has {} pieces; leave the key out",
-                    users.vocab_size(), data, corpus.vocab_size());
-  }
-  if (corpus.documents() && input.corpus.spm_model.empty() &&
-      input.config.model().decoder_layers() == 0) {
-    throw UserError(
-        "{} was made of token files, which have no piece to mask with; set model.encoder_layers=0 "
-        "and model.decoder_layers for a language model, or prepare text with --documents",
-        data);
-  }
-  if (!corpus.parallel() && Translates(input.config.model())) {
-    throw UserError(
-        "{} has one language, but an encoder-decoder needs pairs; set model.encoder_layers=0 for a "
-        "language model, or prepare with --langs=SOURCE-TARGET",
-        data);
-  }
 }
 
 }  // namespace
@@ -236,8 +185,10 @@ Input ResolveInput(const proto::Config& keys, const std::string& data, bool on_g
   const int usual = on_gpu && !train.has_microbatch_tokens() && !trained
                         ? kGpuMicrobatchTokens
                         : train.microbatch_tokens();
+  if (start.stored != nullptr) FitSlidingWindow(start.stored->manifest().corpus(), train);
   input.corpus = OpenData(data, input.config, start.stored, usual);
-  if (start.stored != nullptr) CheckSameData(input.corpus, data, *start.stored, start.resumes);
+  if (start.stored != nullptr) CheckSameVocabulary(keys.model(), input.corpus, data, start);
+  if (!start.only_evaluates) SettleMixture(keys.train(), data, start, input);
   CheckModelSuits(keys.model(), input, data);
   const bool documents = input.corpus.info.documents();
   if (documents) SuitDocuments(WindowOf(train), input.config);

@@ -47,13 +47,14 @@ int LongestValidated(const proto::Config& config, const Corpus& corpus);
 // The checkpoint whose weights a job starts with, if there is one.
 struct StartingPoint {
   StoredRun* stored = nullptr;
-  bool resumes = false;  // If not, the job is a new run that takes only the weights.
+  bool resumes = false;         // If not, the job is a new run that takes only the weights.
+  bool only_evaluates = false;  // It takes the run's keys as a resume does, on any corpus.
 };
 
 // Settles the job's config, which is only read from then on. It lays the keys over the
 // checkpoint's, takes the sizes of the vocabulary and of a micro-batch from the data and the
-// device, and checks that all three agree. `data` is a prepared corpus, or "synthetic". Throws
-// UserError.
+// device, and checks that all three agree. `data` is a list of prepared corpora, or "synthetic".
+// Throws UserError.
 Input ResolveInput(const proto::Config& keys, const std::string& data, bool on_gpu,
                    const StartingPoint& start = {});
 

@@ -41,7 +41,10 @@ class Prompts {
       return;
     }
     if (!IsUtf8Text(input.prompt)) throw UserError("--prompt is not UTF-8; convert it with iconv");
-    texts_ = input.file.empty() ? std::vector{input.prompt} : ReadTexts(input.file);
+    for (const auto& [prompt, text] :
+         input.file.empty() ? std::vector<InputText>{{input.prompt}} : ReadTexts(input.file)) {
+      texts_.push_back(prompt.empty() ? text : prompt);
+    }
     vocabulary_.emplace(manifest.spm_model(), "the model's vocabulary");
     for (std::string_view text : texts_) {
       // A space belongs to the piece that follows it, so the model has not seen a text end with

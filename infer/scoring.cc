@@ -86,9 +86,14 @@ StoredExamples WindowsOf(const Examples& lines, int window, int32_t opener) {
     const std::span<const int32_t> target = whole.target;
     for (size_t first = 0; first < target.size(); first += window) {
       const auto own = target.subspan(first, std::min<size_t>(window, target.size() - first));
-      windows.Add({whole.source,
-                   {own.begin(), own.end()},
-                   first == 0 ? whole.openers : std::vector{target[first - 1]}});
+      Example part = {whole.source,
+                      {own.begin(), own.end()},
+                      first == 0 ? whole.openers : std::vector{target[first - 1]}};
+      for (const size_t place : whole.unscored) {
+        if (place >= first && place < first + own.size())
+          part.unscored.push_back(static_cast<int32_t>(place - first));
+      }
+      windows.Add(std::move(part));
     }
   }
   return windows;
@@ -120,8 +125,10 @@ void Score(World& world, const ScoringRequest& request) {
   world.RequireSame(Fingerprint(*lines), "input", "give the input as files that all hosts see");
   int64_t line = 0;
   Losses sum;
+  int64_t windows_done = 0;  // Of the line.
   const auto print_whole_lines = [&] {
-    for (; line < lines->size() && lines->Lengths(line).target == sum.tokens; ++line, sum = {}) {
+    for (; line < lines->size() && CeilDiv(lines->Lengths(line).target, window) == windows_done;
+         ++line, sum = {}, windows_done = 0) {
       if (!world.is_coordinator()) continue;
       world.AwaitUser([&] { fmt::print("{:.6f}\t{}\n", 0 - sum.nll, sum.tokens); });
     }
@@ -131,6 +138,7 @@ void Score(World& world, const ScoringRequest& request) {
   Evaluator(model.engine()).Run(windows, [&](const Losses& losses) {
     sum.nll += losses.nll;
     sum.tokens += losses.tokens;
+    ++windows_done;
     print_whole_lines();
   });
 }

@@ -1,8 +1,10 @@
 #include "infer/stored_model.h"
 
+#include <algorithm>
 #include <numeric>
 #include <utility>
 
+#include "engine/data_checks.h"
 #include "engine/input.h"
 #include "engine/loading.h"
 #include "engine/used_keys.h"
@@ -18,21 +20,6 @@ void RequireWriter(const proto::Manifest& manifest, const std::filesystem::path&
   }
 }
 
-// A key of the model's shape is checked against the checkpoint's, and one replica is what all use.
-void RefuseIgnored(proto::Config keys, const StoredModel::Use& use) {
-  const proto::ModelConfig model = std::exchange(*keys.mutable_model(), {});
-  if (model.has_dropout()) keys.mutable_model()->set_dropout(0);
-  if (model.has_attention_dropout()) keys.mutable_model()->set_attention_dropout(0);
-  if (keys.pipeline().data_parallel() == 1) keys.mutable_pipeline()->clear_data_parallel();
-  std::vector<std::string_view> used = {
-      "train.precision",      "train.microbatch_tokens", "train.microbatches",
-      "pipeline.schedule",    "pipeline.chunks",         "pipeline.partition",
-      "pipeline.head_slices", "runtime.cuda_graphs",     "runtime.poison_slots"};
-  used.insert(used.end(), use.keys.begin(), use.keys.end());
-  used.insert(used.end(), std::begin(kDeviceKeys), std::end(kDeviceKeys));
-  RequireUsedKeys(keys, used, use.command);
-}
-
 void SetBatches(const StoredModel::Batches& batches, proto::TrainConfig& train) {
   train.set_microbatch_tokens(batches.tokens / batches.slices);
   train.set_microbatches(batches.microbatches * batches.slices);
@@ -43,10 +30,29 @@ void SetBatches(const StoredModel::Batches& batches, proto::TrainConfig& train) 
 
 }  // namespace
 
+// A key of the model's shape is checked against the checkpoint's, and one replica is what all use.
+void RefuseIgnoredKeys(proto::Config keys, std::string_view command,
+                       std::span<const std::string_view> own) {
+  const proto::ModelConfig model = std::exchange(*keys.mutable_model(), {});
+  if (model.has_dropout()) keys.mutable_model()->set_dropout(0);
+  if (model.has_attention_dropout()) keys.mutable_model()->set_attention_dropout(0);
+  if (keys.pipeline().data_parallel() == 1) keys.mutable_pipeline()->clear_data_parallel();
+  std::vector<std::string_view> used = {
+      "train.precision",      "train.microbatch_tokens", "train.microbatches",
+      "pipeline.schedule",    "pipeline.chunks",         "pipeline.partition",
+      "pipeline.head_slices", "runtime.cuda_graphs",     "runtime.poison_slots"};
+  used.insert(used.end(), own.begin(), own.end());
+  used.insert(used.end(), std::begin(kDeviceKeys), std::end(kDeviceKeys));
+  RequireUsedKeys(keys, used, command);
+}
+
 std::optional<int> WindowOf(const proto::Manifest& manifest, const proto::Config& keys) {
   const bool is_given = keys.train().has_sequence_tokens();
-  if (manifest.corpus().has_window())
-    return is_given ? keys.train().sequence_tokens() : manifest.corpus().window();
+  const proto::CorpusInfo& model = manifest.corpus();
+  if (is_given) CheckWindow(model, keys.train().sequence_tokens());
+  if (!is_given && model.has_sliding_window())
+    return std::min(model.window(), model.sliding_window());
+  if (model.has_window()) return is_given ? keys.train().sequence_tokens() : model.window();
   if (!is_given) return std::nullopt;
   if (manifest.corpus().documents() ||
       (manifest.spm_model().empty() && !manifest.corpus().parallel())) {
@@ -72,7 +78,7 @@ StoredModel::StoredModel(World& world, const CheckpointChoice& choice,
   world.Together(
       [&] {
         keys = ReadConfig("", overrides);
-        RefuseIgnored(keys, use);
+        RefuseIgnoredKeys(keys, use.command, use.keys);
       },
       "the keys to be read");
   UseStoredRun(world, choice, [&](StoredRun& stored) {

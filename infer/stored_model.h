@@ -17,6 +17,11 @@ namespace deeppipe {
 // Throws UserError if the model cannot turn text into tokens.
 void RequireVocabulary(const proto::Manifest& manifest, const std::filesystem::path& run);
 
+// Throws UserError for a key that a command which only runs a stored model would ignore. `own` are
+// those that this one takes, beside the ones that all such commands do.
+void RefuseIgnoredKeys(proto::Config keys, std::string_view command,
+                       std::span<const std::string_view> own);
+
 // The most tokens that a language model is to see at once. A model of sentences has no such limit.
 // Throws UserError if the user's keys give it one.
 std::optional<int> WindowOf(const proto::Manifest& manifest, const proto::Config& keys);
@@ -30,8 +35,7 @@ class StoredModel {
 
   struct Use {
     std::string_view command;
-    std::vector<std::string_view>
-        keys;  // Those that it takes, beside the ones that all such commands do.
+    std::vector<std::string_view> keys;  // As RefuseIgnoredKeys takes them.
     // Reads the command's input, and returns the micro-batches that suit it. It is given the user's
     // keys, and then those over the run's. It throws UserError for bad input, and runs again for
     // each checkpoint that has to be tried.

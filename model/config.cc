@@ -43,15 +43,21 @@ void CheckBlockKeys(const proto::ModelConfig& model) {
   if (block.gated && model.activation() != usual.activation()) {
     throw UserError("model.block={} always uses SwiGLU; leave model.activation out", model.block());
   }
-  if (block.rotary && model.hidden() / model.heads() % 2 != 0) {
+  if (block.rotary && HeadDim(model) % 2 != 0) {
+    throw UserError("{} is {}, but rotary positions need it even; change it",
+                    model.has_head_dim() ? "model.head_dim" : "model.hidden / model.heads",
+                    HeadDim(model));
+  }
+  if (model.rope_high_freq_factor() <= model.rope_low_freq_factor()) {
     throw UserError(
-        "model.hidden / model.heads is {}, but rotary positions need it even; change one of them",
-        model.hidden() / model.heads());
+        "model.rope_high_freq_factor must be above model.rope_low_freq_factor; raise it");
   }
   for (const auto& [key, changed] : {std::pair("kv_heads", KeyHeads(model) != model.heads()),
                                      {"rope_theta", model.rope_theta() != usual.rope_theta()},
                                      {"norm_eps", model.norm_eps() != usual.norm_eps()},
-                                     {"qk_norm", model.qk_norm()}}) {
+                                     {"qk_norm", model.qk_norm()},
+                                     {"qkv_bias", model.qkv_bias()},
+                                     {"rope_factor", model.rope_factor() != usual.rope_factor()}}) {
     if (!changed || block.rotary) continue;
     throw UserError("model.{} is a key of the Llama block; set model.block=llama, or leave it out",
                     key);
@@ -89,14 +95,20 @@ ModelSpec SpecOf(const proto::Config& config, bool native_bf16) {
           .decoder_scheme = scheme(Stack::kDecoder),
           .block = block,
           .head_group = std::max(1, model.heads() / KeyHeads(model)),
+          .head_dim = HeadDim(model),
           .qk_norm = model.qk_norm(),
+          .qkv_bias = model.qkv_bias(),
           .rope_theta = model.rope_theta(),
+          .rope_stretch = {model.rope_factor(), 1.0 * model.rope_original_window(),
+                           model.rope_low_freq_factor(), model.rope_high_freq_factor()},
           .norm_eps = static_cast<float>(model.norm_eps()),
           .dropout = model.dropout(),
           .attention_dropout = model.attention_dropout(),
           .label_smoothing = static_cast<float>(config.train().label_smoothing()),
           .depth_scaled_lr = optimizer.depth_scaled_lr(),
           .decay_vectors = optimizer.has_decay_vectors() ? optimizer.decay_vectors() : block.biases,
+          .muon = ChoiceOf<proto::OptimizerConfig::Kind>(optimizer.kind()) ==
+                  proto::OptimizerConfig::MUON,
           .precision = UsesBf16(config.train(), native_bf16) ? DType::kBf16 : DType::kF32,
           .capacity = config.train().microbatch_tokens(),
           .long_sequences = ExpectsLongSequences(config, block),
@@ -108,17 +120,21 @@ int WindowSlices(const proto::TrainConfig& train) {
   return std::max(1, train.sequence_tokens() / train.microbatch_tokens());
 }
 
+int HeadDim(const proto::ModelConfig& model) {
+  return model.has_head_dim() ? model.head_dim() : model.hidden() / model.heads();
+}
+
 void CheckModel(const proto::ModelConfig& model) {
   if (model.encoder_layers() + model.decoder_layers() == 0) {
     throw UserError("model.encoder_layers and model.decoder_layers are both 0; raise one of them");
   }
-  if (model.hidden() % model.heads() != 0) {
+  if (!model.has_head_dim() && model.hidden() % model.heads() != 0) {
     int heads = model.heads();
     while (model.hidden() % heads != 0) --heads;
     throw UserError("model.heads={} does not divide model.hidden={}; use a divisor, such as {}",
                     model.heads(), model.hidden(), heads);
   }
-  if (model.hidden() / model.heads() > kMaxHeadWidth) {
+  if (HeadDim(model) > kMaxHeadWidth) {
     throw UserError("model.hidden / model.heads is {}, over the limit of {}; raise model.heads",
                     model.hidden() / model.heads(), kMaxHeadWidth);
   }

@@ -9,6 +9,9 @@ namespace deeppipe {
 // `train.precision=auto` becomes bf16 if the devices have it natively, and otherwise fp32.
 ModelSpec SpecOf(const proto::Config& config, bool native_bf16 = false);
 
+// The width of a head, whether or not the config sets it.
+int HeadDim(const proto::ModelConfig& model);
+
 // Checks the rules that span several of the model's keys. Throws UserError.
 void CheckModel(const proto::ModelConfig& model);
 

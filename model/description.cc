@@ -1,5 +1,7 @@
 #include "model/description.h"
 
+#include <algorithm>
+
 #include "model/section.h"
 
 namespace deeppipe {
@@ -10,6 +12,11 @@ ModelDescription::ModelDescription(const ModelSpec& spec) : spec_(spec) {
     if (spec.depth.of(stack) == 0) continue;
     Sublayer::AddLayer(spec_, {stack, 0}, table, layers_[static_cast<int>(stack)]);
   }
+  for (const TensorInfo& tensor : table.tensors()) {
+    if (!tensor.muon) continue;
+    muon_shapes_[static_cast<int>(tensor.layer->stack)].push_back(
+        {static_cast<int>(tensor.shape[0]), static_cast<int>(tensor.shape[1])});
+  }
   extents_ = {.precision = spec.precision,
               .rows = spec.capacity,
               .hidden = spec.hidden,
@@ -17,7 +24,20 @@ ModelDescription::ModelDescription(const ModelSpec& spec) : spec_(spec) {
               .heads = spec.heads,
               .logits = spec.WidestSlice(),
               .long_grouped_heads = spec.long_sequences && spec.head_group > 1,
-              .window_slices = spec.window_slices};
+              .window_slices = spec.window_slices,
+              .head_width = spec.head_dim};
+}
+
+// A GPU takes small matrices together, as many as its L2 cache holds.
+int64_t ModelDescription::MuonBytes(bool on_gpu) const {
+  constexpr int64_t kBatchBytes = 32 << 20;
+  int64_t most = 0;
+  for (const Stack stack : kStacks) {
+    for (const MuonShape shape : muon_shapes(stack)) {
+      most = std::max({most, MuonRoom::Bytes(shape), on_gpu ? kBatchBytes : 0});
+    }
+  }
+  return most;
 }
 
 CacheWidths ModelDescription::DecoderCacheWidths() const {
@@ -44,18 +64,30 @@ double ModelDescription::TrainingFlops(int source_tokens, int target_tokens) con
   return 3 * 2 * multiply_adds;  // F, B and W each multiply and add.
 }
 
-int64_t CountParameters(const ModelSpec& spec) {
+namespace {
+
+int64_t SumOverUnits(const ModelSpec& spec, int64_t (TensorTable::*count)() const) {
   int64_t total = 0;
   int64_t own = 0;
   for (int unit = 0; unit < spec.units(); ++unit) {
     if (!RepeatsTheUnitBefore(spec, unit)) {
       TensorTable table(spec);
       const Section section(spec, {unit, 1}, table);
-      own = table.parameter_count();
+      own = (table.*count)();
     }
     total += own;
   }
   return total;
+}
+
+}  // namespace
+
+int64_t CountParameters(const ModelSpec& spec) {
+  return SumOverUnits(spec, &TensorTable::parameter_count);
+}
+
+int64_t CountTrainedNumbers(const ModelSpec& spec) {
+  return 3 * CountParameters(spec) - SumOverUnits(spec, &TensorTable::muon_count);
 }
 
 }  // namespace deeppipe

@@ -20,6 +20,13 @@ class ModelDescription {
   // The sublayers of one layer. There are none if the model lacks the stack.
   std::span<const Sublayer> layer(Stack stack) const { return layers_[static_cast<int>(stack)]; }
 
+  // Those of that layer's matrices that Muon updates.
+  std::span<const MuonShape> muon_shapes(Stack stack) const {
+    return muon_shapes_[static_cast<int>(stack)];
+  }
+  // The room in which a rank's Muon works.
+  int64_t MuonBytes(bool on_gpu) const;
+
   const Extents& extents() const { return extents_; }
   // The widths of one decoder layer's caches.
   CacheWidths DecoderCacheWidths() const;
@@ -29,6 +36,7 @@ class ModelDescription {
  private:
   ModelSpec spec_;
   std::array<std::vector<Sublayer>, 2> layers_;
+  std::array<std::vector<MuonShape>, 2> muon_shapes_;
   Extents extents_;
 };
 
@@ -36,5 +44,7 @@ inline Extents ExtentsOf(const ModelSpec& spec) { return ModelDescription(spec).
 
 // Counts the whole model's parameters, and shared embeddings only once.
 int64_t CountParameters(const ModelSpec& spec);
+// The fp32 numbers that training keeps for them, which are the weights and the moments.
+int64_t CountTrainedNumbers(const ModelSpec& spec);
 
 }  // namespace deeppipe

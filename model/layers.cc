@@ -113,6 +113,8 @@ void Layers::Forward(const Pass& pass, const PartSlots& slots) const {
   }
   const Tensor stream = pass.Stream(stack_);
   for (int layer = 0; layer < layers_.count; ++layer) {
+    if (spec_.skipped_layers.Contains(LayerId{stack_, layers_.first + layer}.Number(spec_.depth)))
+      continue;
     if (pass.mode == Mode::kRecompute) {
       pass.backend.Copy(&slots.kept[layer * InputBytes()], stream.data, stream.bytes());
     }

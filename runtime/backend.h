@@ -1,6 +1,7 @@
 // The contract between the model and a device.
 #pragma once
 
+#include <algorithm>
 #include <compare>
 #include <cstddef>
 #include <cstdint>
@@ -10,6 +11,7 @@
 #include <string_view>
 
 #include "runtime/function_ref.h"
+#include "runtime/muon.h"
 #include "runtime/operations.h"
 #include "runtime/tensor.h"
 
@@ -52,7 +54,12 @@ struct Extents {
   bool long_grouped_heads =
       false;  // Whether attention has both long sequences and groups of heads.
   int window_slices = 1;
+  int head_width = heads > 0 ? hidden / heads : 0;
 
+  // The width of attention's queries.
+  int attended() const { return heads * head_width; }
+  // A norm takes the stream, or one head.
+  int widest_norm() const { return std::max(hidden, head_width); }
   // Of any sequence of keys.
   int key_rows() const { return rows * window_slices; }
 };
@@ -129,7 +136,7 @@ class Backend {
   virtual void BeginRange(const char* /*name*/) {}
   virtual void EndRange() {}
 
-  // Operations; operations.h defines them.
+  // Operations; operations.h and muon.h define them.
   virtual void Linear(const LinearArgs& args) = 0;
   virtual void LinearBackwardInput(const LinearBackwardInputArgs& args) = 0;
   virtual void LinearBackwardWeight(const LinearBackwardWeightArgs& args) = 0;
@@ -149,9 +156,12 @@ class Backend {
   virtual void CopyRows(const CopyRowsArgs& args) = 0;
   virtual void SumSquares(const SumSquaresArgs& args) = 0;
   virtual void AdamW(const AdamWArgs& args) = 0;
+  virtual void Muon(const MuonArgs& args) = 0;
   virtual void AddInOrder(const AddInOrderArgs& args) = 0;
   // to = from, where `from` is fp32 and `to` an operand. Both are dense.
   virtual void Convert(const Tensor& to, const Tensor& from) = 0;
+  // Adds the rows of an operand into the gradient of a bias.
+  virtual void AddRows(const Tensor& operand, const Tensor& d_bias) = 0;
   // sum += addend
   virtual void Add(float* sum, const float* addend, int64_t count) = 0;
 };

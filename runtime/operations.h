@@ -322,6 +322,8 @@ struct Segment {
   float lr_scale;      // Multiplies the learning rate.
   bool decays = true;  // If not, its weight decay is 0.
   bool exact = false;  // Whether the model reads it in fp32 under any precision.
+  // Its second moments lie this many elements before `first`, since Muon's matrices have none.
+  int64_t second_gap = 0;
 };
 inline constexpr int kMaxSegmentSize = 1 << 16;
 

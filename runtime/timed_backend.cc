@@ -218,6 +218,15 @@ void TimedBackend::AdamW(const AdamWArgs& args) {
        [&] { inner_->AdamW(args); });
 }
 
+void TimedBackend::Muon(const MuonArgs& args) {
+  Time("Muon", {.flops = std::llround(args.count * args.shape.Flops())},
+       [&] { inner_->Muon(args); });
+}
+
+void TimedBackend::AddRows(const Tensor& operand, const Tensor& d_bias) {
+  Time("AddRows", {.bytes = operand.bytes()}, [&] { inner_->AddRows(operand, d_bias); });
+}
+
 void TimedBackend::Convert(const Tensor& to, const Tensor& from) {
   Time("Convert", {.bytes = Bytes({to, from})}, [&] { inner_->Convert(to, from); });
 }

@@ -76,8 +76,10 @@ class TimedBackend final : public Backend {
   void CopyRows(const CopyRowsArgs& args) override { inner_->CopyRows(args); }
   void SumSquares(const SumSquaresArgs& args) override;
   void AdamW(const AdamWArgs& args) override;
+  void Muon(const MuonArgs& args) override;
   void AddInOrder(const AddInOrderArgs& args) override { inner_->AddInOrder(args); }
   void Convert(const Tensor& to, const Tensor& from) override;
+  void AddRows(const Tensor& operand, const Tensor& d_bias) override;
   void Add(float* sum, const float* addend, int64_t count) override;
 
  private:

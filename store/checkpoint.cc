@@ -25,7 +25,7 @@ namespace fs = std::filesystem;
 static_assert(std::endian::native == std::endian::little, "files hold memory's own bytes");
 
 constexpr std::string_view kManifestName = "manifest.bin";
-constexpr uint32_t kFormatVersion = 1;
+constexpr uint32_t kFormatVersion = 2;
 constexpr int64_t kMaxManifestBytes = int64_t{1} << 30;
 
 // Every version starts this way. The checksum covers all that follows it, so that a damaged
@@ -92,6 +92,7 @@ void RankFile::Append(const std::string& name, int64_t first,
   piece.set_offset(index_.bytes());
   for (const Field field : kFields) {
     const std::span<const float> numbers = values(field);
+    if (numbers.empty()) break;
     if (field == Field::kWeights && !AllFinite(numbers)) {
       throw UserError("{} has weights that are not finite", name);
     }
@@ -178,7 +179,7 @@ CheckpointReader::CheckpointReader(fs::path folder)
     }
     for (const proto::Piece& piece : manifest_.rank_files(rank).pieces()) {
       if (piece.count() < 0 || piece.count() > expected || piece.first() < 0 ||
-          piece.crc32_size() != std::ssize(kFields)) {
+          piece.crc32().empty() || piece.crc32_size() > std::ssize(kFields)) {
         throw DamagedCheckpoint(folder_ / kManifestName, "misdescribes " + piece.name());
       }
       pieces_.emplace(piece.name(), Location{rank, &piece});
@@ -191,6 +192,7 @@ void CheckpointReader::ReadPiece(const Location& location, Field field) {
   const auto damage = [&](const char* fault) {
     return DamagedCheckpoint(RankFilePath(folder_, location.rank), fault + piece.name());
   };
+  if (static_cast<int>(field) >= piece.crc32_size()) return piece_values_.assign(piece.count(), 0);
   piece_values_.resize(piece.count());
   const std::span<std::byte> bytes = std::as_writable_bytes(std::span(piece_values_));
   std::FILE* const file = files_[location.rank].get();

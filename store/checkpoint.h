@@ -41,7 +41,8 @@ class RankFile {
  public:
   explicit RankFile(std::filesystem::path path) : file_(std::move(path)) {}
 
-  // Adds a tensor's elements from `first` on. `values` gives as many for each field, in turn.
+  // Adds a tensor's elements from `first` on. `values` gives as many for each field in turn, until
+  // it gives none.
   void Append(const std::string& name, int64_t first,
               FunctionRef<std::span<const float>(Field)> values);
   proto::RankFile Commit();
@@ -69,7 +70,8 @@ class CheckpointReader {
   const std::filesystem::path& folder() const { return folder_; }
   const proto::Manifest& manifest() const { return manifest_; }
 
-  // Reads a tensor's elements from `first` on, and checks them. Throws DamagedCheckpoint.
+  // Reads a tensor's elements from `first` on, and checks them. Moments that were left out are 0.
+  // Throws DamagedCheckpoint.
   void Read(const std::string& name, Field field, int64_t first, std::span<float> values);
 
  private:

@@ -46,8 +46,9 @@ void FromJson(const Json& json, const std::string& origin, pb::Message& message)
 }
 
 void CheckIds(const proto::CorpusInfo& corpus, const std::string& origin) {
-  if (corpus.has_window() && corpus.window() < 2)
-    throw UserError("{}: window must be at least 2", origin);
+  if ((corpus.has_window() && corpus.window() < 2) ||
+      (corpus.has_sliding_window() && corpus.sliding_window() < 2))
+    throw UserError("{}: a window must be at least 2", origin);
   std::vector<int32_t> ids = EndsOf(corpus);
   ids.insert(ids.end(), {corpus.eos_id(), corpus.unk_id(), corpus.bos_id()});
   for (const auto& language : corpus.target_languages()) ids.push_back(language.tag_id());
@@ -171,6 +172,7 @@ Json ConfigJson(const proto::Manifest& manifest) {
   if (corpus.documents()) json["documents"] = true;
   if (corpus.has_longest_side()) json["longest_side"] = corpus.longest_side();
   if (corpus.has_window()) json["window"] = corpus.window();
+  if (corpus.has_sliding_window()) json["sliding_window"] = corpus.sliding_window();
   if (corpus.has_bos_id()) json["bos_id"] = corpus.bos_id();
   if (corpus.has_ends()) json["ends"] = {{"ids", EndsOf(corpus)}};
   json[kSpmChecksum] = ChecksumOf(manifest.spm_model());

@@ -74,14 +74,13 @@ bool HoldsOnly(const fs::path& run, const proto::Manifest& manifest) {
 
 proto::RankFile WriteRankFile(const SafetensorsReader& weights,
                               const std::vector<ExportedTensor>& tensors, const fs::path& path) {
-  const std::vector<float> zeros(kMaxSliceElements);
   RankFile file(path);
   for (const ExportedTensor& tensor : tensors) {
     const std::vector<float> values = weights.Read(tensor.exported);
     for (int64_t first = 0; first < std::ssize(values); first += kMaxSliceElements) {
       const int64_t count = std::min(kMaxSliceElements, std::ssize(values) - first);
       file.Append(tensor.stored.name, first, [&](Field field) {
-        return std::span(field == Field::kWeights ? &values[first] : zeros.data(), count);
+        return std::span(&values[first], field == Field::kWeights ? count : 0);
       });
     }
   }

@@ -4,6 +4,7 @@
 #include <glog/logging.h>
 #include <google/protobuf/text_format.h>
 
+#include "model/config.h"
 #include "proto/rule.pb.h"
 #include "runtime/error.h"
 #include "runtime/io/choice.h"
@@ -55,7 +56,8 @@ Fixed FixedOf(const pb::FieldDescriptor& field, Fixed otherwise) {
 
 // An imported model has not been trained here, so such a key is not fixed for it yet.
 bool DescribesTraining(const pb::FieldDescriptor& key) {
-  if (key.containing_type() != proto::TrainConfig::descriptor()) return key.name() == "start";
+  if (key.containing_type() != proto::TrainConfig::descriptor())
+    return key.name() == "start" || key.name() == "kind";
   return key.number() != proto::TrainConfig::kInitFromFieldNumber;
 }
 
@@ -63,7 +65,8 @@ bool DescribesTraining(const pb::FieldDescriptor& key) {
 // value than the checkpoint's.
 void RequireStoredKeys(const proto::Config& user, const proto::Manifest& manifest, Fixed least,
                        const std::string& origin) {
-  const proto::Config& stored = manifest.config();
+  proto::Config stored = manifest.config();
+  stored.mutable_model()->set_head_dim(HeadDim(stored.model()));
   std::vector<const pb::FieldDescriptor*> sections;
   user.GetReflection()->ListFields(user, &sections);
   for (const pb::FieldDescriptor* section : sections) {
@@ -117,6 +120,7 @@ proto::Config OverStoredConfig(const proto::Config& user, const proto::Manifest&
   proto::Config config = stored;
   config.clear_pipeline();
   config.clear_runtime();
+  if (!user.train().data_weights().empty()) config.mutable_train()->clear_data_weights();
   config.MergeFrom(user);
   // A run keeps its precision when it moves to other hardware.
   if (ChoiceOf<proto::TrainConfig::Precision>(config.train().precision()) ==

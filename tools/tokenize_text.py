@@ -2,8 +2,8 @@
 """Turns documents into a file of tokens for `deeppipe prepare --tokens`.
 
 It takes any Hugging Face tokeniser. It reads the .txt and .jsonl files that `prepare --documents`
-does, and .parquet files with a column named `text`. Each document is followed by the tokeniser's
-end of sentence, and the file has llm.c's header.
+does, and .parquet files. A record has `text`, or `prompt` and `completion`, or `messages`, which go
+through the tokeniser's chat template. Only completions and the assistant's turns have a loss.
 
 Example: python3 tokenize_text.py --tokenizer=openai-community/gpt2 --input=text --out=train.bin
 """
@@ -20,16 +20,31 @@ import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
+from chat_tokens import ChatEncoder, Tokens, check_messages
 from text_files import COMPRESSED, open_unpacked
 
 HEADER_BYTES = 1024
 # By the bytes of a token: llm.c's magic number and version.
 HEADERS = {2: (20240520, 1), 4: (20240801, 7)}
+# Our own header, whose tokens take four bytes and carry these three flags.
+MARKED_HEADER = (int.from_bytes(b"DPMT", "little"), 1)
+UNSCORED, ENDS_DOCUMENT, ENDS_CONVERSATION = 1 << 31, 1 << 30, 1 << 29
+FORMS = (("text",), ("prompt", "completion"), ("messages",))
 MOST_TOKENS = 2**31 - 1  # That a header can count.
 BATCH_CHARACTERS = 1 << 22
 SEPARATORS = ("<|endoftext|>", "<|end_of_text|>")
+
+
+class Answered(NamedTuple):
+    """A record that has a loss on its answers alone."""
+
+    fields: dict[str, Any]
+    place: str
+
+
+Document = str | Answered
 
 
 def refuse(message: str) -> NoReturn:
@@ -103,10 +118,29 @@ def lines_of(path: Path) -> Iterator[tuple[str, str]]:
             yield f"{path}:{number}", text
 
 
-def checked(text: object, place: str) -> str:
-    if not isinstance(text, str):
-        refuse(f'{place}: the record has no string named "text"; give it one')
-    return re.sub("[\ud800-\udfff]", "\ufffd", text)
+def mended(value: Any) -> Any:
+    """Half of a surrogate pair becomes U+FFFD."""
+    if isinstance(value, dict):
+        return {key: mended(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(mended, value))
+    return re.sub("[\ud800-\udfff]", "\ufffd", value) if isinstance(value, str) else value
+
+
+def checked(record: dict[str, Any], place: str) -> Document:
+    """A null counts as missing, since a table with two kinds of record is saved so."""
+    given = {name for name, value in record.items() if value is not None}
+    forms = [form for form in FORMS if given >= set(form)]
+    if len(forms) > 1:
+        both = f'"{forms[0][-1]}" and "{forms[1][-1]}"'
+        refuse(f"{place}: the record has both {both}; keep the one that is to be learnt")
+    form = forms[0] if forms else FORMS[bool(given & set(FORMS[1]))]
+    for name in form:
+        if name != "messages" and not isinstance(record.get(name), str):
+            others = 'a record needs "text", or "prompt" and "completion", or "messages"'
+            refuse(f'{place}: the record has no string named "{name}"; {others}')
+    fields = mended({name: record.get(name) for name in (*form, "tools")})
+    return str(fields["text"]) if "text" in fields else Answered(fields, place)
 
 
 def stories_of(path: Path) -> Iterator[str]:
@@ -122,7 +156,7 @@ def stories_of(path: Path) -> Iterator[str]:
         yield "".join(lines)
 
 
-def records_of(path: Path) -> Iterator[str]:
+def records_of(path: Path) -> Iterator[Document]:
     for place, line in lines_of(path):
         if line := line.removeprefix("\ufeff").strip():
             if line.startswith("["):
@@ -131,20 +165,21 @@ def records_of(path: Path) -> Iterator[str]:
                 record = json.loads(line)
             except (ValueError, RecursionError) as error:
                 refuse(f"{place}: the record is not valid JSON ({error}); put one on each line")
-            yield checked(record.get("text") if isinstance(record, dict) else None, place)
+            yield checked(record if isinstance(record, dict) else {}, place)
 
 
-def rows_of(path: Path) -> Iterator[str]:
+def rows_of(path: Path) -> Iterator[Document]:
     table = library("pyarrow.parquet").ParquetFile(path)
-    if "text" not in (names := table.schema_arrow.names):
+    names = table.schema_arrow.names
+    columns = [name for form in FORMS if set(form) <= set(names) for name in form]
+    if not columns:
         refuse(f'{path} has no column named "text", only {", ".join(names)}; rename one')
-    batches = table.iter_batches(batch_size=256, columns=["text"])
-    texts = (text for batch in batches for text in batch.column(0).to_pylist())
-    for number, text in enumerate(texts, 1):
-        yield checked(text, f"{path}, row {number}")
+    batches = table.iter_batches(batch_size=256, columns=[*columns, *{"tools"} & set(names)])
+    for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+        yield checked(row, f"{path}, row {number}")
 
 
-def documents_of(files: list[Path]) -> Iterator[str]:
+def documents_of(files: list[Path]) -> Iterator[Document]:
     for path in files:
         try:
             readers = {".txt": stories_of, ".jsonl": records_of, ".parquet": rows_of}
@@ -153,37 +188,91 @@ def documents_of(files: list[Path]) -> Iterator[str]:
             refuse(f"cannot read {path}: {error}; copy it again")
 
 
-def batches_of(documents: Iterable[str]) -> Iterator[list[str]]:
+def batches_of(documents: Iterable[Document]) -> Iterator[list[str] | Answered]:
+    """Plain texts come many at a time."""
     batch: list[str] = []
     characters = 0
-    for text in filter(None, documents):
-        batch.append(text)
-        if (characters := characters + len(text)) >= BATCH_CHARACTERS:
+    for document in filter(None, documents):
+        if isinstance(document, str):
+            batch.append(document)
+            characters += len(document)
+        if batch and (characters >= BATCH_CHARACTERS or not isinstance(document, str)):
             yield batch
             batch, characters = [], 0
+        if not isinstance(document, str):
+            yield document
     if batch:
         yield batch
 
 
-def write_tokens(documents: Iterable[str], tokenizer: Any, eos: int, draft: Path) -> list[int]:
-    """Writes files named 0, 1 and so on, and returns their numbers of tokens."""
-    numpy = library("numpy")
-    width = 2 if len(tokenizer) <= 1 << 16 else 4
-    counts = [0]
-    for batch in batches_of(documents):
-        # Text that spells a special token stays text.
-        encoded = tokenizer(
-            batch, add_special_tokens=False, split_special_tokens=True, verbose=False
-        )
-        tokens = numpy.concatenate([[*ids, eos] for ids in encoded["input_ids"]])
-        if counts[-1] + len(tokens) > MOST_TOKENS:
-            counts.append(0)
-        with (draft / str(len(counts) - 1)).open("r+b" if counts[-1] else "wb") as file:
-            counts[-1] += len(tokens)
-            file.write(struct.pack("<3i", *HEADERS[width], counts[-1]).ljust(HEADER_BYTES, b"\0"))
+class TokenFiles:
+    """Files named 0, 1 and so on. They have llm.c's form until a token needs a flag."""
+
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        self.folder = folder
+        self.width = 2 if vocab_size <= 1 << 16 else 4
+        self.marked = False
+        self.counts: list[int] = []
+        self.text_bytes = 0  # Of the last file.
+
+    def append(self, tokens: Any, text_bytes: int, marked: bool) -> None:
+        if not self.counts or marked > self.marked or self.counts[-1] + len(tokens) > MOST_TOKENS:
+            self.counts.append(0)
+            self.marked, self.text_bytes = self.marked or marked, 0
+        path = self.folder / str(len(self.counts) - 1)
+        start, width = (MARKED_HEADER, 4) if self.marked else (HEADERS[self.width], self.width)
+        with path.open("r+b" if self.counts[-1] else "wb") as file:
+            self.counts[-1] += len(tokens)
+            self.text_bytes += text_bytes
+            header = struct.pack("<3i4sq", *start, self.counts[-1], b"utf8", self.text_bytes)
+            file.write(header.ljust(HEADER_BYTES, b"\0"))
             file.seek(0, os.SEEK_END)
-            file.write(tokens.astype(f"<u{width}").tobytes())
-    return counts
+            file.write(library("numpy").array(tokens).astype(f"<u{width}").tobytes())
+
+
+def encode(tokenizer: Any, texts: list[str]) -> Any:
+    """Text that spells a special token stays text."""
+    encoded = tokenizer(texts, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    return encoded["input_ids"]
+
+
+def answer_tokens(tokenizer: Any, eos: int, prompt: str, completion: str) -> Tokens:
+    """The prompt has the tokens that it has alone, as when the model is asked."""
+    asked, alone, both = encode(tokenizer, [prompt, completion, prompt + completion])
+    answer = [*(both[len(asked) :] if both[: len(asked)] == asked else alone), eos]
+    scored = [False] * len(asked) + [True] * len(answer)
+    return Tokens(asked + answer, scored, len(completion.encode()))
+
+
+def write_tokens(documents: Iterable[Document], tokenizer: Any, eos: int, draft: Path) -> list[int]:
+    """Returns each file's number of tokens."""
+    files, chats = TokenFiles(draft, len(tokenizer)), ChatEncoder(tokenizer)
+    spelt = 0
+    for batch in batches_of(documents):
+        if isinstance(batch, list):
+            spelt += sum(1 for text in batch if chats.spelling.search(text))
+            end = eos | (ENDS_DOCUMENT if files.marked else 0)
+            tokens = library("numpy").concatenate([[*ids, end] for ids in encode(tokenizer, batch)])
+            files.append(tokens, sum(len(text.encode()) for text in batch), marked=False)
+            continue
+        fields, talks = batch.fields, "messages" in batch.fields
+        try:
+            if talks:
+                own = chats.encode(check_messages(fields["messages"]), fields["tools"])
+            else:
+                own = answer_tokens(tokenizer, eos, fields["prompt"], fields["completion"])
+        except ValueError as error:
+            refuse(f"{batch.place}: {error}")
+        words = [id | (0 if scored else UNSCORED) for id, scored in zip(*own[:2], strict=True)]
+        words[-1] |= ENDS_CONVERSATION if talks else ENDS_DOCUMENT
+        files.append(words, own.text_bytes, marked=True)
+    if spelt:
+        cure = 'if they are chats, give them as "messages"'
+        print(
+            f"note: {spelt} text(s) spell a special token, which stays text; {cure}",
+            file=sys.stderr,
+        )
+    return files.counts
 
 
 def require_free(path: Path) -> None:
@@ -192,7 +281,10 @@ def require_free(path: Path) -> None:
         return
     if path.is_file():
         with path.open("rb") as file:
-            if file.read(8) in (b"", *(struct.pack("<2i", *start) for start in HEADERS.values())):
+            if file.read(8) in (
+                b"",
+                *(struct.pack("<2i", *start) for start in (*HEADERS.values(), MARKED_HEADER)),
+            ):
                 return
     refuse(f"{path} is not a file of tokens; remove it, or choose another --out")
 
@@ -203,6 +295,15 @@ def open_tokenizer(name: str) -> Any:
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         refuse(f"cannot load the tokeniser {name}: {error}")
+
+
+def models_vocabulary(name: str) -> int:
+    """A model may have more rows than its tokeniser has tokens, as Qwen's do. It is 0 if unknown."""
+    try:
+        settings, _ = library("transformers").PreTrainedConfig.get_config_dict(name)
+    except OSError:
+        return 0
+    return size if isinstance(size := settings.get("vocab_size"), int) else 0
 
 
 def main() -> None:
@@ -226,7 +327,7 @@ def main() -> None:
         # No file appears before all are whole.
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as draft:
             counts = write_tokens(documents_of(files), tokenizer, eos, Path(draft))
-            if counts == [0]:
+            if not counts:
                 refuse(f"there is no text in {options.input}; check the path")
             names = [out, *(out.with_stem(f"{out.stem}-{i + 1}") for i in range(1, len(counts)))]
             for name in names:
@@ -236,7 +337,8 @@ def main() -> None:
     except OSError as error:
         refuse(f"cannot write {out}: {error}")
     print(f"wrote {sum(counts)} tokens; give `deeppipe prepare` these flags:", file=sys.stderr)
-    print(f"--tokens --train={','.join(map(str, names))} --vocab_size={len(tokenizer)} --eos={eos}")
+    size = max(len(tokenizer), models_vocabulary(options.tokenizer))
+    print(f"--tokens --train={','.join(map(str, names))} --vocab_size={size} --eos={eos}")
 
 
 if __name__ == "__main__":

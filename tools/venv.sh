@@ -21,3 +21,4 @@ install --no-deps nvidia-cuda-cuobjdump==13.5.76 nvidia-cuda-nvdisasm==13.5.76
 install --no-deps torchscale==0.3.0
 # PyPI's own build brings 3 GB of CUDA libraries. A CPU build is used if pip's indexes have one.
 install 'torch==2.10.0+cpu' 2>/dev/null || install 'torch==2.10.0'
+install lm_eval==0.4.13 accelerate

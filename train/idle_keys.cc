@@ -45,6 +45,19 @@ std::vector<std::string> IdleKeys(const Input& input, const proto::Config& keys,
   note("model.start",
        keys.model().start() != proto::ModelConfig().start() && !train.init_from().empty(),
        "train.init_from gives the weights");
+  note("train.growth",
+       train.growth() != proto::TrainConfig().growth() && config.train().init_from().empty(),
+       "train.init_from is unset");
+  const proto::ModelConfig& usual = proto::ModelConfig::default_instance();
+  for (const auto& [key, changed] :
+       {std::pair("model.rope_original_window",
+                  keys.model().rope_original_window() != usual.rope_original_window()),
+        {"model.rope_low_freq_factor",
+         keys.model().rope_low_freq_factor() != usual.rope_low_freq_factor()},
+        {"model.rope_high_freq_factor",
+         keys.model().rope_high_freq_factor() != usual.rope_high_freq_factor()}}) {
+    note(key, changed && config.model().rope_factor() == 1, "model.rope_factor is 1");
+  }
   // A plan is often made without the corpus.
   if (only_plans && corpus.synthetic()) return clauses;
   const bool validates = LongestValidated(config, corpus) > 0;
@@ -53,6 +66,8 @@ std::vector<std::string> IdleKeys(const Input& input, const proto::Config& keys,
   note("train.best_by", train.best_by() != proto::TrainConfig().best_by() && !validates,
        kNoValidation);
   note("train.patience", train.patience() > 0 && !validates, kNoValidation);
+  note("train.data_weights", !train.data_weights().empty() && corpus.synthetic(),
+       "the data is synthetic");
   note("train.temperature", train.temperature() > 1 && corpus.train_directions.size() < 2,
        "the corpus has one direction");
   note(

@@ -7,17 +7,17 @@
 namespace deeppipe {
 
 proto::Progress LoadStartingWeights(Engine& engine, Optimizer& optimizer,
-                                    const StartingPoint& start, uint64_t seed) {
+                                    const StartingPoint& start, const proto::TrainConfig& train) {
   Weights& weights = engine.stages().weights();
   if (start.stored == nullptr) {
     // One thread would be slow to fill a GPU.
-    weights.Initialise(seed, engine.device().is_gpu ? 64 : 1);
+    weights.Initialise(train.seed(), engine.device().is_gpu ? 64 : 1);
     return {};
   }
   CheckpointReader& checkpoint = start.stored->reader();
   ReadTogether(engine.rank().world, [&] {
     start.resumes ? LoadState(checkpoint, engine.rank().backend, weights, optimizer)
-                  : StartFrom(checkpoint, engine.spec(), seed, weights);
+                  : StartFrom(checkpoint, engine.spec(), train, weights);
   });
   return start.resumes ? checkpoint.manifest().progress() : proto::Progress();
 }

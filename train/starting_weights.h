@@ -9,6 +9,6 @@ namespace deeppipe {
 
 // A collective. Returns where the run stands.
 proto::Progress LoadStartingWeights(Engine& engine, Optimizer& optimizer,
-                                    const StartingPoint& start, uint64_t seed);
+                                    const StartingPoint& start, const proto::TrainConfig& train);
 
 }  // namespace deeppipe

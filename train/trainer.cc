@@ -61,16 +61,22 @@ Trainer::Trainer(Engine& engine, const TrainingInput& input, Optimizer& optimize
       device_(engine.device()),
       stages_(engine.stages()),
       config_(input.config),
+      mixture_(input.corpus.mixture()),
       mode_(engine.job().plan.recompute() ? Mode::kRecompute : Mode::kTrain),
       own_peak_flops_(engine.peak_flops()),
       optimizer_(optimizer),
       progress_(std::move(progress)) {
   const proto::TrainConfig& train = config_.train();
   const Examples& examples = input.examples();
+  // The losses so far say nothing of other text.
+  if (input.remixed) {
+    progress_.clear_stall();
+    progress_.mutable_sound_loss()->clear_nll();
+  }
   rank_.world.Together(
       [&] {
-        batcher_ = MakeBatcher(examples, BatchShapeOf(train), train.seed(),
-                               DataCursor{progress_.epoch(), progress_.position()});
+        batcher_ = MakeBatcher(examples, BatchShapeOf(train), train.seed(), input.cursor);
+        if (mixture_ != nullptr) StoreCursor();
         RequireMostFit(*batcher_, examples, train);
         // To count the steps is to pack every epoch, so only the schedule that needs it waits for
         // that.
@@ -107,11 +113,29 @@ void Trainer::Prefetch(int64_t step) {
     for (int64_t i = 0; i < config_.train().skip_data_steps(); ++i) batcher_->Next();
   }
   feeds_[step % 2]->Pack(batcher_->Next(), step);
+  const std::span<const int64_t> parts = batcher_->tokens_by_part();
+  tokens_by_data_[step % 2].assign(parts.begin(), parts.end());
+  if (parts.empty()) tokens_by_data_[step % 2].push_back(feeds_[step % 2]->target_tokens());
   if (!estimates_total_ || step > total_steps_) return;
   const double done = batcher_->epochs_done();
   const double left = std::max(0.0, static_cast<double>(config_.train().epochs()) - done);
   const double steps_per_epoch = static_cast<double>(step - first_step_) / (done - first_epochs_);
   total_steps_ = step + static_cast<int64_t>(std::ceil(left * steps_per_epoch));
+}
+
+void Trainer::StoreCursor() {
+  const DataCursor cursor = batcher_->cursor();
+  progress_.set_epoch(cursor.epoch);
+  progress_.set_position(cursor.position);
+  progress_.clear_data();
+  for (size_t i = 0; i < cursor.parts.size(); ++i) {
+    proto::DataPlace& place = *progress_.add_data();
+    place.set_train_fingerprint(mixture_->parts()[i].fingerprint);
+    place.set_share(mixture_->parts()[i].share);
+    place.set_epoch(cursor.parts[i].epoch);
+    place.set_position(cursor.parts[i].position);
+    place.set_owed(cursor.parts[i].owed);
+  }
 }
 
 std::span<const double> Trainer::squares() const {
@@ -143,7 +167,7 @@ void Trainer::Report(const Feed& feed, const ControlFlags& flags) {
 void Trainer::Summarise(const Feed& feed) {
   const ReportView report = ReportView::Bind(report_, optimizer_.total_segments(),
                                              config_.train().microbatches(), rank_.world.size());
-  const auto tokens = static_cast<double>(feed.target_tokens());
+  const auto tokens = std::max(1.0, static_cast<double>(feed.target_tokens()));
   metrics_.loss = Sum(report.losses) / tokens;
   metrics_.nll = Sum(report.nlls) / tokens;
   metrics_.grad_norm = std::sqrt(Sum(report.squares));
@@ -175,8 +199,8 @@ const StepMetrics& Trainer::Step(const StepHooks& hooks) {
 
   // A GPU is still busy with all of the above.
   progress_.set_step(step);
-  progress_.set_epoch(batcher_->cursor().epoch);
-  progress_.set_position(batcher_->cursor().position);
+  StoreCursor();
+  metrics_.tokens_by_data = tokens_by_data_[step % 2];
   try {
     Prefetch(step + 1);
   } catch (const UserError& error) {
@@ -187,10 +211,10 @@ const StepMetrics& Trainer::Step(const StepHooks& hooks) {
   Report(feed, hooks.flags());
   Summarise(feed);
   hooks.on_gradients();
-  optimizer_.Apply(
-      {.lr = metrics_.lr, .gradient_norm = metrics_.grad_norm, .number = progress_.updates() + 1},
-      *executor_);
-  if (!metrics_.skipped) progress_.set_updates(progress_.updates() + 1);
+  // A step that has only prompts has nothing to learn from.
+  const bool skip = metrics_.skipped || feed.target_tokens() == 0;
+  optimizer_.Apply({metrics_.lr, metrics_.grad_norm, progress_.updates() + 1, skip}, *executor_);
+  if (!skip) progress_.set_updates(progress_.updates() + 1);
   metrics_.step_seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   metrics_.mfu = feed.flops() / (peak_flops_ * metrics_.step_seconds);

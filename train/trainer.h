@@ -46,7 +46,7 @@ class Trainer {
   int64_t first_step() const { return first_step_; }
   // Where the run will end. With `train.epochs` it may be an estimate until the last step is next.
   int64_t total_steps() const { return total_steps_; }
-  int64_t skipped_examples() const { return batcher_->skipped(); }
+  const Batcher& batcher() const { return *batcher_; }
   // Why this rank could not read the next step's examples, if it could not. It then asks to stop.
   const std::string& data_fault() const { return data_fault_; }
   // Of the last step: the sum of all ranks' flags, and each segment's squared gradient norm.
@@ -60,6 +60,7 @@ class Trainer {
  private:
   int64_t CountSteps() const;
   void Prefetch(int64_t step);
+  void StoreCursor();
   void Report(const Feed& feed, const ControlFlags& flags);
   void Summarise(const Feed& feed);
 
@@ -67,6 +68,7 @@ class Trainer {
   const Device& device_;
   Stages& stages_;
   const proto::Config& config_;
+  const Mixture* mixture_;
   Mode mode_;
   double own_peak_flops_;
   Optimizer& optimizer_;
@@ -79,6 +81,7 @@ class Trainer {
   std::unique_ptr<Executor> executor_;
   // Step n reads feed n % 2, while the host packs the other.
   std::array<std::unique_ptr<Feed>, 2> feeds_;
+  std::array<std::vector<int64_t>, 2> tokens_by_data_;  // Of each feed.
   std::vector<double> report_;
   StepMetrics metrics_;
   ControlFlags flags_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "data/special_ids.h"
+#include "engine/data_checks.h"
 #include "engine/device.h"
 #include "runtime/error.h"
 #include "train/idle_keys.h"
@@ -46,6 +47,25 @@ void NoteLengths(const StartingPoint& start, Input& input) {
   }
 }
 
+// A corpus that is new starts from its beginning. After any change, no corpus is owed tokens.
+void FindCursor(const proto::Manifest& stored, TrainingInput& input) {
+  input.cursor = {stored.progress().epoch(), stored.progress().position()};
+  const Mixture* mixture = input.corpus.mixture();
+  if (mixture == nullptr) return;
+  const std::vector<proto::DataPlace> places = DataPlacesOf(stored);
+  for (const Mixture::Part& part : mixture->parts()) {
+    const auto found =
+        std::ranges::find(places, part.fingerprint, &proto::DataPlace::train_fingerprint);
+    const proto::DataPlace& place =
+        found == places.end() ? proto::DataPlace::default_instance() : *found;
+    input.cursor.parts.push_back(
+        {.epoch = place.epoch(), .position = place.position(), .owed = place.owed()});
+    input.remixed |= place.share() != part.share;
+  }
+  if (!input.remixed) return;
+  for (DataCursor& part : input.cursor.parts) part.owed = 0;
+}
+
 TrainingInput Read(const TrainingRequest& request, bool on_gpu, const StartingPoint& start) {
   TrainingInput input = {ResolveInput(request.config, request.data, on_gpu, start)};
   CheckValidationKeys(input.config, input.corpus);
@@ -56,6 +76,7 @@ TrainingInput Read(const TrainingRequest& request, bool on_gpu, const StartingPo
       throw UserError("--out={} is one checkpoint; name the run's folder, two levels up",
                       request.out.string());
     }
+    FindCursor(start.stored->manifest(), input);
     input.resumed = start.stored->manifest().config();
     input.resumes_import = start.stored->manifest().imported();
   }

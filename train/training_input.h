@@ -16,6 +16,8 @@ struct TrainingInput : Input {
   std::unique_ptr<Examples> resampled;   // At train.temperature, unless that changes nothing.
   std::optional<proto::Config> resumed;  // The checkpoint's, if the job resumes.
   bool resumes_import = false;  // Such a checkpoint has no keys of training that could change.
+  DataCursor cursor;            // Where the job starts.
+  bool remixed = false;         // Whether a resume has changed the corpora's shares.
   std::unique_ptr<PieceCounts> counts;  // Synthetic data has none.
   std::vector<std::string> idle_keys;   // Of the config file, as IdleKeys gives them.
   google::protobuf::RepeatedPtrField<proto::KeptFile> kept_files;  // From the starting point.

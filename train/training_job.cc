@@ -19,10 +19,9 @@ TrainingJob::TrainingJob(World& world, const TrainingRequest& request, const Sta
       engine_(world, input_.config, input_.corpus.info,
               {Purpose::kTraining, request.time_operations, request.cluster,
                LongestValidated(input_.config, input_.corpus), &input_.corpus}),
-      optimizer_(engine_.rank(), engine_.stages().weights(), input_.config.optimizer(),
-                 engine_.job().plan),
+      optimizer_(engine_, input_.config.optimizer()),
       trainer_(engine_, input_, optimizer_,
-               LoadStartingWeights(engine_, optimizer_, start, input_.config.train().seed())),
+               LoadStartingWeights(engine_, optimizer_, start, input_.config.train())),
       extras_(engine_, input_, request, start, trainer_),
       validations_(engine_, input_, trainer_.progress(), stopping_),
       health_(input_, trainer_.progress(), validations_.validator(), stopping_),
@@ -63,6 +62,19 @@ std::vector<KeyChange> TrainingJob::Open(const Opening& opening) {
   return {};
 }
 
+void TrainingJob::ValidateStoredWeights() {
+  if (const std::optional<Validation> validation = validations_.PayOwed()) {
+    report_->AddValidation(step(), *validation);
+    checkpointer_->AddValidation(validations_.Record(*validation));
+  }
+  const bool stored = input_.resumes_import || !input_.config.train().init_from().empty();
+  if (!stored || step() > 0 || Finished()) return;
+  if (const std::optional<Validation> validation = validations_.BeforeFirstStep()) {
+    report_->AddValidation(0, *validation);
+    initial_valid_nll_ = validation->nll;
+  }
+}
+
 StepMetrics TrainingJob::Step(std::vector<KeyChange> changes) {
   const bool is_last = step() + 1 == trainer_.total_steps();
   const auto own_flags = [&] {
@@ -78,6 +90,7 @@ StepMetrics TrainingJob::Step(std::vector<KeyChange> changes) {
   extras_.AfterPipeline();
   if (trainer_.flags().stop > 0) stopping_.Agree();
   if (input_.counts) metrics.nll_baseline = input_.counts->training_nll();
+  metrics.initial_valid_nll = std::exchange(initial_valid_nll_, std::nullopt);
   metrics.changed_keys = std::move(changes);
   metrics.validation = validations_.AfterStep(step(), is_last);
   report_->AddStep(metrics, trainer_.total_steps());
@@ -165,10 +178,7 @@ TrainingOutcome TrainingJob::Conclude(const std::filesystem::path& run) {
 
 TrainingOutcome TrainingJob::Run(const Opening& opening) {
   std::vector<KeyChange> changes = Open(opening);
-  if (const std::optional<Validation> validation = validations_.PayOwed()) {
-    report_->AddValidation(step(), *validation);
-    checkpointer_->AddValidation(validations_.Record(*validation));
-  }
+  ValidateStoredWeights();
   std::optional<StepMetrics> last;
   while (!Finished() && !stopping_.agreed()) {
     last = Step(std::exchange(changes, {}));

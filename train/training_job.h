@@ -33,6 +33,7 @@ class TrainingJob {
 
   // Returns the keys that differ from the checkpoint's.
   std::vector<KeyChange> Open(const Opening& opening);
+  void ValidateStoredWeights();
   StepMetrics Step(std::vector<KeyChange> changes);
   void SaveIfDue(const StepMetrics& metrics);
   void Save(const std::optional<Validation>& validation, bool in_background);
@@ -51,6 +52,7 @@ class TrainingJob {
   Validations validations_;
   Health health_;
   SaveSchedule saves_;
+  std::optional<double> initial_valid_nll_;
   // These two are opened with the run's folder. A job that has nothing to do has no report.
   std::optional<Checkpointer> checkpointer_;
   std::optional<RunReport> report_;

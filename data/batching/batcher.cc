@@ -3,14 +3,19 @@
 #include <algorithm>
 
 #include "data/batching/document_batcher.h"
+#include "data/batching/mixture_batcher.h"
 #include "data/batching/pair_batcher.h"
 #include "runtime/error.h"
 
 namespace deeppipe {
 
 std::unique_ptr<Batcher> MakeBatcher(const Examples& examples, BatchShape shape, uint64_t seed,
-                                     DataCursor cursor) {
-  if (const auto* windows = dynamic_cast<const Windows*>(&examples)) {
+                                     const DataCursor& cursor) {
+  if (const auto* mixture = dynamic_cast<const Mixture*>(&examples)) {
+    return std::make_unique<MixtureBatcher>(*mixture, shape, seed, cursor);
+  }
+  const auto* windows = dynamic_cast<const Windows*>(&examples);
+  if (windows != nullptr && !windows->has_prompts()) {
     return std::make_unique<DocumentBatcher>(*windows, shape, seed, cursor);
   }
   return std::make_unique<PairBatcher>(examples, shape, seed, cursor);

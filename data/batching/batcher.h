@@ -17,6 +17,9 @@ namespace deeppipe {
 struct DataCursor {
   int64_t epoch = 0;     // From 0: the number of whole epochs done.
   int64_t position = 0;  // Within the epoch.
+  // A mixture has a cursor for each corpus, and its own epoch is the earliest of theirs.
+  std::vector<DataCursor> parts;
+  double owed = 0;  // In one of those, the tokens by which the corpus is behind its share.
 };
 
 struct BatchShape {
@@ -38,6 +41,8 @@ class Batcher {
   // The same as one number, which is whole only at an epoch's start.
   virtual double epochs_done() const = 0;
 
+  // For a mixture, the last step's tokens with a loss from each corpus.
+  virtual std::span<const int64_t> tokens_by_part() const { return {}; }
   // The examples that are too long for a micro-batch.
   virtual int64_t skipped() const { return 0; }
   // The steps from the cursor until `epochs` epochs are done.
@@ -46,7 +51,7 @@ class Batcher {
 
 // The one that suits the examples. Throws UserError if none of them fits.
 std::unique_ptr<Batcher> MakeBatcher(const Examples& examples, BatchShape shape, uint64_t seed,
-                                     DataCursor cursor);
+                                     const DataCursor& cursor);
 
 // For the batchers. The first gives micro-batches with room for any bin, so that no step allocates.
 std::vector<Microbatch> ReserveStep(const Examples& examples, BatchShape shape);

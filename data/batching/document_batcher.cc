@@ -7,7 +7,7 @@
 namespace deeppipe {
 
 DocumentBatcher::DocumentBatcher(const Windows& windows, BatchShape shape, uint64_t seed,
-                                 DataCursor cursor)
+                                 const DataCursor& cursor)
     : windows_(windows), shape_(shape), seed_(seed), cursor_(cursor), step_(shape.microbatches) {
   if (cursor_.position >= windows.tokens()) cursor_ = {.epoch = cursor.epoch + 1};
   if (windows.tokens() <= StepTokens() && windows.LengthBound() <= shape.tokens) {

@@ -10,7 +10,8 @@ namespace deeppipe {
 // next tokens of that. So a cursor's position counts tokens.
 class DocumentBatcher final : public Batcher {
  public:
-  DocumentBatcher(const Windows& windows, BatchShape shape, uint64_t seed, DataCursor cursor);
+  DocumentBatcher(const Windows& windows, BatchShape shape, uint64_t seed,
+                  const DataCursor& cursor);
 
   std::span<const Microbatch> Next() override;
   DataCursor cursor() const override { return cursor_; }

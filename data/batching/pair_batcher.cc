@@ -47,7 +47,7 @@ size_t PackStep(Packer& packer, int64_t pairs, size_t most_bins, Take take) {
 }  // namespace
 
 PairBatcher::PairBatcher(const Examples& examples, BatchShape shape, uint64_t seed,
-                         DataCursor cursor)
+                         const DataCursor& cursor)
     : examples_(&examples),
       shape_(shape),
       seed_(seed),
@@ -96,7 +96,7 @@ double PairBatcher::epochs_done() const {
          static_cast<double>(cursor().position) / static_cast<double>(examples_->size());
 }
 
-int64_t PairBatcher::StepsInEpoch(DataCursor start) const {
+int64_t PairBatcher::StepsInEpoch(const DataCursor& start) const {
   Packer packer(*examples_, shape_.tokens);
   packer.Seek(EpochOrder(*examples_, seed_, start.epoch), start.position);
   int64_t steps = 0;
@@ -116,7 +116,7 @@ int64_t PairBatcher::StepsUntil(int64_t epochs) const {
         if (next.epoch == epochs) return std::nullopt;
         return std::exchange(next, {.epoch = next.epoch + 1});
       },
-      [this](DataCursor start) { return StepsInEpoch(start); },
+      [this](const DataCursor& start) { return StepsInEpoch(start); },
       [&](int64_t in_epoch) { steps += in_epoch; });
   return steps;
 }

@@ -1,4 +1,4 @@
-// Packs whole sentence pairs into the steps of training.
+// Packs whole sentence pairs, or whole windows with prompts, into the steps of training.
 #pragma once
 
 #include "data/batching/batcher.h"
@@ -10,7 +10,7 @@ namespace deeppipe {
 class PairBatcher final : public Batcher {
  public:
   // Throws UserError if no pair fits.
-  PairBatcher(const Examples& examples, BatchShape shape, uint64_t seed, DataCursor cursor);
+  PairBatcher(const Examples& examples, BatchShape shape, uint64_t seed, const DataCursor& cursor);
 
   std::span<const Microbatch> Next() override;
   DataCursor cursor() const override;
@@ -21,7 +21,7 @@ class PairBatcher final : public Batcher {
 
  private:
   void StartNextEpoch();
-  int64_t StepsInEpoch(DataCursor start) const;
+  int64_t StepsInEpoch(const DataCursor& start) const;
 
   const Examples* examples_;
   BatchShape shape_;

@@ -1,5 +1,6 @@
 // A file of whole numbers, in blocks that each have a checksum. A corpus of documents keeps its
-// tokens in one, and its documents' ends in another. docs/formats.md gives the format.
+// tokens in one, its documents' ends in another, and any marks in a third. docs/formats.md gives
+// the format.
 #pragma once
 
 #include <cstdint>

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <numeric>
 #include <unordered_map>
 #include <utility>
 
@@ -11,6 +12,7 @@
 #include "data/documents/text_reader.h"
 #include "data/prepare/ordered_map.h"
 #include "data/prepare/vocabulary_trainer.h"
+#include "data/vocabulary.h"
 #include "runtime/error.h"
 
 namespace deeppipe {
@@ -63,7 +65,7 @@ class Encoder {
   void Add(const DocumentPart& part) {
     constexpr size_t kBlockBytes = 1 << 18;
     constexpr size_t kMostBlocks = 128;
-    report_.bytes += std::ssize(part.text);
+    if (!part.is_prompt) report_.bytes += std::ssize(part.text);
     report_.replacements += Occurrences(part.text, "\uFFFD");
     report_.markers += Occurrences(part.text, kEndOfText);
     if (blocks_.empty() || block_bytes_ >= kBlockBytes) {
@@ -71,7 +73,7 @@ class Encoder {
       blocks_.emplace_back();
       block_bytes_ = 0;
     }
-    blocks_.back().push_back({std::string(part.text), part.first, part.last});
+    blocks_.back().push_back({std::string(part.text), part.first, part.last, part.is_prompt});
     block_bytes_ += sizeof(Part) + part.text.size();
   }
 
@@ -92,6 +94,7 @@ class Encoder {
     std::string text;
     bool first;
     bool last;
+    bool is_prompt;
     std::vector<int32_t> ids;
   };
   using Block = std::vector<Part>;
@@ -99,7 +102,7 @@ class Encoder {
   void Write(const Block& block) {
     for (const Part& part : block) {
       for (const int32_t id : part.ids) {
-        writer_.Add(id);
+        part.is_prompt ? writer_.AddExactly(id, /*scored=*/false) : writer_.Add(id);
         if (vocabulary_.IsUnknown(id)) ++report_.unknown;
       }
       if (part.last) writer_.EndDocument();
@@ -132,7 +135,7 @@ class Preparer {
     std::vector<DocumentReport> reports;
     if (!valid_.empty()) {
       reports.push_back(Write("valid", valid_, *manifest_.mutable_valid()));
-      if (!tokens_) manifest_.set_valid_bytes(reports.back().bytes);
+      if (reports.back().bytes > 0) manifest_.set_valid_bytes(reports.back().bytes);
     }
     reports.insert(reports.begin(), Write("train", train_, *manifest_.mutable_train()));
     if (!valid_.empty()) reports.back().in_training = in_training_;
@@ -210,6 +213,28 @@ class Preparer {
     return info;
   }
 
+  // Returns the bytes of their text, or 0 unless every file says.
+  int64_t CopyTokenFiles(const Files& files, bool is_training, DocumentWriter& writer) {
+    // Validation text is often a stretch of one document.
+    bool has_ends = tokens_->add_eos || !is_training;
+    bool warned = false;
+    std::vector<int64_t> bytes;
+    for (const fs::path& file : files) {
+      NoteProgress("copying", file);
+      const CopiedTokens copied = CopyTokens(file, *tokens_, writer);
+      has_ends |= copied.has_ends;
+      bytes.push_back(copied.text_bytes);
+      if (!copied.may_be_turns || std::exchange(warned, true)) continue;
+      tell_(fmt::format(
+          "warning: most documents of {} begin alike. If it has chats, and --eos={} ends their "
+          "turns, each turn has become a document, and no answer sees its question; give the chats "
+          "to tools/tokenize_text.py as \"messages\"",
+          file.string(), tokens_->eos));
+    }
+    if (!has_ends && writer.documents() > 0) RefuseEndless();
+    return std::ranges::min(bytes) > 0 ? std::reduce(bytes.begin(), bytes.end()) : 0;
+  }
+
   DocumentReport Write(const std::string& subset, const Files& files,
                        google::protobuf::RepeatedPtrField<proto::CorpusManifest::File>& written) {
     DocumentReport report = {.subset = subset, .files = std::ssize(files)};
@@ -221,13 +246,7 @@ class Preparer {
       }
     });
     if (tokens_) {
-      // Validation text is often a stretch of one document.
-      bool has_ends = tokens_->add_eos || subset == "valid";
-      for (const fs::path& file : files) {
-        NoteProgress("copying", file);
-        if (CopyTokens(file, *tokens_, writer)) has_ends = true;
-      }
-      if (!has_ends && writer.documents() > 0) RefuseEndless();
+      report.bytes = CopyTokenFiles(files, subset == "train", writer);
     } else {
       Encoder encoder(*vocabulary_, writer, report);
       for (const fs::path& file : files) {
@@ -242,6 +261,7 @@ class Preparer {
     report.documents = writer.documents();
     report.empty = writer.empty();
     report.tokens = writer.tokens();
+    report.unscored = writer.marked();
     report.longest = writer.longest();
     for (const auto& listed : std::move(writer).Finish()) *written.Add() = listed;
     return report;
@@ -290,7 +310,10 @@ std::string FormatReport(const DocumentReport& report) {
   std::string text =
       fmt::format("{}: {} document(s) from {} file(s), {} tokens, the longest with {}\n",
                   report.subset, report.documents, report.files, report.tokens, report.longest);
-  if (report.bytes > 0) {
+  if (report.unscored > 0) {
+    text += fmt::format("  {} of the tokens are answers, and only those count in the loss\n",
+                        report.tokens - report.unscored);
+  } else if (report.bytes > 0) {
     text += fmt::format("  {} bytes of text, or {:.2f} a token\n", report.bytes,
                         static_cast<double>(report.bytes) / static_cast<double>(report.tokens));
   }

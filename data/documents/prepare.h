@@ -15,11 +15,12 @@ struct DocumentReport {
   int64_t files = 0;
   int64_t documents = 0;
   int64_t tokens = 0;  // With each document's end of sentence.
+  int64_t unscored = 0;
   int64_t longest = 0;
   int64_t empty = 0;
   int64_t in_training = 0;  // Of the validation documents.
+  int64_t bytes = 0;        // Of the text that has a loss, or 0 if that is not known.
   // The rest are counted only in text.
-  int64_t bytes = 0;
   int64_t markers = 0;
   int64_t replacements = 0;
   int64_t unknown = 0;

@@ -49,20 +49,27 @@ class PartCutter {
       while (text_.size() > kPartBytes) Pass(FirstPartSize(text_));
     }
   }
+  void AddPrompt(std::string_view text) {
+    in_prompt_ = true;
+    Add(text);
+    if (!text_.empty()) Pass(text_.size());
+    in_prompt_ = false;
+  }
   void EndDocument() { Pass(text_.size()); }
   // Whether the document has nothing but whitespace so far.
   bool blank() const { return first_ && IsBlank(text_); }
 
  private:
   void Pass(size_t size) {
-    const bool last = size == text_.size();
-    take_({std::string_view(text_).substr(0, size), std::exchange(first_, last), last});
+    const bool last = size == text_.size() && !in_prompt_;
+    take_({std::string_view(text_).substr(0, size), std::exchange(first_, last), last, in_prompt_});
     text_.erase(0, size);
   }
 
   Take take_;
   std::string text_;
   bool first_ = true;
+  bool in_prompt_ = false;
 };
 
 // Gives each line with its LF. If a line passes `most_bytes`, `take` is given its start, and
@@ -129,6 +136,32 @@ nlohmann::json ParseRecord(std::string_view record, const std::string& place) {
   throw UserError("{}: the record is not valid JSON; put one whole object on each line", place);
 }
 
+// A null counts as missing, since a table with two kinds of record is saved so.
+void AddRecord(const nlohmann::json& json, const std::string& place, PartCutter& cutter) {
+  const auto has = [&](const char* name) { return json.contains(name) && !json[name].is_null(); };
+  const auto string = [&](const char* name) -> const std::string& {
+    if (has(name) && json[name].is_string()) return json[name].get_ref<const std::string&>();
+    throw UserError(
+        R"({}: the record has no string named "{}"; write it as {{"text": "..."}}, or as )"
+        R"({{"prompt": "...", "completion": "..."}})",
+        place, name);
+  };
+  const bool answers = has("prompt") && has("completion");
+  if (has("text") && (answers || has("messages"))) {
+    throw UserError(R"({}: the record has both "text" and "{}"; keep the one that is to be learnt)",
+                    place, answers ? "completion" : "messages");
+  }
+  if (has("messages")) {
+    throw UserError(
+        R"({}: "messages" need a chat template; turn them into tokens with tools/tokenize_text.py, )"
+        R"(or write each as {{"prompt": "...", "completion": "..."}})",
+        place);
+  }
+  if (has("text") || (!has("prompt") && !has("completion"))) return cutter.Add(string("text"));
+  cutter.AddPrompt(string("prompt"));
+  cutter.Add(string("completion"));
+}
+
 void ReadRecords(const std::filesystem::path& path, Take take) {
   PartCutter cutter(take);
   ForEachLine(path, kMaxRecordBytes, [&](std::string_view record, int64_t line, bool whole) {
@@ -141,13 +174,7 @@ void ReadRecords(const std::filesystem::path& path, Take take) {
     }
     RequireUtf8(record, path, line);
     if (IsBlank(record)) return record.size();
-    const nlohmann::json json = ParseRecord(record, place);
-    const auto field = json.find("text");
-    if (field == json.end() || !field->is_string()) {
-      throw UserError(R"({}: the record has no string named "text"; write it as {{"text": "..."}})",
-                      place);
-    }
-    cutter.Add(field->get_ref<const std::string&>());
+    AddRecord(ParseRecord(record, place), place, cutter);
     cutter.EndDocument();
     return record.size();
   });

@@ -22,6 +22,8 @@ struct DocumentPart {
   std::string_view text;
   bool first = true;
   bool last = true;
+  bool is_prompt =
+      false;  // A record's prompt has no loss. Its completion is in the parts after it.
 };
 
 // Throws UserError, which names the line at fault.

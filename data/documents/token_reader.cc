@@ -9,6 +9,8 @@
 #include <utility>
 
 #include "data/documents/text_reader.h"
+#include "data/documents/turn_watch.h"
+#include "data/vocabulary.h"
 #include "runtime/error.h"
 
 namespace deeppipe {
@@ -18,12 +20,17 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kMegatronMagic("MMIDIDX\0\0", 9);
 constexpr std::string_view kNumpyMagic = "\x93NUMPY";
+// tools/tokenize_text.py writes these two. docs/formats.md gives the format.
+constexpr std::string_view kMarkedMagic = "DPMT";
+constexpr std::string_view kTextBytesMark = "utf8";
+constexpr int64_t kHeaderBytes = 1024;
 
 // Some tokens of a file.
 struct Stretch {
   int64_t offset = 0;  // In bytes.
   int64_t count = 0;
   int width = 0;
+  uint64_t flags = 0;  // The bits of a token that are not its id.
 };
 
 // A file that keeps little of itself in memory, however much of it is read.
@@ -81,7 +88,7 @@ class TokenFile : public BinaryFile {
 
   template <typename Take>
   void ForEach(Stretch stretch, Take take) {
-    const auto [offset, count, width] = stretch;
+    const auto [offset, count, width, flags] = stretch;
     const uint64_t mask = ~uint64_t{0} >> (64 - 8 * width);
     for (int64_t done = 0; done < count; done += kBlockTokens) {
       const int64_t tokens = std::min(kBlockTokens, count - done);
@@ -89,8 +96,9 @@ class TokenFile : public BinaryFile {
       for (int64_t i = 0; i < tokens; ++i) {
         uint64_t id = 0;
         std::memcpy(&id, &buffer_[i * width], sizeof(id));
-        if ((id &= mask) >= vocab_size_) Outside(id, offset + (done + i) * width);
-        take(static_cast<int32_t>(id));
+        const uint64_t own_flags = id & flags;
+        if ((id &= mask & ~flags) >= vocab_size_) Outside(id, offset + (done + i) * width);
+        take(static_cast<int32_t>(id), own_flags);
         ++taken_;
       }
     }
@@ -120,7 +128,6 @@ void RequireSize(const BinaryFile& file, int64_t expected) {
 }
 
 std::optional<Stretch> AfterLlmcHeader(BinaryFile& file) {
-  constexpr int64_t kHeaderBytes = 1024;
   const int32_t magic = file.size() < 4 ? 0 : file.At<int32_t>(0);
   if (magic != 20240520 && magic != 20240801) return std::nullopt;
   const bool narrow = magic == 20240520;
@@ -198,24 +205,69 @@ void RequireRoomForEos(const BinaryFile& file, int width, int32_t eos) {
       eos, file.name(), width);
 }
 
+int64_t TextBytesInHeader(BinaryFile& file) {
+  return file.Start(16).ends_with(kTextBytesMark) ? file.At<int64_t>(16) : 0;
+}
+
+// Each token says whether it has a loss, and whether it ends a document or a conversation.
+CopiedTokens CopyMarked(TokenFile& file, DocumentWriter& to) {
+  constexpr uint64_t kUnscored = uint64_t{1} << 31;
+  constexpr uint64_t kEndsDocument = 1 << 30;
+  constexpr uint64_t kEndsConversation = 1 << 29;
+  if (const auto version = file.At<int32_t>(4); version != 1) {
+    throw UserError("{} has format version {}, but this deeppipe reads up to 1; use a newer one",
+                    file.name(), version);
+  }
+  const Stretch tokens = {kHeaderBytes, file.At<uint32_t>(8), 4,
+                          kUnscored | kEndsDocument | kEndsConversation};
+  RequireSize(file, tokens.offset + tokens.count * tokens.width);
+  const auto refuse = [&] {
+    throw UserError("{}: the marks of document {} make no sense; make the file again", file.name(),
+                    to.documents() + 1);
+  };
+  int64_t length = 0;
+  int64_t scored = 0;
+  bool opens_scored = false;
+  file.ForEach(tokens, [&](int32_t id, uint64_t flags) {
+    const bool has_loss = (flags & kUnscored) == 0;
+    to.AddExactly(id, has_loss);
+    if (length++ == 0) opens_scored = has_loss;
+    scored += has_loss ? 1 : 0;
+    if ((flags & ~kUnscored) == 0) return;
+    const bool talks = (flags & kEndsConversation) != 0;
+    if (scored == 0 || (talks && opens_scored)) refuse();
+    talks ? to.EndConversation() : to.EndDocument();
+    length = scored = 0;
+  });
+  if (length > 0) refuse();
+  return {.text_bytes = TextBytesInHeader(file)};
+}
+
 // llm.c puts the end of sentence before each document, and others put it after.
-bool CopyStream(const fs::path& path, const TokenOptions& options, DocumentWriter& to) {
+CopiedTokens CopyStream(const fs::path& path, const TokenOptions& options, DocumentWriter& to) {
   TokenFile file(path, options.vocab_size);
+  if (file.Start(kMarkedMagic.size()) == kMarkedMagic) return CopyMarked(file, to);
   std::optional<Stretch> tokens = AfterLlmcHeader(file);
+  const int64_t text_bytes = tokens ? TextBytesInHeader(file) : 0;
   if (!tokens) tokens = AfterNumpyHeader(file);
   if (!tokens) tokens = BareTokens(file, options);
   RequireSize(file, tokens->offset + tokens->count * tokens->width);
   RequireRoomForEos(file, tokens->width, options.eos);
   std::optional<int32_t> last;
   bool has_eos = false;
-  file.ForEach(*tokens, [&](int32_t id) {
+  TurnWatch turns;
+  int64_t place = 0;
+  file.ForEach(*tokens, [&](int32_t id, uint64_t /*flags*/) {
     const bool first = !std::exchange(last, id);
+    if (id != options.eos) turns.See(id, place++);
     if (id != options.eos) return to.Add(id);
     has_eos = true;
+    place = 0;
     if (!first) to.EndDocument();
   });
   if (last != options.eos) to.EndDocument();
-  return has_eos;
+  // The script that counts the bytes never takes a text for an end of sentence.
+  return {has_eos, text_bytes == 0 && turns.Suspects(), text_bytes};
 }
 
 struct MegatronIndex {
@@ -253,7 +305,7 @@ struct MegatronIndex {
 };
 
 // The index alone says where documents end, so an end of sentence inside one ends nothing.
-bool CopyMegatron(const fs::path& path, const TokenOptions& options, DocumentWriter& to) {
+CopiedTokens CopyMegatron(const fs::path& path, const TokenOptions& options, DocumentWriter& to) {
   BinaryFile file(path);
   const MegatronIndex index(file);
   TokenFile tokens(fs::path(path).replace_extension(".bin"), options.vocab_size);
@@ -277,13 +329,13 @@ bool CopyMegatron(const fs::path& path, const TokenOptions& options, DocumentWri
             "{}: sequence {} does not follow on from the one before; copy the file again",
             file.name(), sequence);
       }
-      tokens.ForEach(own, [&](int32_t id) { to.Add(id); });
+      tokens.ForEach(own, [&](int32_t id, uint64_t /*flags*/) { to.Add(id); });
       end += own.count * own.width;
     }
     to.EndDocument();
   }
   RequireSize(tokens, end);
-  return true;
+  return {};
 }
 
 }  // namespace
@@ -294,7 +346,7 @@ bool IsTokenFile(const fs::path& path) {
          (extension == ".bin" && !fs::exists(fs::path(path).replace_extension(".idx")));
 }
 
-bool CopyTokens(const fs::path& path, const TokenOptions& options, DocumentWriter& to) {
+CopiedTokens CopyTokens(const fs::path& path, const TokenOptions& options, DocumentWriter& to) {
   if (HasCompressedName(path)) throw UserError("{} is compressed; unpack it first", path.string());
   if (IsJsonLines(path) || IsTextFile(path)) {
     throw UserError("{} is text; give --documents in place of --tokens", path.string());

@@ -17,8 +17,14 @@ struct TokenOptions {
 // Whether a folder's file is one to read. Of a Megatron pair, that is the index.
 bool IsTokenFile(const std::filesystem::path& path);
 
-// A Megatron pair must be named by its index. Returns whether the file says where a document ends,
-// by an index or by the end of sentence. Throws UserError, which names the place at fault.
-bool CopyTokens(const std::filesystem::path& path, const TokenOptions& options, DocumentWriter& to);
+struct CopiedTokens {
+  bool has_ends = true;  // Whether it says where a document ends, by an index or by an id.
+  bool may_be_turns = false;
+  int64_t text_bytes = 0;  // Of what has a loss, if its header says.
+};
+
+// A Megatron pair must be named by its index. Throws UserError, which names the place at fault.
+CopiedTokens CopyTokens(const std::filesystem::path& path, const TokenOptions& options,
+                        DocumentWriter& to);
 
 }  // namespace deeppipe

@@ -6,6 +6,7 @@
 
 #include "data/documents/document_writer.h"
 #include "data/special_ids.h"
+#include "data/vocabulary.h"
 #include "runtime/error.h"
 #include "runtime/tensor.h"
 
@@ -29,14 +30,23 @@ Windows::Windows(const std::filesystem::path& folder, const Files& files,
       length_(length) {
   constexpr int64_t kDocumentsInMemory = 1 << 22;
   constexpr int64_t kStartsCheckedOnOpening = 4096;
-  if (tokens_.size() > 0 && has_bos_ && StartsWithOpener(0)) own_openers_ = 1;
+  if (files.size() > 2) {
+    marks_.emplace(folder, files[2], 1);
+    marked_ = files[2].marked();
+  }
+  Scan(0, {}, [&](const Counts& before, const Counts& after) {
+    if (after.conversations > before.conversations) return has_bos_;
+    if (has_bos_ && StartsWithOpener(before.tokens)) own_openers_ = 1;
+    return false;
+  });
   int64_t document = 0;
   Scan(0, {}, [&](const Counts& before, const Counts& after) {
     if (document % kDocumentsInMemory == 0) ends_.Release();
     if (document < kStartsCheckedOnOpening || document % kGroupDocuments == 0)
-      CheckStart(before.tokens);
+      CheckStart(before, after);
     if (document++ % kGroupDocuments == 0) before_groups_.push_back(before);
-    const int64_t own = after.tokens - before.tokens - own_openers_;
+    const int64_t own = after.targets - before.targets;
+    if (own > length) ++cut_documents_;
     longest_ = static_cast<int>(std::clamp<int64_t>(own, longest_, length));
     total_ = after;
     return true;
@@ -58,8 +68,9 @@ bool Windows::StartsWithOpener(int64_t document_start) const {
   return std::cmp_equal(first, opener_);
 }
 
-void Windows::CheckStart(int64_t document_start) const {
-  if (!has_bos_ || StartsWithOpener(document_start) == (own_openers_ == 1)) return;
+void Windows::CheckStart(const Counts& before, const Counts& after) const {
+  if (!has_bos_ || after.conversations > before.conversations) return;
+  if (StartsWithOpener(before.tokens) == (own_openers_ == 1)) return;
   throw UserError(
       "only some of the corpus's documents begin with the model's start of text, which is id {}; "
       "make all of its token files with that token, or all without it",
@@ -71,15 +82,21 @@ void Windows::Scan(int64_t group, Counts counts, Visit visit) const {
   for (int64_t first = group * kGroupDocuments; first < ends_.size(); first += kGroupDocuments) {
     const auto ends = std::span(buffer).first(std::min(kGroupDocuments, ends_.size() - first));
     ends_.Read(first, ends);
-    for (const uint64_t end : ends) {
+    for (const uint64_t stored : ends) {
+      const bool talks = marks_ && (stored & kConversationBit) != 0;
+      const uint64_t end = talks ? stored & ~kConversationBit : stored;
       if (std::cmp_less_equal(end, counts.tokens) || std::cmp_greater(end, tokens_.size())) {
         ends_.Damaged("a document is out of bounds");
       }
-      const int64_t own = static_cast<int64_t>(end) - counts.tokens - own_openers_;
+      const int64_t own = static_cast<int64_t>(end) - counts.tokens - (talks ? 1 : own_openers_);
       const int64_t full = own < length_ ? 0 : own / length_;
       const int64_t tail = own - full * length_;
-      const Counts after = {static_cast<int64_t>(end), counts.windows + full + (tail > 0 ? 1 : 0),
-                            counts.full_windows + full, counts.tail_tokens + tail};
+      const Counts after = {static_cast<int64_t>(end),
+                            counts.targets + own,
+                            counts.conversations + (talks ? 1 : 0),
+                            counts.windows + full + (tail > 0 ? 1 : 0),
+                            counts.full_windows + full,
+                            counts.tail_tokens + tail};
       if (!visit(std::exchange(counts, after), after)) return;
     }
   }
@@ -92,9 +109,26 @@ void Windows::ScanFrom(Count count, int64_t value, Visit visit) const {
   });
 }
 
+// It comes before the stretch's tokens are appended.
+void Windows::AppendMarks(Stretch stretch, Example& example) const {
+  std::array<uint64_t, kReadTokens> buffer;  // NOLINT(*-member-init): Read fills what is used.
+  const int64_t end = stretch.first + stretch.count;
+  const int64_t shift = std::ssize(example.target) - stretch.first;
+  for (int64_t place = stretch.first; place < end;) {
+    const int64_t first = place / 8;
+    const int64_t count = std::min(kReadTokens, CeilDiv(end, 8) - first);
+    marks_->Read(first, std::span(buffer).first(count));
+    for (; place < std::min(end, 8 * (first + count)); ++place) {
+      if ((buffer[place / 8 - first] >> place % 8 & 1) != 0)
+        example.unscored.push_back(static_cast<int32_t>(place + shift));
+    }
+  }
+}
+
 // A window inside a document opens with the token before it, and a document with the opener.
 void Windows::Append(int64_t document_start, Stretch stretch, Example& example) const {
   std::array<uint64_t, kReadTokens> buffer;  // NOLINT(*-member-init): Read fills what is used.
+  if (marks_) AppendMarks(stretch, example);
   const bool opens = stretch.first == document_start;
   if (opens) example.openers.push_back(opener_);
   const int64_t end = stretch.first + stretch.count;
@@ -113,7 +147,7 @@ void Windows::Append(int64_t document_start, Stretch stretch, Example& example) 
 ExampleLengths Windows::Lengths(int64_t index) const {
   int64_t left = 0;
   ScanFrom(&Counts::windows, index, [&](const Counts& before, const Counts& after) {
-    left = after.tokens - before.tokens - own_openers_ - (index - before.windows) * length_;
+    left = after.targets - before.targets - (index - before.windows) * length_;
     return false;
   });
   return {.target = static_cast<int>(std::min<int64_t>(left, length_))};
@@ -121,23 +155,23 @@ ExampleLengths Windows::Lengths(int64_t index) const {
 
 void Windows::AppendTo(int64_t index, Example& example) const {
   ScanFrom(&Counts::windows, index, [&](const Counts& before, const Counts& after) {
-    CheckStart(before.tokens);
-    const int64_t first = before.tokens + own_openers_ + (index - before.windows) * length_;
+    CheckStart(before, after);
+    const int64_t first = FirstTarget(before, after) + (index - before.windows) * length_;
     Append(before.tokens, {first, std::min<int64_t>(length_, after.tokens - first)}, example);
     return false;
   });
 }
 
 void Windows::AppendRow(int64_t row, Stretch part, Microbatch& microbatch) const {
-  const auto append = [&](const Counts& before, Stretch stretch) {
-    CheckStart(before.tokens);
+  const auto append = [&](const Counts& before, const Counts& after, Stretch stretch) {
+    CheckStart(before, after);
     Append(before.tokens, stretch, microbatch.tokens);
     microbatch.lengths.push_back({.target = static_cast<int>(stretch.count)});
   };
   if (row < total_.full_windows) {
-    ScanFrom(&Counts::full_windows, row, [&](const Counts& before, const Counts& /*after*/) {
-      const int64_t first = before.tokens + own_openers_ + (row - before.full_windows) * length_;
-      append(before, {first + part.first, part.count});
+    ScanFrom(&Counts::full_windows, row, [&](const Counts& before, const Counts& after) {
+      const int64_t first = FirstTarget(before, after) + (row - before.full_windows) * length_;
+      append(before, after, {first + part.first, part.count});
       return false;
     });
     return;
@@ -146,7 +180,7 @@ void Windows::AppendRow(int64_t row, Stretch part, Microbatch& microbatch) const
   const int64_t end = next + part.count;
   ScanFrom(&Counts::tail_tokens, next, [&](const Counts& before, const Counts& after) {
     const int64_t count = std::min(end, after.tail_tokens) - next;
-    if (count > 0) append(before, {after.tokens - (after.tail_tokens - next), count});
+    if (count > 0) append(before, after, {after.tokens - (after.tail_tokens - next), count});
     return (next += count) < end;
   });
 }

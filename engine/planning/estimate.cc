@@ -1,5 +1,6 @@
 #include "engine/planning/estimate.h"
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -38,7 +39,7 @@ Prices PricesOn(const EstimatedDevice& device, const ModelSpec& spec) {
   // Tiles for long sequences multiply nearly as a product does. A GPU's figures are a guess.
   const bool tiled =
       spec.long_sequences && spec.attention_dropout == 0 &&
-      (!device.on_gpu || (precision == DType::kBf16 && cuda::HasLongKernels(spec.head_width())));
+      (!device.on_gpu || (precision == DType::kBf16 && cuda::HasLongKernels(spec.head_dim)));
   if (tiled) {
     prices.attention_flop = device.on_gpu ? 2 * prices.flop : prices.flop + 0.25 * fp32_flop;
     prices.attention_backward = device.on_gpu ? 3.5 : 2.4;
@@ -70,9 +71,9 @@ std::pair<double, double> SliceSeconds(const ModelSpec& spec, int pair_width, do
   const double earlier = length / 2 * (1 - 1.0 / spec.window_slices);
   const auto operand = static_cast<double>(SizeOf(spec.precision));
   double both = 2 * (earlier + spec.capacity) * pair_width * operand * prices.byte + prices.launch;
-  const int parts = cuda::KeyParts(spec.capacity, spec.window_rows(), spec.hidden);
+  const int parts = cuda::KeyParts(spec.capacity, spec.window_rows(), spec.attended());
   if (prices.on_gpu && parts > 1) {
-    both += 8.0 * parts * spec.capacity * spec.hidden * prices.byte + prices.launch;
+    both += 8.0 * parts * spec.capacity * spec.attended() * prices.byte + prices.launch;
   }
   return {both, both + 8 * earlier * pair_width * prices.byte};
 }
@@ -94,10 +95,10 @@ proto::PassSeconds EstimateLayer(const ModelSpec& spec, std::span<const Sublayer
     const double parameters = sublayer.branch().ArithmeticFor({1, 1}).projections;
     const double gemms = 2 * parameters * rows * prices.flop + 2 * prices.launch;
     const double attention_flops = 2 * sequences * (sequence.attention - sequence.masked);
-    const double attention = attention_flops > 0
-                                 ? attention_flops * prices.attention_flop +
-                                       elements * prices.attention_element + prices.launch
-                                 : 0;
+    const double attention =
+        attention_flops > 0 ? attention_flops * prices.attention_flop +
+                                  rows * spec.attended() * prices.attention_element + prices.launch
+                            : 0;
     const double kept = share * static_cast<double>(sublayer.bytes().from_forward);
     // The fp32 stream is read and written, and so is whatever the sublayer keeps.
     const double traffic =
@@ -126,7 +127,27 @@ proto::PassSeconds EstimateLayer(const ModelSpec& spec, std::span<const Sublayer
   return seconds;
 }
 
+// Muon multiplies in bf16 under any precision. A GPU's kernel for small matrices has no tensor
+// cores.
+double MuonSeconds(ModelSpec spec, std::span<const MuonShape> shapes,
+                   const EstimatedDevice& device) {
+  spec.precision = DType::kBf16;
+  const Prices prices = PricesOn(device, spec);
+  double seconds = static_cast<double>(MuonLaunches(shapes, device.on_gpu)) * prices.launch;
+  for (const MuonShape shape : shapes) {
+    const bool batched = device.on_gpu && shape.side() <= cuda::kMostBatchedSide;
+    seconds += shape.Flops() * (batched ? 2e-12 / device.rates.fp32_tflops() : prices.flop);
+  }
+  return seconds;
+}
+
 }  // namespace
+
+int64_t MuonLaunches(std::span<const MuonShape> shapes, bool on_gpu) {
+  return (4 * kNewtonSchulzRounds + 3) * std::ranges::count_if(shapes, [&](MuonShape shape) {
+           return !on_gpu || shape.side() > cuda::kMostBatchedSide;
+         });
+}
 
 BackendNeeds NeedsOf(const ModelSpec& spec, bool on_gpu, int threads) {
   const Extents extents = ExtentsOf(spec);
@@ -176,6 +197,8 @@ proto::Costs EstimateCosts(const ModelSpec& spec, const proto::Sequences& sequen
   *costs.mutable_decoder_layer() = layer_of(Stack::kDecoder);
   *costs.mutable_head() = Passes(stream, head_seconds, 0);
   costs.set_optimizer_seconds_per_parameter((prices.on_gpu ? 38 : 27) * prices.byte);
+  costs.set_encoder_muon_seconds(MuonSeconds(spec, model.muon_shapes(Stack::kEncoder), device));
+  costs.set_decoder_muon_seconds(MuonSeconds(spec, model.muon_shapes(Stack::kDecoder), device));
   costs.set_copy_seconds_per_byte(2 * prices.byte);
   costs.set_packing_seconds_per_token(prices.on_gpu ? 0 : 1.7e-7);
   return costs;

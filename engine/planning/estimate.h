@@ -4,6 +4,7 @@
 
 #include "model/spec/spec.h"
 #include "proto/cluster.pb.h"
+#include "runtime/muon.h"
 
 namespace deeppipe {
 
@@ -21,6 +22,9 @@ struct HeadCounts {
   double launches = 0;
 };
 HeadCounts CountHead(const ModelSpec& spec, double rows, int logit_rows);
+
+// The operations that Muon queues for these matrices, without those that many matrices share.
+int64_t MuonLaunches(std::span<const MuonShape> shapes, bool on_gpu);
 
 struct EstimatedDevice {
   const proto::Rates& rates;

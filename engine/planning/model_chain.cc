@@ -19,13 +19,20 @@ namespace {
 constexpr int64_t kProgramBytes = int64_t{20} << 20;
 constexpr int64_t kBytesPerTensor = 256;
 
-// An owner has Adam's two moments, and in bf16 the weights in fp32 too.
-int OwnerCopies(const ModelSpec& spec) { return spec.precision == DType::kBf16 ? 3 : 2; }
+// An owner has the moments, and in bf16 the weights in fp32 too. This counts those over the
+// weights.
+double OwnerCopies(const ModelSpec& spec) {
+  const double trained =
+      static_cast<double>(CountTrainedNumbers(spec)) / static_cast<double>(CountParameters(spec));
+  return spec.precision == DType::kBf16 ? trained : trained - 1;
+}
 
-int64_t StateBytes(const ModelSpec& spec, const ChainOptions& options, int64_t elements) {
-  const int64_t owned = options.training ? CeilDiv(elements, options.replicas) : 0;
-  return elements * Parameters::BytesPerElement({spec.precision, options.training}) +
-         OwnerCopies(spec) * owned * kFloatBytes;
+int64_t StateBytes(const ModelSpec& spec, const ChainOptions& options, const TensorTable& table) {
+  const auto owned = [&](int64_t elements) {
+    return options.training ? CeilDiv(elements, options.replicas) * kFloatBytes : 0;
+  };
+  return table.size() * Parameters::BytesPerElement({spec.precision, options.training}) +
+         (spec.precision == DType::kBf16 ? 3 : 2) * owned(table.size()) - owned(table.muon_count());
 }
 
 int64_t ScratchBytes(const ModelSpec& spec, const ScratchOptions& options) {
@@ -62,7 +69,7 @@ Unit SizesOf(const ModelSpec& spec, const proto::Costs& costs, const ChainOption
              int index) {
   TensorTable table(spec);
   const Section section(spec, {index, 1}, table);
-  Unit unit = {.state_bytes = StateBytes(spec, options, table.size()),
+  Unit unit = {.state_bytes = StateBytes(spec, options, table),
                .overhead_bytes = options.on_gpu ? 0 : kBytesPerTensor * std::ssize(table.tensors()),
                .uses_tied = !table.lookups().empty(),
                .run_bytes = section.WindowBytes()};
@@ -97,9 +104,15 @@ Unit DescribeLayerOrEmbedding(const ModelSpec& spec, const proto::Costs& costs,
   const bool encodes = layer < spec.depth.encoder;
   AddTimes(encodes ? costs.encoder_layer() : costs.decoder_layer(), unit);
   if (!encodes) unit.overhead_bytes += CacheBytes(spec, options);
-  const auto sublayers =
-      std::ssize(ModelDescription(spec).layer(encodes ? Stack::kEncoder : Stack::kDecoder));
-  unit.graph_bytes = kKernelsPerSublayer * sublayers * options.graph_bytes_per_kernel;
+  const ModelDescription model(spec);
+  const Stack stack = encodes ? Stack::kEncoder : Stack::kDecoder;
+  unit.graph_bytes =
+      kKernelsPerSublayer * std::ssize(model.layer(stack)) * options.graph_bytes_per_kernel;
+  if (!options.training) return unit;
+  unit.optimizer_seconds +=
+      (encodes ? costs.encoder_muon_seconds() : costs.decoder_muon_seconds()) / options.replicas;
+  unit.overhead_bytes += MuonLaunches(model.muon_shapes(stack), options.on_gpu) *
+                         options.graph_bytes_per_kernel / options.replicas;
   return unit;
 }
 
@@ -154,6 +167,8 @@ void AddOverheads(const ModelSpec& spec, const ChainOptions& options, Chain& cha
   evaluated.capacity = std::max(spec.capacity, options.evaluated_tokens);
   const BackendNeeds needs = NeedsOf(evaluated, options.on_gpu, options.threads);
   chain.rank_overhead_bytes = needs.workspace_bytes;
+  if (options.training)
+    chain.rank_overhead_bytes += ModelDescription(spec).MuonBytes(options.on_gpu);
   AddScratch(spec, options.training, NeedsOf(spec, options.on_gpu, 1).logit_rows, chain);
   if (evaluated.capacity > spec.capacity) AddScratch(evaluated, false, needs.logit_rows, chain);
   if (options.evaluated_tokens > 0)

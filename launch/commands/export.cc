@@ -12,6 +12,8 @@
 DEFINE_string(format, "torchscale", "");
 DEFINE_string(dtype, "fp32", "");
 DEFINE_int32(shard_mib, 2048, "");
+DEFINE_bool(own_class, false, "");
+DEFINE_string(tokenizer, "", "");
 
 namespace deeppipe {
 namespace {
@@ -25,13 +27,14 @@ FloatFormat ChosenPrecision() {
 
 std::optional<transformers::FolderOptions> ChosenFormat() {
   if (FLAGS_shard_mib < 1) throw UserError("--shard_mib must be at least 1");
-  const transformers::FolderOptions options = {ChosenPrecision(), int64_t{FLAGS_shard_mib} << 20};
+  const transformers::FolderOptions options = {ChosenPrecision(), int64_t{FLAGS_shard_mib} << 20,
+                                               FLAGS_own_class, FLAGS_tokenizer};
   if (FLAGS_format == "transformers") return options;
   if (FLAGS_format != "torchscale") {
     throw UserError("--format cannot be \"{}\"; write torchscale or transformers", FLAGS_format);
   }
   if (options == transformers::FolderOptions()) return std::nullopt;
-  throw UserError("--dtype and --shard_mib need --format=transformers");
+  throw UserError("--dtype, --shard_mib, --own_class and --tokenizer need --format=transformers");
 }
 
 int Export(const Invocation& invocation) {
@@ -52,14 +55,16 @@ const CommandRegistration kExport({
     .name = "export",
     .summary = "Write a run's weights as safetensors, for torchscale or for transformers.",
     .example = "deeppipe export --model=run --out=exported",
-    .flags = {{"model", "RUN", "A run's folder, or one of its checkpoints.", true},
-              {"out", "DIR", "Receives the weights, their config and the vocabulary.", true},
-              {"format", "NAME",
-               "torchscale (the default), which `import` reads, or transformers."},
-              {"dtype", "TYPE", "For transformers: fp32 (the default), bf16 or fp16."},
-              {"shard_mib", "N", "For transformers: the largest file of weights (default 2048)."},
-              kCheckpointFlag,
-              kAverageFlag},
+    .flags =
+        {{"model", "RUN", "A run's folder, or one of its checkpoints.", true},
+         {"out", "DIR", "Receives the weights, their config and the vocabulary.", true},
+         {"format", "NAME", "torchscale (the default), which `import` reads, or transformers."},
+         {"dtype", "TYPE", "For transformers: fp32 (the default), bf16 or fp16."},
+         {"shard_mib", "N", "For transformers: the largest file of weights (default 2048)."},
+         {"own_class", "", "For transformers: our own class, even where a stock one would do."},
+         {"tokenizer", "DIR", "For transformers: the tokeniser that made the model's token files."},
+         kCheckpointFlag,
+         kAverageFlag},
     .run = Export,
 });
 

@@ -22,7 +22,7 @@ int Import(const Invocation& invocation) {
 
 const CommandRegistration kImport({
     .name = "import",
-    .summary = "Make a run of exported weights: ours, torchscale's, or a Hugging Face Llama's.",
+    .summary = "Make a run of exported weights: ours, torchscale's, or a Llama, Qwen or Mistral.",
     .example = "deeppipe import --from=exported --out=run",
     .flags = {{"from", "DIR", "Holds model.safetensors, config.json and the vocabulary.", true},
               {"out", "RUN", "The new run's folder.", true}},

@@ -68,7 +68,9 @@ const CommandRegistration kTrain({
     .example = "mpirun -n 2 deeppipe train --data=data --out=run model.encoder_layers=500 \\\n"
                "      model.decoder_layers=500 train.steps=200",
     .flags = {{"config", "FILE.txtpb", "Config keys; key=value arguments override them."},
-              {"data", "DATA", "The --out of `deeppipe prepare`, or `synthetic` for timing.", true},
+              {"data", "DATA",
+               "The --out of `deeppipe prepare`, several with commas, or `synthetic` for timing.",
+               true},
               {"out", "RUN", "The run's folder: config, checkpoints and metrics.", true},
               {"gradients", "FILE", "Write the last step's raw gradients, as safetensors."},
               {"cluster", "FILE.txtpb", "Plan by the costs that `deeppipe profile` measured."},

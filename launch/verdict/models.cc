@@ -17,6 +17,7 @@ struct Case {
   Words tiny;
   Words layout;  // Further keys for the run in two stages.
   Words on_cpu;  // And for the run on the CPU.
+  double fp32_limit = 1e-4;
 
   Job Run(const Jobs& jobs, std::string_view way, const Words& more) const {
     return Smooth(jobs, fmt::format("{}-{}", name, way),
@@ -31,12 +32,14 @@ Finding CompareWithCpu(Jobs& jobs, const Case& model) {
       jobs.TrainAlone(model.Run(jobs, "cpu", Join({"runtime.device=cpu"}, model.on_cpu)));
   const Differences fp32 = Compare(jobs.TrainAlone(model.Run(jobs, "fp32", {})), cpu);
   const Differences bf16 = Compare(jobs.TrainAlone(model.InBf16(jobs)), cpu);
-  const bool close = fp32.loss <= 1e-4 && fp32.worst_tensor <= 1e-4 && bf16.loss <= 1e-2 &&
-                     bf16.gradient <= 5e-2 && bf16.worst_tensor <= 0.1;
+  const bool close = fp32.loss <= 1e-4 && fp32.worst_tensor <= model.fp32_limit &&
+                     bf16.loss <= 1e-2 && bf16.gradient <= 5e-2 && bf16.worst_tensor <= 0.1;
   return {close ? Status::kPassed : Status::kFailed,
-          fmt::format("fp32: loss {:.0e} and worst tensor's gradient {:.0e} (limits 1e-4); bf16: "
-                      "loss {:.0e} (1e-2), gradient {:.0e} (5e-2) and worst tensor {:.0e} (1e-1)",
-                      fp32.loss, fp32.worst_tensor, bf16.loss, bf16.gradient, bf16.worst_tensor),
+          fmt::format(
+              "fp32: loss {:.0e} (limit 1e-4) and worst tensor's gradient {:.0e} ({:.0e}); bf16: "
+              "loss {:.0e} (1e-2), gradient {:.0e} (5e-2) and worst tensor {:.0e} (1e-1)",
+              fp32.loss, fp32.worst_tensor, model.fp32_limit, bf16.loss, bf16.gradient,
+              bf16.worst_tensor),
           {{"fp32_loss_error", fp32.loss},
            {"fp32_gradient_error", fp32.worst_tensor},
            {"bf16_loss_error", bf16.loss},
@@ -75,6 +78,26 @@ Finding LlamaBlock(Jobs& jobs) {
   return Check(jobs,
                {.name = "llama",
                 .keys = Join(LlamaKeys(), {"model.qk_norm=true", "train.sequence_tokens=11"})});
+}
+
+// All that Qwen and Llama 3 add to the block.
+Finding PublicBlock(Jobs& jobs) {
+  return Check(jobs, {.name = "public",
+                      .keys = Join(LlamaKeys(),
+                                   {"model.qkv_bias=true", "model.head_dim=24", "model.kv_heads=1",
+                                    "model.rope_factor=8", "model.rope_original_window=64",
+                                    "train.sequence_tokens=11"})});
+}
+
+// Its products are bf16 under any precision, so the gradients that follow an update are compared as
+// bf16's are. At full size, cuBLASLt takes the wide matrices, and our kernel the keys' and values'.
+Finding MuonUpdates(Jobs& jobs) {
+  return Check(jobs, {.name = "muon",
+                      .keys = Join(LlamaKeys(), {"optimizer.kind=muon", "model.kv_heads=1",
+                                                 "train.sequence_tokens=11"}),
+                      .full = {"model.hidden=320", "model.ffn=384"},
+                      .tiny = {"model.decoder_layers=1"},
+                      .fp32_limit = 1e-2});
 }
 
 // A Llama that names no length takes the kernels for long sequences, however short its own are.

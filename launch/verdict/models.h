@@ -19,6 +19,8 @@ Finding AgainstCpu(Jobs& jobs);
 Finding LlamaBlock(Jobs& jobs);
 Finding LongAttention(Jobs& jobs);
 Finding GroupedHeads(Jobs& jobs);
+Finding PublicBlock(Jobs& jobs);
+Finding MuonUpdates(Jobs& jobs);
 Finding SplitHead(Jobs& jobs);
 // Windows in slices, with one head of keys for each query head, and with groups.
 Finding Slices(Jobs& jobs);

@@ -13,13 +13,13 @@ using enum Lifetime;
 
 // Queries and keys only choose among the values, so they start and learn as in a shallow model.
 ProjectionSlice Queries(const SublayerPlace& place) {
-  return {place.name + ".q_proj", place.spec.hidden, Reach::kIndirect};
+  return {place.name + ".q_proj", place.spec.attended(), Reach::kIndirect};
 }
 ProjectionSlice Keys(const SublayerPlace& place) {
-  return {place.name + ".k_proj", place.spec.hidden / place.spec.head_group, Reach::kIndirect};
+  return {place.name + ".k_proj", place.spec.attended() / place.spec.head_group, Reach::kIndirect};
 }
 ProjectionSlice Values(const SublayerPlace& place) {
-  return {place.name + ".v_proj", place.spec.hidden / place.spec.head_group, Reach::kBranch};
+  return {place.name + ".v_proj", place.spec.attended() / place.spec.head_group, Reach::kBranch};
 }
 
 // In `pair`, the keys are the left half and the values are the right half.
@@ -46,9 +46,9 @@ class AttentionCore {
         layer_(place.layer),
         key_stack_(key_stack),
         dropout_site_(place.dropout_site),
-        out_(Projection::ToStream(place, place.spec.hidden, place.name + ".out_proj")) {}
+        out_(Projection::ToStream(place, place.spec.attended(), place.name + ".out_proj")) {}
 
-  int width() const { return spec_.hidden; }
+  int width() const { return spec_.attended(); }
   const Projection& out() const { return out_; }
 
   // The layer's caches if the pass is decoding with them, and otherwise null.
@@ -134,7 +134,8 @@ class SelfAttention final : public Branch {
  public:
   explicit SelfAttention(const SublayerPlace& place)
       : spec_(place.spec),
-        in_(place, place.spec.hidden, {Queries(place), Keys(place), Values(place)}),
+        in_(place, place.spec.hidden, {Queries(place), Keys(place), Values(place)},
+            place.spec.qkv_bias),
         rotary_(place),
         core_(place, place.layer.stack) {}
 
@@ -173,14 +174,19 @@ class SelfAttention final : public Branch {
     halves.Input([&] {
       if (spec_.sliced()) inputs.pair = views.window.Rejoin(pass, inputs.pair);
     });
+    // Attention sums the biases' gradients in passing, unless they have yet to be turned back.
+    const Tensor d_bias = in_.BiasGradient(pass);
     core_.Backward(pass, views.core,
                    {inputs,
                     Apart(views.d_projected),
-                    Apart(in_.BiasGradient(pass)),
+                    Apart(spec_.block.rotary ? Tensor() : d_bias),
                     gradients.d_output,
                     {.pair = views.window.gradient_sums()}},
                    halves);
-    halves.Input([&] { rotary_.Backward(pass, views.rotary, views.d_projected); });
+    halves.Input([&] {
+      rotary_.Backward(pass, views.rotary, views.d_projected);
+      if (spec_.block.rotary && d_bias) pass.backend.AddRows(views.d_projected, d_bias);
+    });
     halves.Weight([&] { in_.BackwardWeight(pass, gradients.input, views.d_projected); });
     halves.Input([&] {
       in_.BackwardInput(

@@ -41,7 +41,7 @@ LayerNorm LayerNorm::Final(const ModelSpec& spec, Stack stack, TensorTable& tabl
 }
 
 LayerNorm LayerNorm::OfHeads(const SublayerPlace& place, const std::string& suffix) {
-  return {place.spec, place.layer, {place.name + suffix, {place.spec.head_width()}}, place.table};
+  return {place.spec, place.layer, {place.name + suffix, {place.spec.head_dim}}, place.table};
 }
 
 LayerNormKept LayerNorm::Bind(Binder& memory) const {

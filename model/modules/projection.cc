@@ -3,7 +3,7 @@
 namespace deeppipe {
 
 Projection::Projection(const SublayerPlace& place, int input_width,
-                       const std::vector<ProjectionSlice>& slices) {
+                       const std::vector<ProjectionSlice>& slices, bool biased) {
   std::vector<TensorDeclaration> weights;
   std::vector<TensorDeclaration> biases;
   for (const auto& [name, width, reach] : slices) {
@@ -11,7 +11,7 @@ Projection::Projection(const SublayerPlace& place, int input_width,
     biases.push_back({name + ".bias", {width}, Role::kBias, reach});
   }
   weight_ = place.table.Add(place.layer, weights);
-  if (place.spec.block.biases) bias_ = place.table.Add(place.layer, biases);
+  if (place.spec.block.biases || biased) bias_ = place.table.Add(place.layer, biases);
 }
 
 Projection Projection::ToStream(const SublayerPlace& place, int input_width,

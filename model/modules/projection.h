@@ -18,8 +18,9 @@ struct ProjectionSlice {
 
 class Projection {
  public:
+  // It has a bias if the block has biases, or if it is `biased`.
   Projection(const SublayerPlace& place, int input_width,
-             const std::vector<ProjectionSlice>& slices);
+             const std::vector<ProjectionSlice>& slices, bool biased = false);
   // The projection that ends a branch. Its bias goes straight into the stream.
   static Projection ToStream(const SublayerPlace& place, int input_width, const std::string& name);
 

@@ -20,19 +20,19 @@ Rotary::Views Rotary::Bind(Binder& memory) const {
   Views views;
   for (int part = 0; part < 2 && spec_.qk_norm; ++part) {
     const int heads = HeadsOf(part);
-    views.kept[part] = {memory.ByHead(kFromForward, spec_.precision, heads, spec_.head_width()),
+    views.kept[part] = {memory.ByHead(kFromForward, spec_.precision, heads, spec_.head_dim),
                         memory.ByHead(kFromForward, DType::kF32, heads, 1)};
-    views.by_head[part] = memory.ByHead(kWithinPass, DType::kF32, heads, spec_.head_width());
+    views.by_head[part] = memory.ByHead(kWithinPass, DType::kF32, heads, spec_.head_dim);
   }
   return views;
 }
 
 Tensor Rotary::Part(const Tensor& projected, int part) const {
-  return projected.Cols(part * spec_.hidden, HeadsOf(part) * spec_.head_width());
+  return projected.Cols(part * spec_.attended(), HeadsOf(part) * spec_.head_dim);
 }
 
 Tensor Rotary::BothParts(const Tensor& projected) const {
-  return projected.Cols(0, (HeadsOf(0) + HeadsOf(1)) * spec_.head_width());
+  return projected.Cols(0, (HeadsOf(0) + HeadsOf(1)) * spec_.head_dim);
 }
 
 void Rotary::Turn(const Pass& pass, RotateArgs args) const {

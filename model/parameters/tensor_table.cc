@@ -56,7 +56,9 @@ TensorInfo TensorTable::Describe(std::optional<LayerId> layer,
                        .layer = layer,
                        .first = size_,
                        .ends_branch = declared.ends_branch,
-                       .exact = declared.exact};
+                       .exact = declared.exact,
+                       .muon = spec_.muon && declared.role == Role::kMatrix,
+                       .second_gap = muon_count_};
   if (layer) tensor.lr_scale = static_cast<float>(RateScale(spec_, layer->stack, declared.reach));
   const HeadStart start = HeadStartOf(spec_);
   switch (declared.role) {
@@ -86,7 +88,7 @@ void TensorTable::AddSegments(int64_t first, const TensorInfo& tensor) {
   const bool decays = spec_.decay_vectors || tensor.shape.size() > 1;
   for (; first < size_; first += kMaxSegmentSize) {
     const auto size = static_cast<int32_t>(std::min<int64_t>(kMaxSegmentSize, size_ - first));
-    segments_.push_back({first, size, tensor.lr_scale, decays, tensor.exact});
+    segments_.push_back({first, size, tensor.lr_scale, decays, tensor.exact, tensor.second_gap});
   }
 }
 
@@ -102,6 +104,7 @@ Parameter TensorTable::Add(std::optional<LayerId> layer,
       AddSegments(std::exchange(run_first, size_), tensors_.back());
     }
     size_ += tensor.size();
+    if (tensor.muon) muon_count_ += tensor.size();
     tensors_.push_back(std::move(tensor));
   }
   AddSegments(run_first, tensors_.back());
@@ -178,6 +181,11 @@ std::vector<ExportedName> TensorTable::ExportedNames() const {
 
 const TensorInfo& TensorTable::TensorOf(const Segment& segment) const {
   return std::ranges::upper_bound(tensors_, segment.first, {}, &TensorInfo::first)[-1];
+}
+
+int64_t TensorTable::SecondGapAt(int64_t element) const {
+  const auto next = std::ranges::lower_bound(tensors_, element, {}, &TensorInfo::first);
+  return next == tensors_.end() ? muon_count_ : next->second_gap;
 }
 
 bool TensorTable::MayStartShard(const Segment& segment) const {

@@ -52,7 +52,9 @@ struct TensorInfo {
   // of the whole tensor's elements come before them.
   int64_t offset = 0;
   bool ends_branch = false;
-  bool exact = false;  // In bf16, it takes the room of twice its elements.
+  bool exact = false;      // In bf16, it takes the room of twice its elements.
+  bool muon = false;       // Whether Muon updates it. It then has no second moments.
+  int64_t second_gap = 0;  // As Segment has it.
 
   int64_t size() const { return shape[0] * (shape.size() > 1 ? shape[1] : 1); }
   // The name of the same tensor in another layer. This one must have a layer.
@@ -101,6 +103,8 @@ class TensorTable {
 
   // Whether a replica's shard may begin with the segment. No matrix of a layer has two owners.
   bool MayStartShard(const Segment& segment) const;
+  // The elements before this one that have no second moments. It must not be inside such a matrix.
+  int64_t SecondGapAt(int64_t element) const;
   // The look-ups in the shared embeddings that were added.
   const std::vector<int>& lookups() const { return lookups_; }
   // The whole of the head's weights, without a place in the flat buffers.
@@ -112,6 +116,8 @@ class TensorTable {
   int64_t size() const { return size_; }
   // The elements without those gaps.
   int64_t parameter_count() const { return parameter_count_; }
+  // Those of them that Muon updates.
+  int64_t muon_count() const { return muon_count_; }
   int most_matrix_rows() const { return most_matrix_rows_; }
 
  private:
@@ -130,6 +136,7 @@ class TensorTable {
   std::vector<SharedUse> shared_uses_;
   int64_t size_ = 0;
   int64_t parameter_count_ = 0;
+  int64_t muon_count_ = 0;
   int most_matrix_rows_ = 0;
 };
 

@@ -1,6 +1,8 @@
 #include "model/spec/positions.h"
 
+#include <algorithm>
 #include <cmath>
+#include <numbers>
 
 namespace deeppipe {
 namespace {
@@ -21,13 +23,23 @@ std::vector<float> Sinusoids(const ModelSpec& spec) {
   return table;
 }
 
+// Between the waves that are stretched and those that are not, it blends the two.
+float Stretched(float frequency, const RopeStretch& stretch) {
+  if (stretch.factor == 1) return frequency;
+  const double turns = stretch.original_window * frequency / (2 * std::numbers::pi);
+  const double kept = (turns - stretch.low_turns) / (stretch.high_turns - stretch.low_turns);
+  return static_cast<float>(frequency *
+                            std::lerp(1 / stretch.factor, 1.0, std::clamp(kept, 0.0, 1.0)));
+}
+
 // The angles are rounded to fp32 at each step, as they were when public models were trained.
 std::vector<float> RotaryAngles(const ModelSpec& spec) {
-  const int width = spec.head_width();
+  const int width = spec.head_dim;
   std::vector<float> table(static_cast<size_t>(spec.window_rows()) * width);
   for (int i = 0; i < width / 2; ++i) {
     const double exponent = static_cast<float>(2 * i) / static_cast<float>(width);
-    const float frequency = 1 / static_cast<float>(std::pow(spec.rope_theta, exponent));
+    const float frequency =
+        Stretched(1 / static_cast<float>(std::pow(spec.rope_theta, exponent)), spec.rope_stretch);
     for (int64_t row = 0; row < spec.window_rows(); ++row) {
       const double angle = static_cast<float>(row) * frequency;
       table[row * width + i] = static_cast<float>(std::cos(angle));

@@ -8,7 +8,7 @@
 namespace deeppipe {
 
 inline int PositionWidth(const ModelSpec& spec) {
-  return spec.block.rotary ? spec.head_width() : spec.hidden;
+  return spec.block.rotary ? spec.head_dim : spec.hidden;
 }
 
 // A row for each place of a window. It has the sinusoids to add to an

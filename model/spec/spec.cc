@@ -19,7 +19,8 @@ std::string ModelSpec::PrecisionWord() const {
 
 std::string ModelSpec::ShapeText() const {
   const std::string keys = head_group > 1 ? fmt::format(" with {} key head(s)", kv_heads()) : "";
-  return fmt::format("{}/{}/{}{}", hidden, ffn, heads, keys);
+  const std::string width = attended() != hidden ? fmt::format(" of {}", head_dim) : "";
+  return fmt::format("{}/{}/{}{}{}", hidden, ffn, heads, width, keys);
 }
 
 }  // namespace deeppipe

@@ -20,6 +20,14 @@ struct BlockTraits {
   bool scales_embeddings = true;
 };
 
+// Llama 3.1's stretch of the rotary wavelengths. The config's `rope` keys explain it.
+struct RopeStretch {
+  double factor = 1;
+  double original_window = 0;
+  double low_turns = 0;
+  double high_turns = 0;
+};
+
 struct ModelSpec {
   Depth depth;
   int hidden = 0;
@@ -33,8 +41,11 @@ struct ModelSpec {
   ResidualScheme decoder_scheme;
   BlockTraits block;
   int head_group = 1;  // The query heads that share a head of keys and values.
+  int head_dim = heads > 0 ? hidden / heads : 0;
   bool qk_norm = false;
+  bool qkv_bias = false;
   double rope_theta = 0;
+  RopeStretch rope_stretch;
   float norm_eps = kLayerNormEpsilon;
 
   double dropout = 0;
@@ -42,6 +53,8 @@ struct ModelSpec {
   float label_smoothing = 0;
   bool depth_scaled_lr = true;
   bool decay_vectors = true;
+  bool muon = false;
+  Range skipped_layers;  // Those that evaluation passes over, counted through both stacks.
 
   DType precision = DType::kF32;  // Of operands.
   int capacity = 0;               // Rows of a micro-batch, on each side.
@@ -52,7 +65,8 @@ struct ModelSpec {
   // No sequence is longer than this.
   int window_rows() const { return capacity * window_slices; }
 
-  int head_width() const { return hidden / heads; }
+  // The width of attention's queries.
+  int attended() const { return heads * head_dim; }
   int kv_heads() const { return heads / head_group; }
   const ResidualScheme& scheme(Stack stack) const {
     return stack == Stack::kEncoder ? encoder_scheme : decoder_scheme;

@@ -56,7 +56,7 @@ struct ChainShape {
 
 // Replicas divide each stage's parameters among themselves.
 struct Sharding {
-  int owner_copies = 0;  // An owner's state, as a multiple of `parameter_bytes`.
+  double owner_copies = 0;  // An owner's state, as a multiple of `parameter_bytes`.
   // Where a shard may begin, in the units' `parameter_bytes` laid end to end, and then their end.
   // If this is empty, that is anywhere.
   std::vector<int64_t> cuts;

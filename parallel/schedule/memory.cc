@@ -81,8 +81,9 @@ void AddShards(const Sharding& sharding, const Pipeline& pipeline,
   const ReplicaRings rings(replicas);
   std::vector<int64_t> inboxes(pipeline.ranks);
   for (const StageCost& stage : pipeline.stages) {
+    const int64_t even = stage.parameter_bytes / replicas;
     memory[stage.rank].state +=
-        sharding.owner_copies * (stage.shard_bytes - stage.parameter_bytes / replicas);
+        std::llround(sharding.owner_copies * static_cast<double>(stage.shard_bytes - even));
     for (const bool across : {false, true}) {
       const int64_t piece = std::min(RingBytes(stage, replicas, across), rings.PieceBytes());
       inboxes[stage.rank] = std::max(inboxes[stage.rank], (rings.Size(across) - 1) * piece);

@@ -384,12 +384,12 @@ int64_t PartialSize(int hidden) { return HWY_NAMESPACE::kPartials * RoundUp(hidd
 
 int64_t AddNormScratchBytes(const Extents& extents) {
   Arena counter;
-  const HWY_NAMESPACE::Block block(counter, extents.hidden);
+  const HWY_NAMESPACE::Block block(counter, extents.widest_norm());
   return counter.used();
 }
 
 int64_t AddNormPartialSums(const Extents& extents) {
-  return kMostBlocks * PartialSize(extents.hidden);
+  return kMostBlocks * PartialSize(extents.widest_norm());
 }
 
 void AddNorm(const AddNormArgs& args, ThreadPool& pool) {

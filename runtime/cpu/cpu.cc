@@ -143,6 +143,10 @@ class CpuBackend final : public Backend {
   }
   void SumSquares(const SumSquaresArgs& args) override { cpu::SumSquares(args, pool_); }
   void AdamW(const AdamWArgs& args) override { cpu::AdamW(args, pool_); }
+  void Muon(const MuonArgs& args) override { cpu::Muon(args, gemm_, pool_); }
+  void AddRows(const Tensor& operand, const Tensor& d_bias) override {
+    cpu::AddRows(operand, d_bias, pool_);
+  }
   void AddInOrder(const AddInOrderArgs& args) override { cpu::AddInOrder(args, pool_); }
   void Convert(const Tensor& to, const Tensor& from) override { cpu::Convert(to, from, pool_); }
   void Add(float* sum, const float* addend, int64_t count) override {

@@ -10,6 +10,8 @@
 
 namespace deeppipe::cpu {
 
+class Gemm;
+
 void Attention(const AttentionArgs& args, Crew& crew);
 void AttentionBackward(const AttentionBackwardArgs& args, Crew& crew);
 void JoinKeys(const JoinKeysArgs& args, ThreadPool& pool);
@@ -26,6 +28,7 @@ void CrossEntropy(const CrossEntropyArgs& args, ThreadPool& pool);
 void TopTokens(const TopTokensArgs& args, ThreadPool& pool);
 void SumSquares(const SumSquaresArgs& args, ThreadPool& pool);
 void AdamW(const AdamWArgs& args, ThreadPool& pool);
+void Muon(const MuonArgs& args, Gemm& gemm, ThreadPool& pool);
 void AddInOrder(const AddInOrderArgs& args, ThreadPool& pool);
 void Convert(const Tensor& to, const Tensor& from, ThreadPool& pool);
 void Add(float* sum, const float* addend, int64_t count, ThreadPool& pool);

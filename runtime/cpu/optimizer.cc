@@ -44,7 +44,7 @@ void UpdateSegment(const AdamWArgs& args, const Segment& segment) {
   }
   float* weights = args.weights + segment.first;
   float* first_moments = args.first_moments + segment.first;
-  float* second_moments = args.second_moments + segment.first;
+  float* second_moments = args.second_moments + (segment.first - segment.second_gap);
   Bf16* rounded = static_cast<Bf16*>(args.bf16_weights);
   if (rounded != nullptr) rounded += segment.first;
   auto* exact = segment.exact ? reinterpret_cast<float*>(std::exchange(rounded, nullptr)) : nullptr;

@@ -254,6 +254,12 @@ class CudaBackend final : public StreamBackend {
   void CopyRows(const CopyRowsArgs& args) override { cuda::CopyRows(queue_, args); }
   void SumSquares(const SumSquaresArgs& args) override { cuda::SumSquares(queue_, args); }
   void AdamW(const AdamWArgs& args) override { cuda::AdamW(queue_, args); }
+  void Muon(const MuonArgs& args) override {
+    cuda::Muon(queue_, args, [&](const Product& product) { gemm_->Multiply(queue_, product); });
+  }
+  void AddRows(const Tensor& operand, const Tensor& d_bias) override {
+    cuda::AddRows(queue_, operand, d_bias, sums_);
+  }
   void AddInOrder(const AddInOrderArgs& args) override { cuda::AddInOrder(queue_, args); }
   void AddInOrderOn(cudaStream_t stream, const AddInOrderArgs& args) override {
     cuda::AddInOrder({.stream = stream}, args);

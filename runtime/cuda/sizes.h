@@ -31,8 +31,9 @@ inline int LogitRows(const Extents& extents) {
 
 // Room for the parts of the sums over rows that two sublayers make.
 inline int64_t PartialSumBytes(const Extents& extents) {
-  const int64_t norm = int64_t{3} * std::min(extents.rows, kMaxNormBlocks) * extents.hidden;
-  const int64_t attention = int64_t{3} * WindowsIn(extents.rows) * extents.hidden;
+  const int64_t norm = int64_t{3} * std::min(extents.rows, kMaxNormBlocks) *
+                       std::max(extents.hidden, extents.attended());
+  const int64_t attention = int64_t{3} * WindowsIn(extents.rows) * extents.attended();
   const int64_t activation = CeilDiv(extents.rows, kActivationSlabRows) * extents.widest;
   return RoundUp((2 * norm + attention + activation) * kFloatBytes, kAlignment) +
          kMaxSumsAtOnce * kAlignment;
@@ -45,10 +46,11 @@ inline int64_t HeadPartsBytes(const Extents& extents) {
   const auto floats = [](int64_t rows, int cols) {
     return RoundUp(rows * cols * kFloatBytes, kAlignment);
   };
-  const int parts = KeyParts(extents.rows, extents.key_rows(), extents.hidden);
+  const int parts = KeyParts(extents.rows, extents.key_rows(), extents.attended());
   const int rows = extents.window_slices > 1 && parts > 1 ? parts * extents.rows : 0;
-  return std::max(extents.long_grouped_heads ? 2 * floats(extents.key_rows(), extents.hidden) : 0,
-                  floats(rows, extents.hidden) + floats(rows, extents.heads));
+  return std::max(
+      extents.long_grouped_heads ? 2 * floats(extents.key_rows(), extents.attended()) : 0,
+      floats(rows, extents.attended()) + floats(rows, extents.heads));
 }
 
 // Each of the two compute streams has its own workspace for products.

@@ -15,8 +15,9 @@
 #include "store/export_record.h"
 #include "store/json_file.h"
 #include "store/kept_files.h"
+#include "store/transformers/families.h"
+#include "store/transformers/given_tokenizer.h"
 #include "store/transformers/model_card.h"
-#include "store/transformers/text_settings.h"
 
 namespace deeppipe::transformers {
 namespace {
@@ -50,7 +51,7 @@ void RequireEnoughBits(const proto::ModelConfig& model, const ModelSpec& spec,
 }
 
 Json GenerationConfig(const Target& target, const ModelSpec& spec, int longest) {
-  Json json = {{"use_cache", target.stock}};
+  Json json = {{"use_cache", true}};
   for (const char* key :
        {"pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"}) {
     json[key] = target.config[key];
@@ -60,15 +61,18 @@ Json GenerationConfig(const Target& target, const ModelSpec& spec, int longest) 
   return json;
 }
 
-// The model may since have been trained to end its documents with another id. Returns whether it
+// The model may since have been trained to end its documents with other ids. Returns whether it
 // has.
-bool AddEndOfSentence(int32_t eos, Json& config) {
+bool AddEnds(const std::vector<int32_t>& ends, Json& config) {
   Json& ids = config["eos_token_id"];
-  if (ids.is_null()) ids = Json::array();
-  if (std::find(ids.begin(), ids.end(), eos) != ids.end()) return false;
-  if (!ids.is_array()) ids = Json::array({ids});
-  ids.insert(ids.begin(), eos);
-  return true;
+  bool added = false;
+  for (const int32_t end : ends) {
+    if (std::find(ids.begin(), ids.end(), end) != ids.end()) continue;
+    if (!ids.is_array()) ids = ids.is_null() ? Json::array() : Json::array({ids});
+    ids.insert(ids.begin(), end);
+    added = true;
+  }
+  return added;
 }
 
 // An imported model leaves with its tokeniser, and with the special ids that go with that.
@@ -80,15 +84,16 @@ Texts RestoreKeptFiles(const proto::Manifest& manifest, Json& config) {
     config.erase(key);
     if (original.contains(key)) config[key] = original[key];
   }
-  const int32_t eos = manifest.corpus().eos_id();
-  if (std::ranges::count(EndsOf(manifest.corpus()), eos) == 0) return texts;
+  const std::vector<int32_t> ends = EndsOf(manifest.corpus());
   if (const auto file = texts.find(kGeneration); file != texts.end()) {
     Json generation = ParseJson(file->second, "the imported generation_config.json");
-    if (!AddEndOfSentence(eos, generation)) return texts;
+    if (!AddEnds(ends, generation)) return texts;
     file->second = generation.dump(2) + "\n";
   }
-  if (!config.contains("eos_token_id")) config["eos_token_id"] = kUsualEos;
-  AddEndOfSentence(eos, config);
+  const Family* family = FamilyOf(original);
+  if (!config.contains("eos_token_id") && family != nullptr && family->eos)
+    config["eos_token_id"] = *family->eos;
+  if (!ends.empty()) AddEnds(ends, config);
   return texts;
 }
 
@@ -168,8 +173,8 @@ void WriteFolder(StoredRun& stored, const FolderOptions& options, const OutputFo
   const proto::CorpusInfo& corpus = manifest.corpus();
   const int usual_tokens = UsualTranslationTokens(corpus.longest_side());
   const int most_tokens = corpus.has_window() ? corpus.window() : std::max(1024, usual_tokens);
-  Target target =
-      TargetFor(manifest, tokenizer ? tokenizer->pad_id() : corpus.eos_id(), most_tokens);
+  Target target = TargetFor(manifest, tokenizer ? tokenizer->pad_id() : corpus.eos_id(),
+                            most_tokens, options.own_class);
   target.config["dtype"] = kTorchNames.at(static_cast<size_t>(options.precision));
 
   const std::map<std::string, Shard> shards = Shards(target.tensors, options);
@@ -177,14 +182,16 @@ void WriteFolder(StoredRun& stored, const FolderOptions& options, const OutputFo
   if (!manifest.kept_files().empty()) {
     texts = RestoreKeptFiles(manifest, target.config);
   } else if (spec.depth.decoder > 0) {
+    if (EndsOf(corpus).size() > 1) AddEnds(EndsOf(corpus), target.config);
     const int longest = std::min(most_tokens, std::max(256, usual_tokens));
     texts[kGeneration] = GenerationConfig(target, spec, longest).dump(2) + "\n";
   }
+  if (!options.tokenizer.empty()) AddGivenTokenizer(options.tokenizer, manifest, texts);
   if (tokenizer) {
     texts["tokenizer.json"] = tokenizer->TokenizerJson();
     texts["tokenizer_config.json"] = tokenizer->ConfigJson(most_tokens);
   }
-  texts["README.md"] = ModelCard(stored, target, tokenizer);
+  texts["README.md"] = ModelCard(stored, target, tokenizer, texts);
   texts[kExportedConfig] = target.config.dump(2) + "\n";
   if (shards.size() > 1) texts[kIndex] = IndexOf(shards, options.precision);
   if (!target.stock) {

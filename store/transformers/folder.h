@@ -13,6 +13,8 @@ inline constexpr const char* kRecord = "deeppipe_export.json";
 struct FolderOptions {
   FloatFormat precision = FloatFormat::kF32;
   int64_t shard_bytes = int64_t{2} << 30;  // A larger tensor has a shard to itself.
+  bool own_class = false;
+  std::filesystem::path tokenizer;  // A folder whose tokeniser the model is to leave with.
 
   bool operator==(const FolderOptions&) const = default;
 };

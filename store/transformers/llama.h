@@ -1,4 +1,4 @@
-// Describes a model as transformers' Llama has it, for import and for export.
+// Describes a model as transformers' Llama and its relatives have it, for import and for export.
 #pragma once
 
 #include <filesystem>
@@ -7,14 +7,19 @@
 
 #include "model/spec/spec.h"
 #include "proto/checkpoint.pb.h"
+#include "store/transformers/families.h"
 
 namespace deeppipe::transformers {
 
 // Llama's name for a tensor that we export as `name`.
 std::string LlamaName(std::string name);
 
-// The keys of config.json that give the model's shape. With QK-norm they are those of Qwen3.
-nlohmann::ordered_json LlamaConfig(const proto::ModelConfig& model);
+// The family that computes this model of the Llama block under Pre-LN, or null. An imported model
+// keeps its own.
+const Family* FamilyFor(const proto::Manifest& manifest);
+
+// The keys of that family's config.json that say what the model computes.
+nlohmann::ordered_json LlamaConfig(const proto::Manifest& manifest, const Family& family);
 
 // Whether the folder's config.json is one of transformers'. Throws UserError.
 bool IsTransformersFolder(const std::filesystem::path& folder);

@@ -46,7 +46,7 @@ std::string Validation(const proto::Progress& progress) {
 }  // namespace
 
 std::string ModelCard(const StoredRun& stored, const Target& target,
-                      const std::optional<Tokenizer>& tokenizer) {
+                      const std::optional<Tokenizer>& tokenizer, const Texts& texts) {
   const proto::Manifest& manifest = stored.manifest();
   const ModelSpec spec = SpecOf(manifest.config());
   const bool translates = spec.depth.has_both();
@@ -59,13 +59,14 @@ std::string ModelCard(const StoredRun& stored, const Target& target,
       (tags.empty() ? "" : tags.front() + " ") + "Your text" +
       (masks && tokenizer ? " " + tokenizer->Text(manifest.corpus().unk_id()) : "");
   const std::vector<int64_t> steps = stored.Steps();
-  const char* note = !target.stock ? "Its code is in this folder, and generates without a cache."
-                     : spec.decoder_scheme.alpha != 1
-                         ? "DeepNorm's alpha is folded into the weights, so further training in "
-                           "transformers would be that of plain Post-LN."
-                         : "That class is part of transformers.";
-  const auto is_tokenizers = [](const proto::KeptFile& file) {
-    return file.name().starts_with("tokenizer");
+  const char* note =
+      !target.stock ? "Its code is in this folder."
+      : spec.decoder_scheme.alpha != 1
+          ? "DeepNorm's alpha is folded into the weights, so further training in "
+            "transformers would be that of plain Post-LN. `export --own_class` keeps it."
+          : "That class is part of transformers.";
+  const auto is_tokenizers = [](const Texts::value_type& file) {
+    return file.first.starts_with("tokenizer");
   };
   using fmt::arg;
   return fmt::format(
@@ -92,7 +93,7 @@ std::string ModelCard(const StoredRun& stored, const Target& target,
                                     : fmt::format("\nEach source must start with the tag of the "
                                                   "language that you want: `{}`.\n",
                                                   fmt::join(tags, "`, `"))),
-      arg("tokenizer", tokenizer || std::ranges::any_of(manifest.kept_files(), is_tokenizers)
+      arg("tokenizer", std::ranges::any_of(texts, is_tokenizers)
                            ? ""
                            : "\nThe folder has no tokeniser, so open the one that made its "
                              "training tokens instead.\n"),

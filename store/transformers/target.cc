@@ -1,5 +1,6 @@
 #include "store/transformers/target.h"
 
+#include <algorithm>
 #include <cmath>
 #include <functional>
 #include <set>
@@ -108,9 +109,9 @@ class Builder {
     return target;
   }
 
-  Target Llama() const {
-    Target target = {.class_name = spec_.qk_norm ? "Qwen3ForCausalLM" : "LlamaForCausalLM",
-                     .config = LlamaConfig(manifest_.config().model()),
+  Target Llama(const Family& family) const {
+    Target target = {.class_name = std::string(family.class_name),
+                     .config = LlamaConfig(manifest_, family),
                      .tensors = Tensors()};
     target.config["max_position_embeddings"] = most_tokens_;
     for (TargetTensor& tensor : target.tensors)
@@ -124,12 +125,21 @@ class Builder {
     target.config["model_type"] = "deepnet";
     for (const char* key :
          {"encoder_layers", "decoder_layers", "hidden", "ffn", "heads", "norm", "activation",
-          "encoder_alpha", "decoder_alpha", "block", "norm_eps", "qk_norm"}) {
+          "encoder_alpha", "decoder_alpha", "block", "norm_eps", "qk_norm", "qkv_bias"}) {
       target.config[key] = ours[key];
     }
     // transformers would take `rope_theta` for a setting of its own.
-    target.config.update({{"kv_heads", spec_.kv_heads()}, {"rotary_base", spec_.rope_theta}});
-    if (manifest_.corpus().has_window()) target.config["max_position_embeddings"] = most_tokens_;
+    const auto [factor, window, low, high] = spec_.rope_stretch;
+    target.config.update({{"kv_heads", spec_.kv_heads()},
+                          {"head_dim", spec_.head_dim},
+                          {"rotary_base", spec_.rope_theta},
+                          {"rotary_stretch", Json::array({factor, window, low, high})}});
+    const proto::CorpusInfo& corpus = manifest_.corpus();
+    if (corpus.has_window()) {
+      target.config["max_position_embeddings"] =
+          corpus.has_sliding_window() ? std::min(most_tokens_, corpus.sliding_window())
+                                      : most_tokens_;
+    }
     const std::string model = "modeling_deepnet." + target.class_name;
     target.config["auto_map"] = {{"AutoConfig", "modeling_deepnet.DeepNetConfig"},
                                  {"AutoModel", model},
@@ -207,7 +217,7 @@ NormTraits TraitsOfNorm(const proto::ModelConfig& model) {
   throw std::logic_error("not a value of model.norm");
 }
 
-Target TargetFor(const proto::Manifest& manifest, int32_t pad_id, int most_tokens) {
+Target TargetFor(const proto::Manifest& manifest, int32_t pad_id, int most_tokens, bool own_class) {
   const Builder builder(manifest, most_tokens);
   const ModelSpec& spec = builder.spec();
   const int32_t eos = manifest.corpus().eos_id();
@@ -216,8 +226,12 @@ Target TargetFor(const proto::Manifest& manifest, int32_t pad_id, int most_token
   const bool both = spec.depth.has_both();
   const std::string task = both ? "Seq2SeqLM" : spec.depth.decoder > 0 ? "CausalLM" : "MaskedLM";
   const auto choose = [&] {
-    if (spec.block.rotary)
-      return pre_norm && spec.depth.encoder == 0 ? builder.Llama() : builder.Own(task);
+    if (own_class) return builder.Own(task);
+    if (spec.block.rotary) {
+      const Family* family = pre_norm && spec.depth.encoder == 0 ? FamilyFor(manifest) : nullptr;
+      return family != nullptr ? builder.Llama(*family) : builder.Own(task);
+    }
+    if (spec.attended() != spec.hidden) return builder.Own(task);
     if (stock == NormTraits::Stock::kNone || spec.depth.decoder == 0 || pad_id != 1 || eos == 1) {
       return builder.Own(task);
     }

@@ -33,6 +33,7 @@ struct NormTraits {
 NormTraits TraitsOfNorm(const proto::ModelConfig& model);
 
 // A stock class counts positions from the padding's id, and has a table of `most_tokens` of them.
-Target TargetFor(const proto::Manifest& manifest, int32_t pad_id, int most_tokens);
+// With `own_class`, ours is chosen even where a stock one would do.
+Target TargetFor(const proto::Manifest& manifest, int32_t pad_id, int most_tokens, bool own_class);
 
 }  // namespace deeppipe::transformers

@@ -5,15 +5,14 @@
 #include <vector>
 
 #include "store/json_file.h"
+#include "store/transformers/families.h"
 
 namespace deeppipe::transformers {
 namespace {
 
 using Json = nlohmann::json;
 
-// The defaults of LlamaConfig.
 constexpr int kUsualBos = 1;
-constexpr int kUsualPositions = 2048;
 
 std::optional<Json> Kept(const proto::Manifest& manifest, const std::string& name) {
   const auto file = std::ranges::find(manifest.kept_files(), name, &proto::KeptFile::name);
@@ -82,20 +81,39 @@ std::optional<int32_t> StartOfText(const proto::Manifest& manifest, const Json& 
   return ids.empty() ? std::nullopt : std::optional(ids.front());
 }
 
+int32_t LengthIn(const Json& config, const char* key, int otherwise) {
+  const Json length = config.value(key, Json(otherwise));
+  if (length.is_number_integer() && length >= 2 && length <= INT32_MAX) return length;
+  throw UserError("{} of config.json must be a whole number above 1", key);
+}
+
+// Qwen's slides only in the layers that `layer_types` names, or else in the upper ones.
+bool Slides(const Json& config, const Family& family) {
+  constexpr int kUsualFullLayers = 28;
+  if (!family.slides || config.value("sliding_window", Json(0)).is_null()) return false;
+  if (family.slides_unasked) return true;
+  if (config.value("use_sliding_window", Json()) != true) return false;
+  const Json types = config.value("layer_types", Json());
+  if (!types.is_null()) return std::count(types.begin(), types.end(), "sliding_attention") > 0;
+  return config.value("max_window_layers", Json(kUsualFullLayers)) <
+         config.value("num_hidden_layers", Json());
+}
+
 }  // namespace
 
 int32_t ReadTextSettings(proto::Manifest& manifest) {
   const Json config = Kept(manifest, "config.json").value_or(Json::object());
   proto::CorpusInfo& corpus = *manifest.mutable_corpus();
-  const Json positions = config.value("max_position_embeddings", Json(kUsualPositions));
-  if (!positions.is_number_integer() || positions < 2 || positions > INT32_MAX) {
-    throw UserError("max_position_embeddings of config.json must be a whole number above 1");
-  }
-  corpus.set_window(std::max(positions.get<int32_t>(), corpus.longest_side()));
+  const Family& family = FamilyOf(config) != nullptr ? *FamilyOf(config) : kFamilies[0];
+  corpus.set_window(std::max(LengthIn(config, "max_position_embeddings", family.positions),
+                             corpus.longest_side()));
+  if (Slides(config, family))
+    corpus.set_sliding_window(LengthIn(config, "sliding_window", kUsualSlidingWindow));
   if (const std::optional<int32_t> bos = StartOfText(manifest, config)) corpus.set_bos_id(*bos);
 
-  const std::vector<int32_t> named = IdsIn(config.value("eos_token_id", Json(kUsualEos)),
-                                           "eos_token_id of config.json", corpus.vocab_size());
+  const std::vector<int32_t> named =
+      IdsIn(config.value("eos_token_id", family.eos ? Json(*family.eos) : Json()),
+            "eos_token_id of config.json", corpus.vocab_size());
   std::vector<int32_t> ends = named;
   // Generation stops at this file's ids alone, even if it has none.
   if (const std::optional<Json> generation = Kept(manifest, "generation_config.json")) {

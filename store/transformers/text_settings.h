@@ -5,10 +5,9 @@
 
 namespace deeppipe::transformers {
 
-inline constexpr int kUsualEos = 2;  // Of a config.json that names none.
-
-// Sets the manifest's start of text, its ends and its window, from the files that it has kept. Each
-// is read where transformers 5 reads it. Returns the id that ends a document. Throws UserError.
+// Sets the manifest's start of text, its ends and its windows, from the files that it has kept.
+// Each is read where transformers 5 reads it. Returns the id that ends a document. Throws
+// UserError.
 int32_t ReadTextSettings(proto::Manifest& manifest);
 
 }  // namespace deeppipe::transformers

@@ -16,8 +16,6 @@
 namespace deeppipe {
 namespace {
 
-constexpr int kFields = 3;  // A checkpoint has the weights and both of Adam's moments.
-
 Job JobOf(const ForecastRequest& request, const ModelSpec& spec) {
   const Workload& workload = request.workload;
   const Allotment share = Allot(request.cluster, workload.config.runtime(), request.world_size);
@@ -50,8 +48,10 @@ std::vector<int64_t> SnapshotBytes(const ForecastRequest& request, const Forecas
   }
   const Pipeline pipeline =
       MakePipeline(forecast.chain, forecast.machines, LayoutOf(forecast.plan), 1);
+  const double copies = static_cast<double>(CountTrainedNumbers(forecast.spec)) /
+                        static_cast<double>(CountParameters(forecast.spec));
   for (const StageCost& stage : pipeline.stages) {
-    bytes[stage.rank] += kFields * stage.shard_bytes;
+    bytes[stage.rank] += std::llround(copies * static_cast<double>(stage.shard_bytes));
   }
   const int64_t limit = forecast.allotment.memory_bytes;
   for (size_t rank = 0; rank < bytes.size(); ++rank) {
@@ -121,7 +121,7 @@ void AddWholeRun(const Workload& workload, Forecast& forecast) {
     forecast.steps = static_cast<double>(train.epochs()) *
                      std::ceil(static_cast<double>(workload.corpus.train->size()) / per_step);
   }
-  forecast.checkpoint_bytes = CountParameters(forecast.spec) * kFields * kFloatBytes;
+  forecast.checkpoint_bytes = CountTrainedNumbers(forecast.spec) * kFloatBytes;
   // Beside the periodic ones are the newest, the best, and one that is being written.
   const bool may_validate =
       train.validate_every() > 0 && (workload.corpus.valid || workload.corpus.synthetic());

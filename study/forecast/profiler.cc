@@ -72,7 +72,7 @@ bool Narrow(proto::Config& config, const Size& size, double length) {
     const int heads = model.heads() / 2;
     if (model.has_kv_heads())
       model.set_kv_heads(heads / std::gcd(heads, model.heads() / model.kv_heads()));
-    model.set_hidden(model.hidden() / model.heads() * heads);
+    model.set_hidden(std::max(4, model.hidden() * heads / model.heads()));
     model.set_heads(heads);
   } else {
     return false;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "data/corpus_list.h"
 #include "engine/device.h"
 #include "engine/input.h"
 #include "engine/planning/costs.h"
@@ -276,7 +277,9 @@ StudyPoints ReadStudy(const std::filesystem::path& file) {
   if (study.data() == kSynthetic) {
     RefuseCorpusNamedSynthetic(file.parent_path());
   } else {
-    study.set_data(file.parent_path() / study.data());
+    std::vector<std::string> folders = FoldersOf(study.data(), file.parent_path());
+    for (std::string& folder : folders) folder = file.parent_path() / folder;
+    study.set_data(fmt::format("{}", fmt::join(folders, ",")));
   }
   int64_t points = 0;
   for (proto::Sweep sweep : study.sweeps()) {

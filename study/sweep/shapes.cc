@@ -34,6 +34,12 @@ struct Heads {
 
 std::optional<Heads> HeadsFor(const proto::Config& base, int hidden) {
   const proto::ModelConfig& model = base.model();
+  if (model.has_head_dim()) {
+    const double groups = 1.0 * model.heads() / GroupOf(model) * hidden / model.hidden();
+    const int count =
+        std::clamp(static_cast<int>(std::lround(groups)), 1, kMaxHeads / GroupOf(model));
+    return Heads{count * GroupOf(model), Distance(count, groups)};
+  }
   const int own_width = model.hidden() / model.heads();
   const bool rotary = SpecOf(base).block.rotary;
   std::optional<Heads> best;
@@ -92,7 +98,8 @@ proto::Config WithParameters(const proto::Config& base, int64_t target) {
   const int group = GroupOf(base.model());
   const int step = std::lcm(kFastMultiple, 2 * group);
   const int exact = Nearest(target, group, kMaxHidden, [&](int hidden) {
-    return ParametersOf(Reshaped(base, hidden, group));
+    const int heads = base.model().has_head_dim() ? HeadsFor(base, hidden)->count : group;
+    return ParametersOf(Reshaped(base, hidden, heads));
   });
   int chosen = base.model().hidden();
   double least = std::numeric_limits<double>::infinity();

@@ -181,6 +181,18 @@ class Answers(unittest.TestCase):
                     dataclasses.replace(resumed, folder=folder).bits(), train(1, keys).bits()
                 )
 
+    def test_muon_and_the_public_models_block_keep_their_bits_on_a_drawn_layout(self) -> None:
+        draw = random.Random(SEED)
+        keys = f"{llama_on_documents()} model.head_dim=12 model.qkv_bias=true model.rope_factor=4"
+        keys += " optimizer.kind=muon train.sequence_tokens=20 train.steps=2 train.microbatches=1"
+        on_gpu = train(1, keys)
+        on_cpu = train(1, f"{keys} runtime.device=cpu")
+        for ours, theirs in zip(on_gpu.metric("loss"), on_cpu.metric("loss"), strict=True):
+            self.assertAlmostEqual(ours, theirs, delta=2e-3)
+        layout = " ".join(draw_layout(draw, draw.choice(list(CHUNKS)), 2, 2))
+        with self.subTest(layout):
+            self.assertEqual(train(2, f"{keys} {layout}").bits(), on_gpu.bits())
+
     def test_replicas_on_several_hosts_are_warned_of_an_nccl_that_may_hang(self) -> None:
         for version, hosts, warns in (
             (22808, "ab", True),

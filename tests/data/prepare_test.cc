@@ -458,7 +458,7 @@ TEST_F(PrepareTest, AChangedOrNewerManifestOrModelIsRefused) {
   EXPECT_THAT(open_with({{"out/spm.model", "other"}}), HasSubstr("spm.model is damaged"));
   EXPECT_THAT(open_with({{"out/corpus.txtpb", Replaced(manifest, "eos_id: 2", "eos_id: 1")}}),
               HasSubstr("corpus.txtpb is damaged"));
-  EXPECT_THAT(open_with({{"out/corpus.txtpb", "format_version: 3\nnovelty: 1\n"}}),
+  EXPECT_THAT(open_with({{"out/corpus.txtpb", "format_version: 4\nnovelty: 1\n"}}),
               AllOf(HasSubstr("newer"), Not(HasSubstr("novelty"))));
   EXPECT_THAT(Refusal([&] { OpenCorpus(folder_ / "nowhere"); }), HasSubstr("deeppipe prepare"));
 }

@@ -163,7 +163,7 @@ void ReadIds(const std::string& bytes, const fs::path& folder) {
 }
 
 Seeds LlamaConfigSeeds(const fs::path& /*folder*/) {
-  nlohmann::ordered_json config = transformers::LlamaConfig({});
+  nlohmann::ordered_json config = transformers::LlamaConfig({}, transformers::kFamilies[0]);
   config.update({{"vocab_size", kVocabSize}, {"eos_token_id", {2, 3}}});
   return {config.dump()};
 }

@@ -1,4 +1,4 @@
-"""What releases 7bd0128 and adc88b5 stored still opens. The expected numbers are their own."""
+"""Each version of each format still opens. The expected numbers are those of its own build."""
 
 import json
 import shutil
@@ -81,6 +81,17 @@ class StoredTest(FolderCase):
         flags = ("--train=text.bin", "--vocab_size=12", "--eos=2", "--out=data")
         self.deeppipe("prepare", "--tokens", *flags)
         self.assert_close(self.resume("data", 20), [0.297217, 0.385183, 0.277826, 0.281309])
+
+    def test_a_mixture_with_chats_goes_on_under_muon_from_its_place(self):
+        self.open("muon_v2")
+        (self.folder / "text.bin").write_bytes(llmc([[5, 6, 7, 4, 4, 9, 3], [8, 9, 11]]))
+        flags = ("--train=text.bin", "--vocab_size=12", "--eos=2", "--out=data")
+        self.deeppipe("prepare", "--tokens", *flags)
+        loss, norm, next_loss, _ = self.resume(f"{STORED}/chats_v3,data", 5)
+        self.assert_close([loss, norm], [2.435852, 1.607446])
+        # Muon's products are in bf16, whose rounding differs more between processors.
+        self.assertAlmostEqual(next_loss, 2.299794, delta=1e-3)
+        self.assertEqual([line["tokens_by_data"] for line in self.lines("old")], [[5, 0], [2, 6]])
 
     def test_a_deeper_one_scores_as_it_did_and_trains_on_at_the_present_rates(self):
         self.open("deep_v1")

@@ -150,6 +150,7 @@ TEST(DeepNorm, HasThePapersConstants) {
 TEST(Initialisation, ScalesOnlyValuesOutputsAndFeedForwardByBeta) {
   ModelSpec spec = SpecOf(ModelConfig::DEEPNORM, {2, 3});
   spec.hidden = 64;
+  spec.head_dim = spec.hidden / spec.heads;
   spec.ffn = 192;
   spec.vocabulary = 100;
   spec.neutral_start = false;
@@ -295,6 +296,7 @@ TEST(Slices, ArePaddedWithRowsThatNoTensorOrSegmentHolds) {
   ModelSpec spec = SpecOf(ModelConfig::DEEPNORM, {0, 1});
   spec.vocabulary = 50257;
   spec.hidden = 768;
+  spec.head_dim = spec.hidden / spec.heads;
   TensorTable table(spec);
   const Parameter last = table.AddOutputRows(spec.Slice(spec.slices() - 1));
   EXPECT_EQ(last.rows, 6488);
@@ -318,6 +320,7 @@ TEST(DropoutSites, AreDistinctForAnyKindOfSublayerAtAnyDepth) {
 TEST(Description, GivesThePapersCountsOfParametersAndTheArithmeticOfAPair) {
   ModelSpec spec = SpecOf(ModelConfig::DEEPNORM, {500, 500});
   spec.hidden = 512;
+  spec.head_dim = spec.hidden / spec.heads;
   spec.ffn = 2048;
   spec.share_embeddings = true;
   EXPECT_EQ(CountParameters(spec), int64_t{500} * (3'152'384 + 4'204'032) + 11 * 512);
@@ -334,6 +337,7 @@ TEST(Description, GivesThePapersCountsOfParametersAndTheArithmeticOfAPair) {
 TEST(Bf16, KeepsTheBranchesOfAThousandLayers) {
   ModelSpec spec = SpecOf(ModelConfig::DEEPNORM, {500, 500});
   spec.hidden = 16;
+  spec.head_dim = spec.hidden / spec.heads;
   WholeModel exact(spec);
   // A look-up reads rounded rows in bf16. That changes the stream's start, and not its branches.
   for (const TensorInfo& tensor : exact.tensors()) {

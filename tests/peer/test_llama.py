@@ -9,20 +9,11 @@ import torch
 import transformers
 from documents import llmc, random_documents, toy_documents, write_jsonl
 from harness import NORMS
-from llama_case import VOCABULARY, PeerCase, log_probability, tokenize
+from llama_case import VOCABULARY, PeerCase, log_probability, our_name, tokenize
 from safetensors.torch import load_file
 
 DOCUMENTS = random_documents([150, 7, 40, 1, 99, 60], VOCABULARY)
 FRAMED = [[2, *ids, 2] for ids in DOCUMENTS]
-RENAMINGS = [
-    ("model.norm", "decoder.layer_norm"),
-    ("model.", "decoder."),
-    ("lm_head", "decoder.output_projection"),
-    ("input_layernorm", "self_attn_layer_norm"),
-    ("post_attention_layernorm", "final_layer_norm"),
-    ("o_proj", "out_proj"),
-    ("mlp", "ffn"),
-]
 
 
 class SmallTest(PeerCase):
@@ -59,10 +50,10 @@ class SmallTest(PeerCase):
                 loss.backward()
                 self.assertAlmostEqual(line["loss"], loss.item(), delta=1e-4)
                 for key, weight in model.named_parameters() if line["step"] == 1 else ():
-                    for theirs, ours in RENAMINGS:
-                        key = key.replace(theirs, ours)
                     self.assertLess(
-                        (gradients[key] - weight.grad).norm(), 1e-4 * weight.grad.norm(), key
+                        (gradients[our_name(key)] - weight.grad).norm(),
+                        1e-4 * weight.grad.norm(),
+                        key,
                     )
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
                 optimizer.step()
@@ -131,7 +122,7 @@ class SmallTest(PeerCase):
         for change, word in [
             ({"model_type": "gpt2"}, "gpt2"),
             ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
-            ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "llama3"),
+            ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
             ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
             ({"is_causal": False}, "is_causal"),
             ({"layer_types": ["full_attention"] * 5 + ["sliding_attention"]}, "layer_types/5"),
@@ -140,7 +131,7 @@ class SmallTest(PeerCase):
             ({"eos_token_id": [2, VOCABULARY]}, "eos_token_id"),
             ({"attention_bias": True}, "attention_bias"),
             ({"hidden_act": "gelu"}, "hidden_act"),
-            ({"head_dim": 16}, "head_dim"),
+            ({"head_dim": 16}, "q_proj"),
             ({"num_hidden_layers": 5}, "model.layers.5"),
             ({"tie_word_embeddings": True}, "tie_word_embeddings"),
             ({"hidden_size": "wide"}, "hidden_size"),

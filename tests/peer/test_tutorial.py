@@ -27,7 +27,7 @@ class TutorialTest(FolderCase):
             timeout=600,
         )
         self.assertEqual(result.returncode, 0, result.stderr)
-        self.assertNotIn("stalled", result.stderr)
+        self.assertNotIn("has stalled", result.stderr)
         return result.stdout
 
     def test_the_translators_leads_to_a_good_score_with_its_signature(self):
@@ -45,10 +45,13 @@ class TutorialTest(FolderCase):
         for path in self.folder.glob("text/*/*"):
             if not path.name.startswith("c-api"):
                 path.unlink()
-        printed = self.follow("docs/language_models.md", PIECES="500", STEPS="120")
+        printed = self.follow(
+            "docs/language_models.md", PIECES="500", STEPS="120", DEEPPIPE_HOME=os.getcwd()
+        )
         last = self.lines("run")[-1]
         self.assertLess(last["valid_nll"], last["valid_nll_baseline"] - 1)
         self.assertRegex(printed, r"(?s)\nThe function returns.+\nFor example::.+\ntransformers")
+        self.assertRegex(printed, r"tuned: .*Brimwick")
         generate = ["generate", "--model=run", "--prompt=The function returns", "--max_tokens=21"]
         self.assertIn(
             f"transformers: {self.deeppipe(*generate, 'train.precision=fp32').stdout}", printed

@@ -33,6 +33,17 @@ def write_jsonl(path, texts):
     path.write_text("".join(json.dumps({"id": 1, "text": text}) + "\n" for text in texts))
 
 
+def toy_answers(count, seed, repeats=1):
+    """Records whose answer is the first name of their prompt."""
+    draw = random.Random(seed)
+    names = [draw.sample(NAMES, draw.randint(1, 4)) for _ in range(count)]
+    return [{"prompt": " ".join(own * repeats) + ":", "completion": f" {own[0]}"} for own in names]
+
+
+def write_records(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
 def random_documents(lengths, vocab_size, seed=1):
     """Without their end of sentence, which is 2."""
     draw = random.Random(seed)
@@ -48,6 +59,15 @@ def llmc(documents, code="H"):
     tokens = array.array(code, [token for ids in documents for token in (2, *ids)])
     start = (20240520, 1) if code == "H" else (20240801, 7)
     return struct.pack("<3i", *start, len(tokens)).ljust(1024, b"\0") + tokens.tobytes()
+
+
+def marked(conversations):
+    """As tools/tokenize_text.py writes chats. A token that has no loss is given as its negative."""
+    words = array.array("I")
+    for ids in conversations:
+        words.extend(token if token > 0 else -token | 1 << 31 for token in ids)
+        words[-1] |= 1 << 29
+    return struct.pack("<4s2i", b"DPMT", 1, len(words)).ljust(1024, b"\0") + words.tobytes()
 
 
 def megatron(documents, code="H"):
@@ -103,6 +123,20 @@ class DocumentCase(Case):
             (cls.folder / f"{name}.{subset}.bin").write_bytes(llmc(documents))
         files = (f"--train={name}.train.bin", f"--valid={name}.valid.bin", f"--out={name}")
         cls.deeppipe("prepare", "--tokens", *files, f"--vocab_size={vocab_size}", "--eos=2")
+
+    @classmethod
+    def prepare_records(cls, name, records, valid=None):
+        """In the vocabulary of `data`."""
+        write_records(cls.folder / f"{name}.jsonl", records)
+        flags = [f"--train={name}.jsonl", "--spm=data/spm.model", f"--out={name}"]
+        if valid:
+            write_records(cls.folder / f"{name}.valid.jsonl", valid)
+            flags.append(f"--valid={name}.valid.jsonl")
+        return cls.deeppipe("prepare", "--documents", *flags)
+
+    def evaluate(self, run, data, *flags, **options):
+        arguments = ["evaluate", f"--model={run}", f"--data={data}", "--json", *flags]
+        return json.loads(self.deeppipe(*arguments, **options).stdout)
 
     def write_ids(self, name, lines):
         (self.folder / name).write_text("".join(" ".join(map(str, ids)) + "\n" for ids in lines))

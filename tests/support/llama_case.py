@@ -10,6 +10,21 @@ from documents import DocumentCase
 from torch.nn import functional
 
 VOCABULARY = 211
+RENAMINGS = [
+    ("model.norm", "decoder.layer_norm"),
+    ("model.", "decoder."),
+    ("lm_head", "decoder.output_projection"),
+    ("input_layernorm", "self_attn_layer_norm"),
+    ("post_attention_layernorm", "final_layer_norm"),
+    ("o_proj", "out_proj"),
+    ("mlp", "ffn"),
+]
+
+
+def our_name(name):
+    for theirs, ours in RENAMINGS:
+        name = name.replace(theirs, ours)
+    return name
 
 
 def log_probability(model, ids):
@@ -31,9 +46,9 @@ def tokenize(folder, tokenizer, files, out):
 
 
 class PeerCase(DocumentCase):
-    def open(self, run, stock=True):
+    def open(self, run, *flags, stock=True):
         os.environ["HF_MODULES_CACHE"] = str(self.folder / "modules")
-        folder = self.export(run, "--format=transformers").parent
+        folder = self.export(run, "--format=transformers", *flags).parent
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             folder, output_loading_info=True, trust_remote_code=not stock
         )
@@ -64,13 +79,13 @@ class PeerCase(DocumentCase):
             )
             self.assertEqual(list(map(int, line.split())), theirs[0].tolist())
 
-    def save_llama(self, name, **settings):
+    def save_llama(self, name, family="Llama", **settings):
         torch.manual_seed(1)
         sizes = {"hidden_size": 48, "intermediate_size": 72, "num_attention_heads": 6}
-        config = transformers.LlamaConfig(
+        config = getattr(transformers, f"{family}Config")(
             vocab_size=VOCABULARY, num_hidden_layers=6, initializer_range=0.1, **sizes, **settings
         )
-        model = transformers.LlamaForCausalLM(config)
+        model = transformers.AutoModelForCausalLM.from_config(config)
         for weight in model.parameters():
             if weight.dim() == 1:
                 torch.nn.init.uniform_(weight, 0.5, 1.5)

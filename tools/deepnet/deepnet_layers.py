@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-# It takes queries, keys and values, each [batch, length, heads, width].
+# It takes queries, keys and values, each [batch, length, heads, width]. There may be fewer heads
+# of keys and values than of queries.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 # Anything with deeppipe's `model` keys as attributes.
 Config = Any
@@ -32,14 +33,21 @@ def is_llama(config: Config) -> bool:
     return getattr(config, "block", "deepnet") == "llama"
 
 
+def head_dim(config: Config) -> int:
+    return int(getattr(config, "head_dim", config.hidden // config.heads))
+
+
 def position_vectors(places: Tensor, config: Config) -> Tensor:
     """What a stack needs to know of each place: its sinusoids, or the angles of a rotary head."""
     if not is_llama(config):
         return sinusoids(places, config.hidden)
-    width = config.hidden // config.heads
+    width = head_dim(config)
     exponents = torch.arange(0, width, 2, device=places.device) / width
     frequencies: Tensor = 1 / config.rotary_base**exponents
-    return places[..., None] * frequencies
+    factor, window, low, high = getattr(config, "rotary_stretch", (1, 0, 0, 1))
+    kept = ((window * frequencies / math.tau - low) / (high - low)).clamp(0, 1)
+    stretched: Tensor = frequencies * (kept + (1 - kept) / factor)
+    return places[..., None] * stretched
 
 
 def rotating(attend: Attend, angles: Tensor) -> Attend:
@@ -69,12 +77,14 @@ class Attention(nn.Module):
     def __init__(self, config: Config, reads_encoder: bool = False) -> None:
         super().__init__()
         llama = is_llama(config)
-        self.width = config.hidden // config.heads
-        self.group = config.heads // config.kv_heads if llama else 1
-        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
-            nn.Linear(config.hidden, config.hidden // fewer, bias=not llama)
-            for fewer in (1, self.group, self.group, 1)
+        self.width = head_dim(config)
+        kv_heads = config.kv_heads if llama else config.heads
+        biased = not llama or (getattr(config, "qkv_bias", False) and not reads_encoder)
+        self.q_proj, self.k_proj, self.v_proj = (
+            nn.Linear(config.hidden, heads * self.width, biased)
+            for heads in (config.heads, kv_heads, kv_heads)
         )
+        self.out_proj = nn.Linear(config.heads * self.width, config.hidden, not llama)
         normed = llama and config.qk_norm and not reads_encoder
         self.q_norm, self.k_norm = (
             make_norm(config, self.width) if normed else nn.Identity() for _ in range(2)
@@ -86,10 +96,7 @@ class Attention(nn.Module):
         else:
             inputs = (self.q_proj(x), *project(memory, self.k_proj, self.v_proj))
         q, k, v = (torch.unflatten(tensor, -1, (-1, self.width)) for tensor in inputs)
-        q, k = self.q_norm(q), self.k_norm(k)
-        if self.group > 1:
-            k, v = (tensor.repeat_interleave(self.group, dim=-2) for tensor in (k, v))
-        return self.out_proj(attend(q, k, v).flatten(-2))
+        return self.out_proj(attend(self.q_norm(q), self.k_norm(k), v).flatten(-2))
 
 
 class SwiGlu(nn.Module):

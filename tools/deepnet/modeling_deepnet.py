@@ -1,14 +1,21 @@
 """Lets transformers run a deeppipe model that none of its own classes computes."""
 
+import itertools
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    DynamicCache,
+    EncoderDecoderCache,
+    GenerationMixin,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.modeling_outputs import (
     BaseModelOutput,
-    CausalLMOutput,
+    CausalLMOutputWithPast,
     MaskedLMOutput,
     Seq2SeqLMOutput,
 )
@@ -16,11 +23,18 @@ from transformers.modeling_outputs import (
 from .deepnet_layers import Attend, Stack, position_vectors
 
 IGNORED = -100
+# Under this name, earlier versions of transformers 5 give the cache.
+EARLIER_CACHE_NAME = "past_key_values"
 
 
 class DeepNetConfig(PreTrainedConfig):
     model_type = "deepnet"
-    attribute_map: ClassVar = {"hidden_size": "hidden", "num_attention_heads": "heads"}
+    attribute_map: ClassVar = {
+        "hidden_size": "hidden",
+        "num_attention_heads": "heads",
+        "num_hidden_layers": "decoder_layers",
+    }
+    keys_to_ignore_at_inference: ClassVar = ["cache", EARLIER_CACHE_NAME]
 
 
 class PaddedStack(Stack):
@@ -35,11 +49,18 @@ class PaddedStack(Stack):
         if decodes or config.decoder_layers == 0:
             self.output_projection = nn.Linear(config.hidden, config.vocab_size, bias=False)
 
-    def attending(self, seen: Tensor | None) -> Attend:
+    def attending(self, seen: Tensor | None, cache: Any = None) -> Attend:
+        """Each layer calls the result once, in order."""
+        layers = itertools.count()
+
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+            if cache is not None:
+                k, v = cache.update(k, v, next(layers))
             dropout = self.config.attention_dropout if self.training else 0.0
-            return functional.scaled_dot_product_attention(q, k, v, seen, dropout).transpose(1, 2)
+            return functional.scaled_dot_product_attention(
+                q, k, v, seen, dropout, enable_gqa=q.size(1) > k.size(1)
+            ).transpose(1, 2)
 
         return attend
 
@@ -49,23 +70,32 @@ class PaddedStack(Stack):
         attention_mask: Tensor | None = None,
         memory: Tensor | None = None,
         memory_mask: Tensor | None = None,
+        cache: Any = None,
         **_: Any,
     ) -> Any:
-        real = (torch.ones_like(input_ids) if attention_mask is None else attention_mask).bool()
-        positions = position_vectors((real.cumsum(dim=1) - 1).clamp(min=0), self.config)
+        """With a cache, `attention_mask` also covers the tokens that it holds."""
+        past = 0 if cache is None else cache.get_seq_length()
+        if attention_mask is None:
+            attention_mask = input_ids.new_ones(input_ids.size(0), past + input_ids.size(1))
+        real = attention_mask.bool()
+        positions = position_vectors((real.cumsum(dim=1) - 1).clamp(min=0)[:, past:], self.config)
         seen = real[:, None, None]
         if self.decodes:
+            keys = torch.arange(real.size(1), device=real.device)
+            queries = keys[past:, None]
             # Padding sees itself, so that no softmax is empty.
-            itself = torch.eye(real.size(1), dtype=torch.bool, device=real.device)
-            seen = (seen | itself).tril()
+            seen = (seen & (keys <= queries)) | (keys == queries)
+        own = self.attending(seen, cache)
         across = self.attending(None if memory_mask is None else memory_mask.bool()[:, None, None])
-        return BaseModelOutput(self.run(input_ids, positions, self.attending(seen), across, memory))
+        return BaseModelOutput(self.run(input_ids, positions, own, across, memory))
 
 
-def loss_of(logits: Tensor, labels: Tensor | None) -> Any:
+def loss_of(logits: Tensor, labels: Tensor | None, options: dict[str, Any]) -> Any:
+    """When a Trainer adds up several batches, it says how many labels they have in all."""
     if labels is None:
         return None
-    return functional.cross_entropy(logits.float().mT, labels, ignore_index=IGNORED)
+    total = functional.cross_entropy(logits.float().mT, labels, reduction="sum")
+    return total / (options.get("num_items_in_batch") or (labels != IGNORED).sum())
 
 
 class DeepNetModel(PreTrainedModel):
@@ -88,7 +118,7 @@ class DeepNetModel(PreTrainedModel):
     def get_output_embeddings(self) -> nn.Module:
         return self.last_stack().output_projection
 
-    def logits(self, *inputs: Tensor | None) -> Any:
+    def logits(self, *inputs: Any) -> Any:
         stack = self.last_stack()
         return stack.output_projection(stack(*inputs).last_hidden_state)
 
@@ -111,15 +141,22 @@ class DeepNetForSeq2SeqLM(DeepNetModel, GenerationMixin):
         decoder_attention_mask: Tensor | None = None,
         encoder_outputs: Any = None,
         labels: Tensor | None = None,
-        **_: Any,
+        cache: Any = None,
+        use_cache: bool = False,
+        **options: Any,
     ) -> Any:
+        cache = options.get(EARLIER_CACHE_NAME, cache)
+        if use_cache and cache is None:
+            cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
         if encoder_outputs is None:
             encoder_outputs = self.encoder(input_ids, attention_mask)
         if decoder_input_ids is None and labels is not None:
             decoder_input_ids = self.prepare_decoder_input_ids_from_labels(labels)
         memory = encoder_outputs[0]
-        logits = self.logits(decoder_input_ids, decoder_attention_mask, memory, attention_mask)
-        return Seq2SeqLMOutput(loss_of(logits, labels), logits, encoder_last_hidden_state=memory)
+        own = getattr(cache, "self_attention_cache", cache)
+        logits = self.logits(decoder_input_ids, decoder_attention_mask, memory, attention_mask, own)
+        loss = loss_of(logits, labels, options)
+        return Seq2SeqLMOutput(loss, logits, cache, encoder_last_hidden_state=memory)
 
 
 class DeepNetForCausalLM(DeepNetModel, GenerationMixin):
@@ -132,11 +169,16 @@ class DeepNetForCausalLM(DeepNetModel, GenerationMixin):
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
-        **_: Any,
+        cache: Any = None,
+        use_cache: bool = False,
+        **options: Any,
     ) -> Any:
-        logits = self.logits(input_ids, attention_mask)
-        following = None if labels is None else labels[:, 1:]
-        return CausalLMOutput(loss_of(logits[:, :-1], following), logits)
+        cache = options.get(EARLIER_CACHE_NAME, cache)
+        if use_cache and cache is None:
+            cache = DynamicCache()
+        logits = self.logits(input_ids, attention_mask, None, None, cache)
+        loss = loss_of(logits[:, :-1], None if labels is None else labels[:, 1:], options)
+        return CausalLMOutputWithPast(loss, logits, cache)
 
 
 class DeepNetForMaskedLM(DeepNetModel):
@@ -149,7 +191,7 @@ class DeepNetForMaskedLM(DeepNetModel):
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
-        **_: Any,
+        **options: Any,
     ) -> Any:
         logits = self.logits(input_ids, attention_mask)
-        return MaskedLMOutput(loss_of(logits, labels), logits)
+        return MaskedLMOutput(loss_of(logits, labels, options), logits)

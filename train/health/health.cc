@@ -11,7 +11,7 @@ Health::Health(const TrainingInput& input, const proto::Progress& progress, Vali
 }
 
 std::optional<std::string> Health::Observe(const StepMetrics& metrics) {
-  spikes_.Observe(metrics.step - 1, metrics.nll);
+  if (metrics.target_tokens > 0) spikes_.Observe(metrics.step - 1, metrics.nll);
   skips_in_a_row_ = metrics.skipped ? skips_in_a_row_ + 1 : 0;
   if (metrics.skipped)
     return fmt::format("step {} is skipped: its gradient is not finite", metrics.step);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "model/description.h"
 #include "runtime/arena.h"
 
 namespace deeppipe {
@@ -13,52 +14,71 @@ enum GraphKind : uint8_t { kNorms, kUpdate };
 
 }  // namespace
 
-Optimizer::Optimizer(RankContext rank, Weights& weights, const proto::OptimizerConfig& config,
-                     const proto::Plan& plan)
-    : rank_(rank),
-      backend_(rank.backend),
-      weights_(weights),
-      parameters_(weights.parameters()),
+Optimizer::Optimizer(Engine& engine, const proto::OptimizerConfig& config)
+    : rank_(engine.rank()),
+      backend_(rank_.backend),
+      weights_(engine.stages().weights()),
+      parameters_(weights_.parameters()),
       config_(config) {
-  rank.world.Together([&] { Allocate(plan); }, "the optimizer to be allocated");
-  NumberSegments(plan.stages_size());
+  rank_.world.Together([&] { Allocate(engine); }, "the optimizer to be allocated");
+  NumberSegments(engine.job().plan.stages_size());
   backend_.Rehearse([&] {
     QueueNorms();
     QueueUpdate();
   });
 }
 
-void Optimizer::Allocate(const proto::Plan& plan) {
-  const RankPlace& place = rank_.place;
-  std::vector<Segment> segments = weights_.table().segments();
+void Optimizer::AllocateMoments() {
+  const TensorTable& table = weights_.table();
   for (const ParameterGroup& group : weights_.groups()) {
     const Shard& shard = group.own;
-    owned_.push_back({shard, group.master});
-    for (int i = shard.segments.first; i < shard.segments.end(); ++i) {
-      segments[i].first -= shard.first;
-    }
+    const int64_t gap = table.SecondGapAt(shard.first);
+    owned_.push_back(
+        {.shard = shard,
+         .weights = group.master,
+         .second_gap = gap,
+         .second_size = shard.size - table.SecondGapAt(shard.first + shard.size) + gap});
   }
-  const auto bind_moments = [&](Arena arena) {
+  const auto bind = [&](Arena arena) {
     for (OwnedState& state : owned_) {
       state.first_moments = arena.Take<float>(state.shard.size);
-      state.second_moments = arena.Take<float>(state.shard.size);
+      state.second_moments = arena.Take<float>(state.second_size);
     }
     return arena.used();
   };
-  moments_ = backend_.Allocate(bind_moments(Arena()), "Adam's moments");
-  bind_moments(Arena(moments_.span()));
+  moments_ = backend_.Allocate(bind(Arena()), "the optimizer's moments");
+  bind(Arena(moments_.span()));
+}
 
+void Optimizer::Allocate(const Engine& engine) {
+  AllocateMoments();
+  const TensorTable& table = weights_.table();
+  std::vector<Segment> segments = table.segments();
   const int64_t count = std::ssize(segments);
-  segments_ = backend_.Allocate(count * int64_t{sizeof(Segment)}, "segments");
+  for (const OwnedState& state : owned_) {
+    Range& adamw = adamw_segments_.emplace_back(Range{static_cast<int>(segments.size()), 0});
+    for (int i = state.shard.segments.first; i < state.shard.segments.end(); ++i) {
+      segments[i].first -= state.shard.first;
+      segments[i].second_gap -= state.second_gap;
+      if (table.TensorOf(table.segments()[i]).muon) continue;
+      segments.push_back(segments[i]);
+      ++adamw.count;
+    }
+  }
+  segments_ = backend_.Allocate(std::ssize(segments) * int64_t{sizeof(Segment)}, "segments");
   squares_ = backend_.Allocate(count * int64_t{sizeof(double)}, "gradient norms");
   host_squares_ = backend_.AllocateHost(squares_.size(), "gradient norms");
   scalars_ = backend_.Allocate(sizeof(AdamScalars), "Adam's scalars");
   host_scalars_ = backend_.AllocateHost(sizeof(AdamScalars), "Adam's scalars");
-  backend_.Upload(segments_.data(), segments.data(), count * int64_t{sizeof(Segment)});
+  backend_.Upload(segments_.data(), segments.data(), segments_.size());
   backend_.Synchronize();
 
   replicas_ = std::make_unique<ReplicaShards>(weights_, backend_);
-  shared_table_ = std::make_unique<SharedTable>(plan, place.rank, weights_, backend_);
+  shared_table_ =
+      std::make_unique<SharedTable>(engine.job().plan, rank_.place.rank, weights_, backend_);
+  muon_ = std::make_unique<MuonMatrices>(
+      weights_, owned_, ModelDescription(engine.spec()).MuonBytes(engine.device().is_gpu),
+      backend_);
 }
 
 // The global order is the model's.
@@ -122,7 +142,7 @@ void Optimizer::Apply(const Update& update, Executor& executor) {
       .gradient_scale = config_.clip_norm() > 0 && clip < 1 ? static_cast<float>(clip) : 1,
       .correction1 = correction(config_.beta1()),
       .correction2 = correction(config_.beta2()),
-      .skip = std::isfinite(update.gradient_norm) ? 0 : 1};
+      .skip = update.skip ? 1 : 0};
   backend_.Upload(scalars_.data(), host_scalars_.data(), sizeof(AdamScalars));
   QueueUpdate();
   executor.Run(Phase::kAfterUpdate);
@@ -131,13 +151,16 @@ void Optimizer::Apply(const Update& update, Executor& executor) {
 
 void Optimizer::QueueUpdate() {
   backend_.Replay({this, kUpdate}, [&] {
-    for (const OwnedState& state : owned_) {
+    muon_->QueueUpdate(scalars_.As<AdamScalars>(), static_cast<float>(config_.weight_decay()));
+    for (size_t group = 0; group < owned_.size(); ++group) {
+      const OwnedState& state = owned_[group];
       const Shard& shard = state.shard;
-      if (shard.segments.count == 0) continue;
+      const Range segments = adamw_segments_[group];
+      if (segments.count == 0) continue;
       const bool rounds = parameters_.precision() == DType::kBf16;
       backend_.AdamW(
-          {.segments = segments_.As<Segment>() + shard.segments.first,
-           .count = shard.segments.count,
+          {.segments = segments_.As<Segment>() + segments.first,
+           .count = segments.count,
            .scalars = scalars_.As<AdamScalars>(),
            .beta1 = static_cast<float>(config_.beta1()),
            .beta2 = static_cast<float>(config_.beta2()),

@@ -1,37 +1,29 @@
-// AdamW over a rank's parameters, sharded among replicas.
+// AdamW and Muon over a rank's parameters, sharded among replicas.
 #pragma once
 
 #include <cstdint>
 #include <span>
 #include <vector>
 
-#include "engine/rank_context.h"
+#include "engine/engine.h"
 #include "parallel/executor.h"
+#include "train/optimizer/muon.h"
 #include "train/optimizer/replica_shards.h"
 #include "train/optimizer/shared_table.h"
 
 namespace deeppipe {
 
-// Elements of the flat buffers that this rank updates, with their weights in fp32 and their
-// moments.
-struct OwnedState {
-  Shard shard;
-  float* weights = nullptr;  // Each starts at `shard.first`.
-  float* first_moments = nullptr;
-  float* second_moments = nullptr;
-};
-
 struct Update {
   double lr = 0;
-  double gradient_norm = 0;  // If it is not finite, the step only clears the gradients.
-  int64_t number = 0;        // Adam's t, from 1.
+  double gradient_norm = 0;
+  int64_t number = 0;  // Adam's t, from 1.
+  bool skip = false;   // If so, the step only clears the gradients.
 };
 
 class Optimizer {
  public:
   // A collective.
-  Optimizer(RankContext rank, Weights& weights, const proto::OptimizerConfig& config,
-            const proto::Plan& plan);
+  Optimizer(Engine& engine, const proto::OptimizerConfig& config);
 
   const std::vector<OwnedState>& owned() const { return owned_; }
   // Of the whole model. Their order does not depend on the layout.
@@ -48,7 +40,8 @@ class Optimizer {
   void Apply(const Update& update, Executor& executor);
 
  private:
-  void Allocate(const proto::Plan& plan);
+  void Allocate(const Engine& engine);
+  void AllocateMoments();
   void NumberSegments(int stages);
   void QueueNorms();
   void QueueUpdate();
@@ -60,11 +53,14 @@ class Optimizer {
   const proto::OptimizerConfig& config_;
   std::unique_ptr<ReplicaShards> replicas_;
   std::unique_ptr<SharedTable> shared_table_;
-  std::vector<OwnedState> owned_;     // By group.
-  std::vector<int> global_segments_;  // By group: the number of its shard's first segment.
+  std::unique_ptr<MuonMatrices> muon_;
+  std::vector<Range> adamw_segments_;  // By group: those of its shard that AdamW updates.
+  std::vector<OwnedState> owned_;      // By group.
+  std::vector<int> global_segments_;   // By group: the number of its shard's first segment.
   int total_segments_ = 0;
   Buffer moments_;
-  Buffer segments_;  // The table's, with each shard's counted from its own start.
+  // The table's, and then AdamW's once more. Each shard's are counted from its own start.
+  Buffer segments_;
   Buffer squares_;
   Buffer host_squares_;
   Buffer scalars_;

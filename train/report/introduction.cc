@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "data/batching/mixture_batcher.h"
+#include "data/documents/windows.h"
 #include "engine/messages.h"
 #include "model/description.h"
 #include "parallel/planner.h"
@@ -39,8 +41,8 @@ void PrintModel(const World& world, const ModelSpec& spec, const std::string& no
 
 void PrintRates(const World& world, const ModelSpec& spec,
                 const proto::OptimizerConfig& optimizer) {
-  Say(world, "rate      {:.3g}, {}, after {} steps of warm-up", optimizer.lr(),
-      optimizer.schedule(), optimizer.warmup_steps());
+  Say(world, "rate      {:.3g}, {}, after {} steps of warm-up{}", optimizer.lr(),
+      optimizer.schedule(), optimizer.warmup_steps(), spec.muon ? ", with Muon" : "");
   for (const Stack stack : kStacks) {
     if (spec.depth.of(stack) == 0 || RateScale(spec, stack, Reach::kStream) == 1) continue;
     Say(world,
@@ -83,6 +85,33 @@ void PrintLayout(Engine& engine, const proto::Config& config) {
   }
 }
 
+// The batcher is already a step ahead.
+void PrintMixture(const World& world, const TrainingInput& input, const Trainer& trainer) {
+  const auto* batcher = dynamic_cast<const MixtureBatcher*>(&trainer.batcher());
+  if (batcher == nullptr || !world.is_coordinator()) return;
+  const int64_t last = std::max(trainer.total_steps(), trainer.first_step());
+  const std::vector<double> epochs = batcher->EpochsAfter(last - trainer.first_step() - 1);
+  for (size_t i = 0; i < epochs.size(); ++i) {
+    const Mixture::Part& part = input.corpus.mixture()->parts()[i];
+    Say(world,
+        "data      {} gives {:.3g}% of the tokens, and has had about {:.3g} epochs by step {}",
+        part.name, 100 * part.share, std::max(0.0, epochs[i]), last);
+  }
+}
+
+void WarnOfCutAnswers(const World& world, const TrainingInput& input) {
+  int64_t cut = 0;
+  for (const SharedExamples part : SharesOf(*input.corpus.train)) {
+    const auto* windows = dynamic_cast<const Windows*>(part.examples);
+    if (windows != nullptr && windows->has_prompts()) cut += windows->cut_documents();
+  }
+  if (cut == 0) return;
+  Warn(world,
+       "{} document(s) with prompts are longer than train.sequence_tokens={}, so their later "
+       "answers do not see how they began; raise that key to keep them whole",
+       cut, input.config.train().sequence_tokens());
+}
+
 bool ReplicasSpanHosts(const World& world, const RankPlace& place) {
   for (int rank = 0; rank < place.ranks; ++rank) {
     const int last = place.WorldRank(place.replica.count - 1, rank);
@@ -97,10 +126,12 @@ void Introduce(Engine& engine, const TrainingInput& input, const Trainer& traine
   const World& world = engine.rank().world;
   const proto::TrainConfig& train = input.config.train();
   PrintLayout(engine, input.config);
+  PrintMixture(world, input, trainer);
+  WarnOfCutAnswers(world, input);
   if (!engine.advice().empty()) Say(world, "faster    {}", engine.advice());
   if (input.counts)
     Say(world, "baseline  piece counts alone give an nll of {:.4f}", input.counts->training_nll());
-  if (const int64_t skipped = trainer.skipped_examples(); skipped > 0) {
+  if (const int64_t skipped = trainer.batcher().skipped(); skipped > 0) {
     Warn(world,
          "skipping {} training pair(s), or {:.3g}% of them, that are longer than "
          "train.microbatch_tokens={}",

@@ -21,6 +21,9 @@ std::optional<int64_t> StepOf(const std::string& line) {
 
 void AddFigures(const Validation& valid, Json& line) {
   line["valid_nll"] = valid.nll;
+  line["valid_tokens"] = valid.tokens;
+  for (const std::optional<double> nll : valid.nll_by_data)
+    line["valid_nll_by_data"].push_back(nll ? Json(*nll) : Json());
   if (valid.nll_baseline) line["valid_nll_baseline"] = *valid.nll_baseline;
   if (valid.perplexity) line["valid_perplexity"] = *valid.perplexity;
   if (valid.bits_per_byte) line["valid_bits_per_byte"] = *valid.bits_per_byte;
@@ -72,6 +75,12 @@ std::optional<double> Validation::chrf() const {
 }
 std::optional<double> Validation::bleu() const {
   return MeanOf(translations, &TranslationQuality::bleu);
+}
+
+std::string ValidationJson(int64_t step, const Validation& validation) {
+  Json line = {{"step", step}};
+  AddFigures(validation, line);
+  return line.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
 // The cut comes after the line of the latest step that stays, so that a stray line before it cannot
@@ -144,6 +153,7 @@ void MetricsFiles::Append(const StepMetrics& metrics) {
       {"lr", metrics.lr},
       {"source_tokens", metrics.source_tokens},
       {"target_tokens", metrics.target_tokens},
+      {"tokens_by_data", metrics.tokens_by_data},
       {"step_seconds", metrics.step_seconds},
       {"bubble", metrics.bubble},
       {"tokens_per_second", static_cast<double>(metrics.target_tokens) / metrics.step_seconds},
@@ -152,6 +162,7 @@ void MetricsFiles::Append(const StepMetrics& metrics) {
       {"busy_seconds", metrics.busy_seconds}};
   if (metrics.skipped) line["skipped"] = true;
   if (metrics.nll_baseline) line["nll_baseline"] = *metrics.nll_baseline;
+  if (metrics.initial_valid_nll) line["initial_valid_nll"] = *metrics.initial_valid_nll;
   if (metrics.validation) AddFigures(*metrics.validation, line);
   for (const KeyChange& change : metrics.changed_keys) {
     line["changed_keys"][change.key] = {{"from", change.before}, {"to", change.after}};

@@ -30,11 +30,13 @@ struct TranslationQuality {
 // The losses are in nats per target token.
 struct Validation {
   double nll = 0;
+  int64_t tokens = 0;
   std::optional<double> nll_baseline;   // The piece counts'.
   std::optional<double> source_gain;    // How much worse a translator does with the wrong sources.
   std::optional<double> perplexity;     // Of a language model.
   std::optional<double> bits_per_byte;  // Of documents whose text is known.
   std::vector<std::pair<std::string, double>> nll_by_pair;  // If there are several.
+  std::vector<std::optional<double>> nll_by_data;           // For each corpus of a mixture.
   std::vector<TranslationQuality> translations;             // Empty unless validation translates.
 
   // Means over the directions that have them.
@@ -52,6 +54,7 @@ struct StepMetrics {
   double lr = 0;
   int64_t source_tokens = 0;
   int64_t target_tokens = 0;
+  std::vector<int64_t> tokens_by_data;
   double step_seconds = 0;
   double bubble = 0;
   double mfu = 0;
@@ -59,8 +62,12 @@ struct StepMetrics {
   std::vector<double> busy_seconds;  // By rank.
   bool skipped = false;              // The gradient was not finite.
   std::optional<Validation> validation;
-  std::vector<KeyChange> changed_keys;  // By the resume that this step is the first of.
+  std::optional<double> initial_valid_nll;  // On step 1, that of the stored weights before it.
+  std::vector<KeyChange> changed_keys;      // By the resume that this step is the first of.
 };
+
+// One line, with the step and the figures under the names that metrics.jsonl has.
+std::string ValidationJson(int64_t step, const Validation& validation);
 
 // Takes the steps after `last_step`, which a resumed run writes again, off a file of JSON lines.
 void DropLaterSteps(const std::filesystem::path& path, int64_t last_step);

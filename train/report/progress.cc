@@ -23,6 +23,10 @@ std::string FormatDuration(double seconds) {
 std::string DescribeValidation(const Validation& valid) {
   std::string text = fmt::format("  valid nll {:.4f}", valid.nll);
   if (valid.nll_baseline) text += fmt::format(" (piece counts {:.4f})", *valid.nll_baseline);
+  for (const std::optional<double>& nll : valid.nll_by_data) {
+    text += &nll == valid.nll_by_data.data() ? "  by corpus " : ", ";
+    text += nll ? fmt::format("{:.4f}", *nll) : "none";
+  }
   if (valid.perplexity) text += fmt::format("  perplexity {:.2f}", *valid.perplexity);
   if (valid.bits_per_byte) text += fmt::format("  bits a byte {:.4f}", *valid.bits_per_byte);
   if (valid.source_gain) text += fmt::format("  source gain {:.4f}", *valid.source_gain);

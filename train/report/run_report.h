@@ -19,7 +19,7 @@ class RunReport {
             bool has_probes);
 
   void AddStep(const StepMetrics& metrics, int64_t total_steps);
-  // For a step that an earlier job took, and had no time to validate.
+  // For stored weights: those that a run starts from, or of a step that had no time to validate.
   void AddValidation(int64_t step, const Validation& validation);
   void AddProbes(const std::string& line);
   void Warn(const std::string& warning);

@@ -70,7 +70,8 @@ void Checkpointer::Begin(const proto::Progress& progress, bool in_background) {
   Finish();
   progress_ = progress;
   if (WouldBeBest(progress_)) best_ = progress_;
-  writer_ = std::make_unique<RankFileWriter>(rank_.backend, weights_, optimizer_.owned());
+  writer_ = std::make_unique<RankFileWriter>(rank_.backend, weights_, optimizer_.owned(),
+                                             progress.updates() > 0);
   const bool snapshot = in_background &&
                         (snapshot_.data() != nullptr || HasRoomFor(writer_->SnapshotBytes())) &&
                         writer_->TakeSnapshot(snapshot_);

@@ -11,6 +11,7 @@
 #include "engine/rank_context.h"
 #include "proto/checkpoint.pb.h"
 #include "store/checkpoint_list.h"
+#include "train/optimizer/optimizer.h"
 #include "train/saving/rank_file_writer.h"
 
 namespace deeppipe {

@@ -9,7 +9,7 @@ namespace deeppipe {
 namespace {
 
 void RequireRoom(const std::filesystem::path& run, const ModelSpec& spec) {
-  const int64_t bytes = CountParameters(spec) * std::ssize(kFields) * kFloatBytes;
+  const int64_t bytes = CountTrainedNumbers(spec) * kFloatBytes;
   std::error_code absent;
   if (HasRoom(is_directory(run / "checkpoints", absent) ? run / "checkpoints" : run, bytes)) return;
   throw UserError(

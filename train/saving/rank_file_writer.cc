@@ -1,25 +1,27 @@
 #include "train/saving/rank_file_writer.h"
 
+#include <utility>
+
 #include "runtime/error.h"
 #include "store/checkpoint.h"
 
 namespace deeppipe {
 
 RankFileWriter::RankFileWriter(Backend& backend, const Weights& weights,
-                               std::span<const OwnedState> owned)
-    : backend_(backend) {
+                               std::span<const OwnedState> owned, bool has_moments)
+    : backend_(backend), has_moments_(has_moments) {
   for (const OwnedState& state : owned) {
     if (state.shard.size == 0) continue;
-    sources_.push_back({state.shard,
-                        {state.weights, state.first_moments, state.second_moments},
-                        SlicesIn(weights.table(), state.shard.first, state.shard.size)});
+    sources_.push_back({state, SlicesIn(weights.table(), state.shard.first, state.shard.size)});
   }
 }
 
 int64_t RankFileWriter::SnapshotBytes() const {
   int64_t elements = 0;
-  for (const Source& source : sources_) elements += source.shard.size;
-  return elements * std::ssize(kFields) * kFloatBytes;
+  for (const Source& source : sources_) {
+    elements += 2 * source.state.shard.size + source.state.second_size;
+  }
+  return elements * kFloatBytes;
 }
 
 bool RankFileWriter::TakeSnapshot(Buffer& snapshot) {
@@ -30,12 +32,15 @@ bool RankFileWriter::TakeSnapshot(Buffer& snapshot) {
     return false;
   }
   auto* copy = snapshot.As<float>();
+  const auto move = [&](float*& field, int64_t size) {
+    backend_.Download(copy, field, size * kFloatBytes);
+    field = std::exchange(copy, copy + size);
+  };
   for (Source& source : sources_) {
-    for (const float*& field : source.fields) {
-      backend_.Download(copy, field, source.shard.size * kFloatBytes);
-      field = copy;
-      copy += source.shard.size;
-    }
+    OwnedState& state = source.state;
+    move(state.weights, state.shard.size);
+    move(state.first_moments, state.shard.size);
+    move(state.second_moments, state.second_size);
   }
   backend_.Synchronize();
   on_host_ = true;
@@ -49,8 +54,9 @@ proto::RankFile RankFileWriter::Write(const std::filesystem::path& file) const {
   for (const Source& source : sources_) {
     for (const TensorSlice& slice : source.slices) {
       out.Append(slice.tensor->name, slice.first, [&](Field field) {
-        const float* values =
-            source.fields[static_cast<int>(field)] + slice.flat() - source.shard.first;
+        const float* values = source.state.FieldsOf(slice)[static_cast<int>(field)];
+        if (values == nullptr || (field != Field::kWeights && !has_moments_))
+          return std::span<const float>();
         if (staged) {
           backend_.Download(staging.data(), values, slice.count * kFloatBytes);
           backend_.Synchronize();

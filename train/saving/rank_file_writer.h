@@ -1,20 +1,22 @@
-// Writes the file in which one rank saves its shards of the weights and of Adam's moments.
+// Writes the file in which one rank saves its shards of the weights and of the moments.
 #pragma once
 
-#include <array>
 #include <filesystem>
 #include <span>
 #include <vector>
 
+#include "engine/weights.h"
 #include "proto/checkpoint.pb.h"
 #include "store/tensor_slices.h"
-#include "train/optimizer/optimizer.h"
+#include "train/optimizer/owned_state.h"
 
 namespace deeppipe {
 
 class RankFileWriter {
  public:
-  RankFileWriter(Backend& backend, const Weights& weights, std::span<const OwnedState> owned);
+  // A run that has made no update yet has no moments to save.
+  RankFileWriter(Backend& backend, const Weights& weights, std::span<const OwnedState> owned,
+                 bool has_moments);
 
   int64_t SnapshotBytes() const;
   // Copies the state into `snapshot`, which it allocates if that is empty. Write then needs no back
@@ -25,13 +27,13 @@ class RankFileWriter {
 
  private:
   struct Source {
-    Shard shard;
-    std::array<const float*, 3> fields;  // By Field, each starting at `shard.first`.
+    OwnedState state;
     std::vector<TensorSlice> slices;
   };
 
   Backend& backend_;
   std::vector<Source> sources_;
+  bool has_moments_;
   bool on_host_ = false;
 };
 

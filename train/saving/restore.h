@@ -1,4 +1,4 @@
-// Loads a rank's weights and its share of Adam's moments from a checkpoint, for a resume.
+// Loads a rank's weights and its share of the moments from a checkpoint, for a resume.
 #pragma once
 
 #include "engine/weights.h"

@@ -27,6 +27,12 @@ std::optional<Validation> Validations::PayOwed() {
   return validation;
 }
 
+std::optional<Validation> Validations::BeforeFirstStep() {
+  std::optional<Validation> validation;
+  if (validator_.enabled()) stopping_.Evaluate([&] { validation = validator_.Validate(); });
+  return validation;
+}
+
 proto::Progress Validations::Record(const Validation& validation) const {
   proto::Progress record;
   record.set_valid_nll(validation.nll);

@@ -11,7 +11,7 @@
 
 namespace deeppipe {
 
-// The constructor, AfterStep and PayOwed are collectives.
+// The constructor, AfterStep, PayOwed and BeforeFirstStep are collectives.
 class Validations {
  public:
   Validations(Engine& engine, const TrainingInput& input, const proto::Progress& progress,
@@ -20,6 +20,8 @@ class Validations {
   // Both give nothing if no validation is due, or if a stop cut it short. It is then owed.
   std::optional<Validation> AfterStep(int64_t step, bool is_last);
   std::optional<Validation> PayOwed();
+  // For the weights that a run starts from. It counts for neither patience nor the best checkpoint.
+  std::optional<Validation> BeforeFirstStep();
   bool owed() const { return owed_; }
 
   // What a checkpoint keeps of a validation.

@@ -77,15 +77,20 @@ std::optional<double> Validator::SampleTrainingNll() {
   // A few sentences, or as few windows as have some thousands of tokens.
   const int pairs =
       corpus_.info.documents() ? std::clamp(4096 / corpus_.train->LengthBound(), 1, 16) : 16;
-  StoredExamples sample;
-  try {
-    world_.Together([&] { sample = Sample(*corpus_.train, pairs, spec_.window_rows()); }, kReading);
-  } catch (const SharedError&) {
-    return std::nullopt;
+  double nll = 0;
+  for (const SharedExamples part : SharesOf(*corpus_.train)) {
+    StoredExamples sample;
+    try {
+      world_.Together([&] { sample = Sample(*part.examples, pairs, spec_.window_rows()); },
+                      kReading);
+    } catch (const SharedError&) {
+      return std::nullopt;
+    }
+    const Losses losses = TotalWithoutStopping(sample);
+    if (losses.tokens == 0) return std::nullopt;
+    nll += part.share * losses.nll / static_cast<double>(losses.tokens);
   }
-  const Losses losses = TotalWithoutStopping(sample);
-  if (losses.tokens == 0) return std::nullopt;
-  return losses.nll / static_cast<double>(losses.tokens);
+  return nll;
 }
 
 Validator::Sums Validator::Measure(const Examples& pairs) {
@@ -102,13 +107,20 @@ Validator::Sums Validator::Measure(const Examples& pairs) {
 Validation Validator::Validate() {
   Validation validation = {.nll_baseline = baseline_};
   Sums total;
+  std::vector<Sums> by_data(corpus_.mixture() != nullptr ? corpus_.mixture()->parts().size() : 0);
   for (const StoredDirection& direction : corpus_.valid_directions) {
     const Sums own = Measure(*OneDirection(*corpus_.valid, direction));
     total.Add(own);
-    if (corpus_.valid_directions.size() > 1 && own.tokens > 0) {
+    if (!by_data.empty()) by_data[direction.part].Add(own);
+    if (corpus_.valid_directions.size() > 1 && !corpus_.info.documents() && own.tokens > 0) {
       validation.nll_by_pair.emplace_back(direction.name, own.nll / own.tokens);
     }
   }
+  for (const Sums& own : by_data) {
+    validation.nll_by_data.push_back(own.tokens > 0 ? std::optional(own.nll / own.tokens)
+                                                    : std::nullopt);
+  }
+  validation.tokens = std::llround(total.tokens);
   validation.nll = total.nll / total.tokens;
   validation.source_gain = total.source_gain();
   if (spec_.depth.encoder == 0) validation.perplexity = std::exp(validation.nll);
@@ -119,11 +131,13 @@ Validation Validator::Validate() {
   if (beam_ == 0 || !std::isfinite(validation.nll)) return validation;
   // A checkpoint's snapshot also lives in the spare memory, and is no larger than the model's
   // state.
-  const DecoderRoom room = {.engine = engine_,
-                            .batches = engine_.rank().place.ranks,
-                            .spare_bytes = engine_.SpareBytes() - engine_.StateBytes(),
-                            .one_is_planned = true,
-                            .stop_requested = stop_requested_};
+  const bool trains = engine_.purpose() == Purpose::kTraining;
+  const DecoderRoom room = {
+      .engine = engine_,
+      .batches = engine_.rank().place.ranks,
+      .spare_bytes = engine_.SpareBytes() - (trains ? engine_.StateBytes() : 0),
+      .one_is_planned = trains,
+      .stop_requested = stop_requested_};
   validation.translations = TranslateValidationText(room, corpus_, beam_);
   return validation;
 }

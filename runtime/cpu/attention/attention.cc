@@ -61,7 +61,7 @@ void ClearPadding(const Tensor& tensor, const RowSpan* spans, int count) {
 }  // namespace
 
 int64_t AttentionScratchBytes(const Extents& extents) {
-  const int width = extents.hidden / std::max(extents.heads, 1);
+  const int width = extents.head_width;
   const int keys = extents.key_rows();
   return std::max(ShortScratchBytes(keys, width), LongScratchBytes(keys, width));
 }

@@ -26,6 +26,7 @@ class Gemm {
   void Linear(const LinearArgs& args);
   void LinearBackwardInput(const LinearBackwardInputArgs& args);
   void LinearBackwardWeight(const LinearBackwardWeightArgs& args);
+  void Run(const Product& product);
 
  private:
   struct alignas(kAlignment) PerThread {
@@ -34,7 +35,6 @@ class Gemm {
   };
 
   bool PrefersOneDnn(const Product& product) const;
-  void Run(const Product& product);
   void RunPiece(const Product& piece, bool onednn, const Share& share);
 
   ThreadPool& pool_;

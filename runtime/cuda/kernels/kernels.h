@@ -8,6 +8,8 @@
 #include <span>
 
 #include "runtime/cuda/bounds.h"
+#include "runtime/function_ref.h"
+#include "runtime/muon.h"
 #include "runtime/operations.h"
 
 namespace deeppipe::cuda {
@@ -82,6 +84,8 @@ void TopTokens(const Queue& queue, const TopTokensArgs& args);
 void CopyRows(const Queue& queue, const CopyRowsArgs& args);
 void SumSquares(const Queue& queue, const SumSquaresArgs& args);
 void AdamW(const Queue& queue, const AdamWArgs& args);
+// `multiply` is given the products of large matrices.
+void Muon(const Queue& queue, const MuonArgs& args, FunctionRef<void(const Product&)> multiply);
 void AddInOrder(const Queue& queue, const AddInOrderArgs& args);
 void Convert(const Queue& queue, const Tensor& to, const Tensor& from);
 void Add(const Queue& queue, float* sum, const float* addend, int64_t count);

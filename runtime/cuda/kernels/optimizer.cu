@@ -25,7 +25,8 @@ __device__ __forceinline__ void Update(const AdamWArgs& args, const AdamScalars&
   const Floats gradients = Load(args.gradients + first, count);
   Floats weights = Load(args.weights + first, count);
   Floats m = Load(args.first_moments + first, count);
-  Floats v = Load(args.second_moments + first, count);
+  float* second_moments = args.second_moments + (first - segment.second_gap);
+  Floats v = Load(second_moments, count);
 #pragma unroll
   for (int i = 0; i < kGroup; ++i) {
     const float g = scalars.gradient_scale * gradients.at[i];
@@ -37,7 +38,7 @@ __device__ __forceinline__ void Update(const AdamWArgs& args, const AdamScalars&
   }
   Store(args.weights + first, count, weights);
   Store(args.first_moments + first, count, m);
-  Store(args.second_moments + first, count, v);
+  Store(second_moments, count, v);
   if (args.bf16_weights == nullptr) return;
   Bf16* start = static_cast<Bf16*>(args.bf16_weights) + segment.first;
   if (segment.exact) {
