@@ -3,7 +3,7 @@
 
 file(GLOB_RECURSE files RELATIVE ${SOURCE} ${SOURCE}/runtime/cuda/*.cu ${SOURCE}/runtime/cuda/*.cuh
      ${SOURCE}/runtime/cuda/*.cc ${SOURCE}/runtime/cuda/*.h ${SOURCE}/runtime/dropout.h
-     ${SOURCE}/runtime/muon.h ${SOURCE}/runtime/philox.h)
+     ${SOURCE}/runtime/muon.h ${SOURCE}/runtime/philox.h ${SOURCE}/runtime/streams.h)
 list(SORT files)
 set(listing "")
 foreach(file ${files})

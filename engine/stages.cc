@@ -1,6 +1,7 @@
 #include "engine/stages.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "model/description.h"
 #include "model/spec/positions.h"
@@ -132,20 +133,27 @@ void Stages::Compute(const Stage& stage, const Work& work, const StageInput& inp
   });
 }
 
-// Messages are copied outside the graph, so that it does not depend on their slots.
+// Messages are copied outside the graph, so that it does not depend on their slots. A message that
+// is shorter than the flow lacks the flow's front, which its receiver already holds.
 void Stages::PassFlow(const Work& work, FunctionRef<void()> compute) {
   const Range units = stages_.at(work.stage).units;
   const bool forward = work.kind == proto::Action::F;
-  std::byte* flow = (forward ? scratch_.flow : scratch_.d_flow).stream.data;
+  const Flow& flow = forward ? scratch_.flow : scratch_.d_flow;
   const Heading heading = forward ? Heading::kForward : Heading::kBackward;
-  const int64_t bytes_before = FlowBytesInto(spec_, units.first, heading);
-  const int64_t bytes_after = FlowBytesInto(spec_, units.end(), heading);
-  const int64_t input_bytes = forward ? bytes_before : bytes_after;
-  const int64_t output_bytes = forward ? bytes_after : bytes_before;
+  const auto copy = [&](std::byte* to, const std::byte* from, size_t bytes) {
+    if (bytes > 0) backend_.Copy(to, from, static_cast<int64_t>(bytes));
+  };
 
-  if (input_bytes > 0) backend_.Copy(flow, work.input.data(), input_bytes);
+  const auto in = FlowInto(spec_, forward ? units.first : units.end(), heading, flow);
+  const size_t held = in[0].size() + in[1].size() - work.input.size();
+  if (held > 0) copy(in[0].data(), settled_.at(work.microbatch), held);
+  copy(in[0].subspan(held).data(), work.input.data(), in[0].size() - held);
+  copy(in[1].data(), work.input.last(in[1].size()).data(), in[1].size());
   compute();
-  if (output_bytes > 0) backend_.Copy(work.output.data(), flow, output_bytes);
+  const auto out = FlowInto(spec_, forward ? units.end() : units.first, heading, flow);
+  const size_t wide = work.output.size() - out[1].size();
+  copy(work.output.data(), out[0].last(wide).data(), wide);
+  copy(work.output.subspan(wide).data(), out[1].data(), out[1].size());
 }
 
 void Stages::Run(const Work& work, const StageInput& input) {
@@ -155,6 +163,11 @@ void Stages::Run(const Work& work, const StageInput& input) {
     return;
   }
   PassFlow(work, [&] { Compute(stage, work, input); });
+  if (const int64_t settled = SettledBytesInto(spec_, stage.units.end());
+      settled > 0 && work.kind == proto::Action::F && input.mode != Mode::kEvaluate) {
+    settled_[work.microbatch] = &work.activations[SlotOverheadBytes(spec_) +
+                                                  stage.section->KeptBytes(input.mode) - settled];
+  }
   const bool finds_losses = work.kind != proto::Action::F || input.mode == Mode::kEvaluate;
   if (stage.units.end() == spec_.units() && finds_losses) {
     backend_.Download(input.feed.row_losses(work.microbatch), scratch_.losses.data,

@@ -67,6 +67,8 @@ class Stages {
   std::shared_ptr<Weights> weights_;
   Buffer scratch_memory_;
   Scratch scratch_;
+  // By micro-batch, the settled front of the flow, as this rank's latest F has kept it.
+  std::map<int, const std::byte*> settled_;
   Buffer evaluation_slot_;  // A forward-only plan has no activation slots.
 };
 

@@ -11,8 +11,8 @@ namespace deeppipe {
 
 BlockTraits TraitsOf(const proto::ModelConfig& model);
 
-// `depth` is that of the whole model.
-ResidualScheme SchemeOf(proto::ModelConfig::Norm norm, Stack stack, Depth depth);
+// A stack that the model lacks gets an empty one.
+ResidualScheme SchemeOf(const proto::ModelConfig& model, Stack stack);
 
 // The feed-forward branch that the spec's block and activation ask for.
 std::unique_ptr<Branch> MakeFeedForward(const SublayerPlace& place);

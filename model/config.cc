@@ -68,18 +68,22 @@ void CheckBlockKeys(const proto::ModelConfig& model) {
   }
 }
 
+void CheckSchemeKeys(const proto::ModelConfig& model) {
+  const proto::ModelConfig& usual = proto::ModelConfig::default_instance();
+  const Stack stack = model.decoder_layers() > 0 ? Stack::kDecoder : Stack::kEncoder;
+  for (const auto& [key, changed] :
+       {std::pair("streams", model.streams() != usual.streams()),
+        {"residual_blocks", model.residual_blocks() != usual.residual_blocks()}}) {
+    if (!changed || SchemeOf(model, stack).key == key) continue;
+    throw UserError("model.{} has no effect under model.norm={}; leave it out", key, model.norm());
+  }
+}
+
 }  // namespace
 
 ModelSpec SpecOf(const proto::Config& config, bool native_bf16) {
   const proto::ModelConfig& model = config.model();
   const Depth depth = {model.encoder_layers(), model.decoder_layers()};
-  const auto chosen = [](int own, int set) { return own > 0 && set > 0 ? set : own; };
-  const Depth norm_depth = {chosen(depth.encoder, model.norm_encoder_layers()),
-                            chosen(depth.decoder, model.norm_decoder_layers())};
-  const auto norm = ChoiceOf<proto::ModelConfig::Norm>(model.norm());
-  const auto scheme = [&](Stack stack) {
-    return depth.of(stack) > 0 ? SchemeOf(norm, stack, norm_depth) : ResidualScheme{};
-  };
   const BlockTraits block = TraitsOf(model);
   const proto::OptimizerConfig& optimizer = config.optimizer();
   return {.depth = depth,
@@ -91,8 +95,8 @@ ModelSpec SpecOf(const proto::Config& config, bool native_bf16) {
           .neutral_start =
               ChoiceOf<proto::ModelConfig::Start>(model.start()) == proto::ModelConfig::NEUTRAL,
           .activation = ChoiceOf<proto::ModelConfig::Activation>(model.activation()),
-          .encoder_scheme = scheme(Stack::kEncoder),
-          .decoder_scheme = scheme(Stack::kDecoder),
+          .encoder_scheme = SchemeOf(model, Stack::kEncoder),
+          .decoder_scheme = SchemeOf(model, Stack::kDecoder),
           .block = block,
           .head_group = std::max(1, model.heads() / KeyHeads(model)),
           .head_dim = HeadDim(model),
@@ -139,6 +143,7 @@ void CheckModel(const proto::ModelConfig& model) {
                     model.hidden() / model.heads(), kMaxHeadWidth);
   }
   CheckBlockKeys(model);
+  CheckSchemeKeys(model);
 }
 
 }  // namespace deeppipe

@@ -10,7 +10,8 @@ ModelDescription::ModelDescription(const ModelSpec& spec) : spec_(spec) {
   TensorTable table(spec);
   for (const Stack stack : kStacks) {
     if (spec.depth.of(stack) == 0) continue;
-    Sublayer::AddLayer(spec_, {stack, 0}, table, layers_[static_cast<int>(stack)]);
+    Sublayer::AddLayer(spec_, {stack, spec.depth.of(stack) - 1}, table,
+                       layers_[static_cast<int>(stack)]);
   }
   for (const TensorInfo& tensor : table.tensors()) {
     if (!tensor.muon) continue;
@@ -56,6 +57,8 @@ double ModelDescription::TrainingFlops(int source_tokens, int target_tokens) con
   for (const Stack stack : kStacks) {
     const Lengths lengths = {.own = stack == spec_.last_stack() ? target : source,
                              .source = source};
+    multiply_adds += spec_.depth.of(stack) * lengths.own * spec_.hidden *
+                     spec_.scheme(stack).WorkIn(0).multiply_adds;
     for (const Sublayer& sublayer : layer(stack)) {
       const Arithmetic own = sublayer.branch().ArithmeticFor(lengths);
       multiply_adds += spec_.depth.of(stack) * (own.projections + own.attention - own.masked);

@@ -10,7 +10,8 @@
 
 namespace deeppipe {
 
-// Builds one layer of each stack, with no memory, and asks it. The stack's other layers are alike.
+// Builds the last layer of each stack, with no memory, and asks it. The other layers have the same
+// branches, and need no more memory.
 class ModelDescription {
  public:
   explicit ModelDescription(const ModelSpec& spec);

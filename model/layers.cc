@@ -29,14 +29,34 @@ Layers::Layers(const ModelSpec& spec, Stack stack, Range layers, TensorTable& ta
   }
 }
 
+// A layer's input is the planes of the stream that are not settled. All layers have as many.
 int64_t Layers::InputBytes() const {
-  return RoundUp(int64_t{spec_.capacity} * spec_.hidden * SizeOf(DType::kF32), kAlignment);
+  const StreamWidth width = spec_.scheme(stack_).WidthBefore(0);
+  return spec_.PlaneBytes(width.planes - width.settled);
+}
+
+std::span<std::byte> Layers::InputOf(const Pass& pass, int layer) const {
+  if (spec_.scheme(stack_).is_wide())
+    return pass.scratch.flow.wide.subspan(SettledBytes(layers_.first + layer), InputBytes());
+  const Tensor stream = pass.Stream(stack_);
+  return {stream.data, static_cast<size_t>(stream.bytes())};
+}
+
+// Before that layer of the stack.
+int64_t Layers::SettledBytes(int layer) const {
+  return spec_.PlaneBytes(spec_.scheme(stack_).WidthBefore(layer).settled);
+}
+
+// F keeps the settled planes once, after all else, and B puts them back in the stream.
+std::span<std::byte> Layers::KeptSettled(const Pass& pass, const PartSlots& slots) const {
+  return slots.kept.first(KeptBytes(pass.mode)).last(SettledBytes(layers_.end()));
 }
 
 int64_t Layers::KeptBytes(Mode mode) const {
   if (mode == Mode::kEvaluate) return 0;
-  return mode == Mode::kRecompute ? layers_.count * InputBytes() + later_offsets_.back()
-                                  : kept_offsets_.back();
+  return SettledBytes(layers_.end()) + (mode == Mode::kRecompute
+                                            ? layers_.count * InputBytes() + later_offsets_.back()
+                                            : kept_offsets_.back());
 }
 
 Layers::Run Layers::Whole(const PartSlots& slots) const {
@@ -95,7 +115,7 @@ void Layers::ForwardRun(const Pass& pass, const Run& run) const {
     return run.sublayers.Contains(i) ? sublayers_[i].StreamInput(pass, Kept(run, i)) : Tensor{};
   };
   if (const Tensor first = stream_input(run.sublayers.first)) {
-    pass.backend.Convert(first, pass.Stream(stack_));
+    pass.backend.Convert(first, sublayers_[run.sublayers.first].residual().Stream(pass, stack_));
   }
   Unfinished unfinished;
   for (int i = run.sublayers.first; i < run.sublayers.end(); ++i) {
@@ -107,30 +127,38 @@ void Layers::ForwardRun(const Pass& pass, const Run& run) const {
 }
 
 void Layers::Forward(const Pass& pass, const PartSlots& slots) const {
-  if (pass.mode == Mode::kTrain) {
-    ForwardRun(pass, Whole(slots));
-    return;
-  }
-  const Tensor stream = pass.Stream(stack_);
-  for (int layer = 0; layer < layers_.count; ++layer) {
-    if (spec_.skipped_layers.Contains(LayerId{stack_, layers_.first + layer}.Number(spec_.depth)))
+  if (pass.mode == Mode::kTrain) ForwardRun(pass, Whole(slots));
+  for (int layer = 0; layer < layers_.count && pass.mode != Mode::kTrain; ++layer) {
+    const Run run = InScratch(pass, slots, layer);
+    if (spec_.skipped_layers.Contains(LayerId{stack_, layers_.first + layer}.Number(spec_.depth))) {
+      for (int i = run.sublayers.first; i < run.sublayers.end(); ++i)
+        sublayers_[i].residual().Skip(pass, stack_);
       continue;
-    if (pass.mode == Mode::kRecompute) {
-      pass.backend.Copy(&slots.kept[layer * InputBytes()], stream.data, stream.bytes());
     }
-    ForwardRun(pass, InScratch(pass, slots, layer));
+    if (pass.mode == Mode::kRecompute) {
+      const std::span<std::byte> input = InputOf(pass, layer);
+      pass.backend.Copy(&slots.kept[layer * InputBytes()], input.data(), std::ssize(input));
+    }
+    ForwardRun(pass, run);
+  }
+  if (pass.mode == Mode::kEvaluate) return;
+  if (const std::span<std::byte> settled = KeptSettled(pass, slots); !settled.empty()) {
+    pass.backend.Copy(settled.data(), pass.scratch.flow.wide.data(), std::ssize(settled));
   }
 }
 
-// The gradient of the encoder's output starts at the decoder's last layer.
-void Layers::BeginBackward(const Pass& pass) const {
+void Layers::BeginBackward(const Pass& pass, const PartSlots& slots) const {
+  if (const std::span<std::byte> settled = KeptSettled(pass, slots); !settled.empty()) {
+    pass.backend.Copy(pass.scratch.flow.wide.data(), settled.data(), std::ssize(settled));
+  }
+  // The gradient of the encoder's output starts at the decoder's last layer.
   if (spec_.depth.has_both() && stack_ == Stack::kDecoder && layers_.end() == spec_.depth.decoder) {
     pass.backend.Fill(pass.scratch.d_flow.memory.data, 0, pass.scratch.d_flow.memory.bytes());
   }
 }
 
 void Layers::BackwardInput(const Pass& pass, const PartSlots& slots) const {
-  BeginBackward(pass);
+  BeginBackward(pass, slots);
   const Run run = Whole(slots);
   Unfinished unfinished;
   for (int i = run.sublayers.end() - 1; i >= 0; --i) {
@@ -168,14 +196,14 @@ void Layers::BackwardRun(const Pass& pass, const Run& run) const {
 }
 
 void Layers::Backward(const Pass& pass, const PartSlots& slots) const {
-  BeginBackward(pass);
+  BeginBackward(pass, slots);
   if (pass.mode == Mode::kTrain) {
     BackwardRun(pass, Whole(slots));
     return;
   }
-  const Tensor stream = pass.Stream(stack_);
   for (int layer = layers_.count - 1; layer >= 0; --layer) {
-    pass.backend.Copy(stream.data, &slots.kept[layer * InputBytes()], stream.bytes());
+    const std::span<std::byte> input = InputOf(pass, layer);
+    pass.backend.Copy(input.data(), &slots.kept[layer * InputBytes()], std::ssize(input));
     ForwardRun(pass, InScratch(pass, slots, layer));
     BackwardRun(pass, InScratch(pass, slots, layer));
   }

@@ -13,6 +13,7 @@ class Layers : public Part {
   Layers(const ModelSpec& spec, Stack stack, Range layers, TensorTable& table);
 
   int64_t KeptBytes(Mode mode) const override;
+  int64_t EntryBytes() const override { return SettledBytes(layers_.first); }
   int64_t GradientBytes() const override { return gradient_offsets_.back(); }
   int64_t WindowBytes() const override { return window_offsets_.back(); }
 
@@ -41,9 +42,12 @@ class Layers : public Part {
   void Prefetch(const Pass& pass, int sublayer, MemoryRange kept, MemoryRange written = {}) const;
   Parameter ParametersOf(int sublayer) const;
   int64_t InputBytes() const;
+  std::span<std::byte> InputOf(const Pass& pass, int layer) const;
+  int64_t SettledBytes(int layer) const;
+  std::span<std::byte> KeptSettled(const Pass& pass, const PartSlots& slots) const;
   void ForwardRun(const Pass& pass, const Run& run) const;
   void BackwardRun(const Pass& pass, const Run& run) const;
-  void BeginBackward(const Pass& pass) const;
+  void BeginBackward(const Pass& pass, const PartSlots& slots) const;
 
   const ModelSpec& spec_;
   Stack stack_;

@@ -14,6 +14,21 @@ bool MemoryEnters(const ModelSpec& spec, int unit) {
   return spec.depth.has_both() && spec.depth.encoder < layer && layer < spec.depth.total();
 }
 
+// The unit must be a layer.
+LayerId LayerOf(const ModelSpec& spec, int unit) {
+  const int number = unit - spec.layer_units().first;
+  return number < spec.depth.encoder ? LayerId{Stack::kEncoder, number}
+                                     : LayerId{Stack::kDecoder, number - spec.depth.encoder};
+}
+
+// It is 0 where the stream that enters is narrow.
+int64_t WideBytesInto(const ModelSpec& spec, int unit) {
+  if (!spec.layer_units().Contains(unit)) return 0;
+  const auto [stack, index] = LayerOf(spec, unit);
+  const ResidualScheme& scheme = spec.scheme(stack);
+  return scheme.is_wide() && index > 0 ? spec.PlaneBytes(scheme.WidthBefore(index).planes) : 0;
+}
+
 }  // namespace
 
 Section::Section(const ModelSpec& spec, Range units, TensorTable& table)
@@ -33,7 +48,11 @@ Section::Section(const ModelSpec& spec, Range units, TensorTable& table)
       add(Stack::kEncoder, std::make_unique<Junction>(spec, table));
       add(stack, std::make_unique<Embedding>(spec, stack, table));
     }
+    const ResidualScheme& scheme = spec.scheme(stack);
+    if (scheme.is_wide() && layers.first == 0) add(stack, scheme.make_start(spec, stack));
     add(stack, std::make_unique<Layers>(spec, stack, layers, table));
+    if (scheme.is_wide() && layers.end() == spec.depth.of(stack))
+      add(stack, scheme.make_end(spec, stack, table));
   }
   const Range slices = spec.slice_units().PartIn(units);
   if (slices.count > 0) parts_.push_back(std::make_unique<Head>(spec, slices, table));
@@ -97,18 +116,35 @@ void Section::Backward(const Pass& pass, const PartSlots& slots) const {
 int64_t FlowBytesInto(const ModelSpec& spec, int unit, Heading heading) {
   if (unit == 0 || unit == spec.units()) return 0;
   Arena counter;
-  counter.Take(DType::kF32, spec.capacity, spec.hidden);
+  counter.TakeBytes(std::max(spec.PlaneBytes(1), WideBytesInto(spec, unit)));
   const DType memory = heading == Heading::kForward ? spec.precision : DType::kF32;
   if (MemoryEnters(spec, unit)) counter.Take(memory, spec.capacity, spec.hidden);
   if (unit > spec.slice_units().first) counter.Take(DType::kF32, spec.capacity, kLogitSumsWidth);
   return counter.used();
 }
 
-// Within a stack, only the decoder's first layer can differ from the rest.
+int64_t SettledBytesInto(const ModelSpec& spec, int unit) {
+  if (WideBytesInto(spec, unit) == 0) return 0;
+  const auto [stack, index] = LayerOf(spec, unit);
+  return spec.PlaneBytes(spec.scheme(stack).WidthBefore(index).settled);
+}
+
+std::array<std::span<std::byte>, 2> FlowInto(const ModelSpec& spec, int unit, Heading heading,
+                                             const Flow& flow) {
+  const auto bytes = static_cast<size_t>(FlowBytesInto(spec, unit, heading));
+  const auto wide = static_cast<size_t>(WideBytesInto(spec, unit));
+  return {flow.wide.first(wide),
+          std::span(wide > 0 ? flow.memory.data : flow.stream.data, bytes - wide)};
+}
+
+// A stack's first layer and its last may differ from the rest, and so do those where the stream
+// grows.
 bool RepeatsTheUnitBefore(const ModelSpec& spec, int unit) {
-  const int layer = unit - spec.layer_units().first;
-  const bool at_junction = spec.depth.has_both() && Range{spec.depth.encoder, 2}.Contains(layer);
-  return 0 < layer && layer < spec.depth.total() && !at_junction;
+  if (!spec.layer_units().Contains(unit)) return false;
+  const auto [stack, index] = LayerOf(spec, unit);
+  const ResidualScheme& scheme = spec.scheme(stack);
+  return index > 1 && index + 1 < spec.depth.of(stack) &&
+         scheme.WidthBefore(index - 1) == scheme.WidthBefore(index + 1);
 }
 
 TensorTable WholeTable(const ModelSpec& spec) {

@@ -1,6 +1,7 @@
 // A range of the model's units, as ModelSpec counts them. Each pipeline stage is one section.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <vector>
 
@@ -10,12 +11,13 @@
 namespace deeppipe {
 
 // In an encoder-decoder, the junction and the decoder's embedding belong to the unit of the
-// decoder's first layer.
+// decoder's first layer. A wide stream starts in its stack's first layer, and ends in the last.
 class Section : public Part {
  public:
   Section(const ModelSpec& spec, Range units, TensorTable& table);
 
   int64_t KeptBytes(Mode mode) const override;
+  int64_t EntryBytes() const override { return parts_.front()->EntryBytes(); }
   int64_t GradientBytes() const override;
   int64_t WindowBytes() const override;
 
@@ -34,8 +36,13 @@ class Section : public Part {
 
 enum class Heading : uint8_t { kForward, kBackward };
 
-// The bytes of the flow that enter a unit, or of its gradient, counted from the stream's start.
+// The pieces of the flow that enter a unit, or of its gradient. A message has them end to end.
+std::array<std::span<std::byte>, 2> FlowInto(const ModelSpec& spec, int unit, Heading heading,
+                                             const Flow& flow);
 int64_t FlowBytesInto(const ModelSpec& spec, int unit, Heading heading);
+// The front of the flow that no later layer of the stack changes. In training, a section that ends
+// before the unit keeps those bytes after all its others.
+int64_t SettledBytesInto(const ModelSpec& spec, int unit);
 
 // Whether a unit has the same tensors and the same costs as the one before it.
 bool RepeatsTheUnitBefore(const ModelSpec& spec, int unit);

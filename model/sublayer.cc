@@ -31,11 +31,13 @@ void Sublayer::AddLayer(const ModelSpec& spec, LayerId layer, TensorTable& table
                         std::vector<Sublayer>& sublayers) {
   const bool has_encoder_below = layer.stack == Stack::kDecoder && spec.depth.has_both();
   const bool is_last_layer = layer.Number(spec.depth) + 1 == spec.depth.total();
+  int number = layer.index * spec.depth.SublayersInLayerOf(layer.stack);
   for (int kind = 0; kind < std::ssize(kKinds); ++kind) {
     if (kKinds[kind].reads_encoder && !has_encoder_below) continue;
     const uint32_t site = SublayerSite(layer, kind);
     const bool ends_model = is_last_layer && kind + 1 == std::ssize(kKinds);
-    const SublayerPlace place = {spec, table, layer, kKinds[kind].name, site + 1, ends_model};
+    const SublayerPlace place = {spec,     table,      layer,   kKinds[kind].name,
+                                 site + 1, ends_model, number++};
     sublayers.push_back(Sublayer(place, kKinds[kind].make(place), site));
   }
 }
@@ -82,8 +84,8 @@ Dropout Sublayer::DropoutOf(const Pass& pass, const Views& views) const {
 }
 
 Tensor Sublayer::StreamInput(const Pass& pass, std::span<std::byte> kept) const {
-  if (!residual_->passes_stream_on()) return {};
-  return Bind(pass, {kept}).input;
+  Views views = Bind(pass, {kept});
+  return residual_->passes_stream_on() ? views.input : residual_->StreamOperand(views.residual);
 }
 
 void Sublayer::Forward(const Pass& pass, const Memory& memory, const Tensor& next_input,
@@ -101,7 +103,7 @@ void Sublayer::Forward(const Pass& pass, const Memory& memory, const Tensor& nex
                       .unfinished = unfinished});
   if (pass.observer == nullptr) return;
   unfinished.Finish(pass.backend);
-  pass.observer->AfterSublayer(layer_, pass.Stream(layer_.stack));
+  pass.observer->AfterSublayer(layer_, residual_->Stream(pass, layer_.stack));
 }
 
 void Sublayer::Backward(const Pass& pass, Halves::Wanted wanted, const Memory& memory,

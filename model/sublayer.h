@@ -20,8 +20,10 @@ class Sublayer {
   // Where its parameters end in the flat buffers.
   int64_t parameters_end() const { return parameters_end_; }
 
-  // Where Forward expects the stream as an operand. It is empty if the residual scheme makes the
-  // branch's input itself. The sublayer before writes it in passing, as its `next_input`.
+  const Residual& residual() const { return *residual_; }
+
+  // Where Forward expects the stream as an operand. It is empty if the residual scheme has no use
+  // for that. The sublayer before writes it in passing, as its `next_input`.
   Tensor StreamInput(const Pass& pass, std::span<std::byte> kept) const;
 
   // Both take the sublayer's own memory, but for `within_pass`, which they find in the scratch.

@@ -9,6 +9,15 @@ namespace deeppipe {
 
 Scratch BindScratch(Arena& arena, const ModelSpec& spec, const ScratchOptions& options) {
   const auto take = [&](DType dtype) { return arena.Take(dtype, spec.capacity, spec.hidden); };
+  const auto take_bytes = [&](int64_t bytes) {
+    return std::span(arena.TakeBytes(bytes), static_cast<size_t>(bytes));
+  };
+  int planes = 0;
+  for (const Stack stack : kStacks) {
+    const ResidualScheme& scheme = spec.scheme(stack);
+    if (scheme.is_wide())
+      planes = std::max(planes, scheme.WidthBefore(spec.depth.of(stack)).planes);
+  }
   const auto take_flow = [&](DType memory) {
     const Tensor stream = take(DType::kF32);
     const int width = std::max(spec.depth.has_both() ? spec.hidden : 0, kLogitSumsWidth);
@@ -17,10 +26,7 @@ Scratch BindScratch(Arena& arena, const ModelSpec& spec, const ScratchOptions& o
       return Tensor::Dense(rest, dtype, spec.capacity, cols);
     };
     return Flow{stream, spec.depth.has_both() ? view(memory, spec.hidden) : Tensor{},
-                view(DType::kF32, kLogitSumsWidth)};
-  };
-  const auto take_bytes = [&](int64_t bytes) {
-    return std::span(arena.TakeBytes(bytes), static_cast<size_t>(bytes));
+                view(DType::kF32, kLogitSumsWidth), take_bytes(spec.PlaneBytes(planes))};
   };
 
   const ModelDescription model(spec);

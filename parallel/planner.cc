@@ -96,8 +96,7 @@ proto::Plan PlanForward(const Chain& chain, const Machines& machines, const Layo
     stage.forward = 1;
     stage.forward_growth = stage.link_forward = 0;
     stage.boundary_bytes -= std::exchange(stage.gradient_only_bytes, 0);
-    stage.activation_bytes = 0;
-    stage.gradient_bytes = 0;
+    stage.activation_bytes = stage.gradient_bytes = stage.held_bytes = 0;
   }
   return Validated(Lower(pipeline, ForwardOrder(pipeline), "forward"), chain);
 }

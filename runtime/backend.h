@@ -13,6 +13,7 @@
 #include "runtime/function_ref.h"
 #include "runtime/muon.h"
 #include "runtime/operations.h"
+#include "runtime/streams.h"
 #include "runtime/tensor.h"
 
 namespace deeppipe {
@@ -136,7 +137,7 @@ class Backend {
   virtual void BeginRange(const char* /*name*/) {}
   virtual void EndRange() {}
 
-  // Operations; operations.h and muon.h define them.
+  // Operations; operations.h, streams.h and muon.h define them.
   virtual void Linear(const LinearArgs& args) = 0;
   virtual void LinearBackwardInput(const LinearBackwardInputArgs& args) = 0;
   virtual void LinearBackwardWeight(const LinearBackwardWeightArgs& args) = 0;
@@ -148,6 +149,12 @@ class Backend {
   virtual void AddNorm(const AddNormArgs& args) = 0;
   virtual void AddNormBackward(const AddNormBackwardArgs& args) = 0;
   virtual void ApplyGain(const ApplyGainArgs& args) = 0;
+  virtual void ReadStreams(const ReadStreamsArgs& args) = 0;
+  virtual void WriteStreams(const WriteStreamsArgs& args) = 0;
+  virtual void WriteStreamsBackward(const WriteStreamsBackwardArgs& args) = 0;
+  virtual void ReadStreamsBackward(const ReadStreamsBackwardArgs& args) = 0;
+  virtual void MixSources(const MixSourcesArgs& args) = 0;
+  virtual void MixSourcesBackward(const MixSourcesBackwardArgs& args) = 0;
   virtual void Embed(const EmbedArgs& args) = 0;
   virtual void EmbedBackward(const EmbedBackwardArgs& args) = 0;
   virtual void Exponentiate(const ExponentiateArgs& args) = 0;

@@ -194,13 +194,14 @@ struct AddNormArgs {
   float alpha = 1;
   Tensor branch;  // Operand, optional.
   Dropout dropout;
-  Tensor gate;        // [1, 1], optional.
-  Tensor gain;        // [1, hidden], optional.
-  Tensor bias;        // [1, hidden], optional with `gain`.
-  Tensor sum;         // The sum before the norm, optional. It may be `residual`.
-  Tensor out;         // The result, optional. It may be `residual`.
-  Tensor operand;     // The result as an operand, optional: the bits that Convert(out) gives.
-  Tensor normalized;  // Operand, given with `gain`: the result before gain and bias.
+  Tensor gate;     // [1, 1], optional.
+  Tensor gain;     // [1, hidden], optional.
+  Tensor bias;     // [1, hidden], optional with `gain`.
+  Tensor sum;      // The sum before the norm, optional. It may be `residual`.
+  Tensor out;      // The result, optional. It may be `residual`.
+  Tensor operand;  // The result as an operand, optional: the bits that Convert(out) gives. It may
+                   // be `branch`.
+  Tensor normalized;         // Operand, given with `gain`: the result before gain and bias.
   Tensor inverse_deviation;  // [rows, 1], given with `gain`.
   float epsilon = kLayerNormEpsilon;
 };

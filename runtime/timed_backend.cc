@@ -189,6 +189,38 @@ void TimedBackend::ApplyGain(const ApplyGainArgs& args) {
        [&] { inner_->ApplyGain(args); });
 }
 
+void TimedBackend::ReadStreams(const ReadStreamsArgs& args) {
+  const int64_t bytes = Bytes({args.streams, args.out});
+  Time("ReadStreams", {.bytes = bytes}, [&] { inner_->ReadStreams(args); });
+}
+
+void TimedBackend::WriteStreams(const WriteStreamsArgs& args) {
+  const int64_t bytes = Bytes({args.branch, args.streams, args.streams, args.operand});
+  Time("WriteStreams", {.bytes = bytes}, [&] { inner_->WriteStreams(args); });
+}
+
+void TimedBackend::WriteStreamsBackward(const WriteStreamsBackwardArgs& args) {
+  const int64_t bytes = Bytes({args.branch, args.d_streams, args.d_branch}) +
+                        (args.gates.mixes() ? Bytes({args.kept, args.d_streams}) : 0);
+  Time("WriteStreamsBackward", {.bytes = bytes}, [&] { inner_->WriteStreamsBackward(args); });
+}
+
+void TimedBackend::ReadStreamsBackward(const ReadStreamsBackwardArgs& args) {
+  const int64_t bytes = Bytes({args.kept, args.d_out, args.d_streams, args.d_streams});
+  Time("ReadStreamsBackward", {.bytes = bytes}, [&] { inner_->ReadStreamsBackward(args); });
+}
+
+void TimedBackend::MixSources(const MixSourcesArgs& args) {
+  const int64_t bytes = (args.count + 1) * args.out.bytes() + Bytes({args.last});
+  Time("MixSources", {.bytes = bytes}, [&] { inner_->MixSources(args); });
+}
+
+void TimedBackend::MixSourcesBackward(const MixSourcesBackwardArgs& args) {
+  const int64_t bytes = (3 * args.forward.count + 1) * args.d_out.bytes() +
+                        Bytes({args.d_query_rows, args.d_gain_rows});
+  Time("MixSourcesBackward", {.bytes = bytes}, [&] { inner_->MixSourcesBackward(args); });
+}
+
 void TimedBackend::Embed(const EmbedArgs& args) {
   Time("Embed", {.bytes = 3 * args.out.bytes()}, [&] { inner_->Embed(args); });
 }

@@ -68,6 +68,12 @@ class TimedBackend final : public Backend {
   void AddNorm(const AddNormArgs& args) override;
   void AddNormBackward(const AddNormBackwardArgs& args) override;
   void ApplyGain(const ApplyGainArgs& args) override;
+  void ReadStreams(const ReadStreamsArgs& args) override;
+  void WriteStreams(const WriteStreamsArgs& args) override;
+  void WriteStreamsBackward(const WriteStreamsBackwardArgs& args) override;
+  void ReadStreamsBackward(const ReadStreamsBackwardArgs& args) override;
+  void MixSources(const MixSourcesArgs& args) override;
+  void MixSourcesBackward(const MixSourcesBackwardArgs& args) override;
   void Embed(const EmbedArgs& args) override;
   void EmbedBackward(const EmbedBackwardArgs& args) override;
   void Exponentiate(const ExponentiateArgs& args) override;

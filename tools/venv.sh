@@ -17,6 +17,8 @@ install numpy safetensors sentencepiece sacrebleu sacremoses tensorboard matplot
 install transformers==5.27.1 ctranslate2==4.9.5 pyarrow
 # The toolkit's own disassembler is often not installed.
 install --no-deps nvidia-cuda-cuobjdump==13.5.76 nvidia-cuda-nvdisasm==13.5.76
+# Only its plain version of attention residuals is used.
+install --no-deps fla-core==0.6.2 einops
 # torchscale pins old versions of libraries that tools/peer.py does without.
 install --no-deps torchscale==0.3.0
 # PyPI's own build brings 3 GB of CUDA libraries. A CPU build is used if pip's indexes have one.

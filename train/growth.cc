@@ -2,18 +2,21 @@
 
 #include <algorithm>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "model/config.h"
+#include "model/section.h"
 #include "runtime/io/choice.h"
 
 namespace deeppipe {
 namespace {
 
 // Empty for a fresh layer.
-std::optional<int64_t> SpreadLayer(int64_t index, int64_t before, int64_t after) {
+std::optional<int64_t> SpreadLayer(int64_t index, int64_t before, int64_t after, bool first_stays) {
   const int64_t old_index = CeilDiv((index + 1) * before, after) - 1;
+  if (first_stays && old_index == 0) return index == 0 ? std::optional(old_index) : std::nullopt;
   return (old_index + 1) * after / before - 1 == index ? std::optional(old_index) : std::nullopt;
 }
 
@@ -27,14 +30,15 @@ int64_t CopiedLayer(int64_t index, int64_t before, int64_t after) {
 }
 
 // Empty for a tensor of a fresh layer.
-std::optional<std::string> OldName(const TensorInfo& tensor, Depth old_depth, Depth new_depth,
+std::optional<std::string> OldName(const TensorInfo& tensor, Depth old_depth, const ModelSpec& spec,
                                    bool copies) {
   if (!tensor.layer) return tensor.name;
   const auto [stack, index] = *tensor.layer;
   const int before = old_depth.of(stack);
-  const int after = new_depth.of(stack);
+  const int after = spec.depth.of(stack);
   const std::optional<int64_t> old_index =
-      copies ? CopiedLayer(index, before, after) : SpreadLayer(index, before, after);
+      copies ? CopiedLayer(index, before, after)
+             : SpreadLayer(index, before, after, spec.scheme(stack).has_own_first_layer);
   if (!old_index) return std::nullopt;
   return tensor.NameIn({stack, static_cast<int>(*old_index)});
 }
@@ -61,9 +65,14 @@ void StartFrom(CheckpointReader& checkpoint, const ModelSpec& spec, const proto:
   const ModelSpec old = SpecOf(checkpoint.manifest().config());
   const bool copies =
       ChoiceOf<proto::TrainConfig::Growth>(train.growth()) == proto::TrainConfig::COPY;
+  std::set<std::pair<std::string, bool>> fits;
+  for (const TensorTable table = WholeTable(old); const TensorInfo& tensor : table.tensors())
+    fits.emplace(tensor.name, tensor.makes_logits);
   weights.Set([&](const TensorInfo& tensor, std::span<float> values) {
-    const std::optional<std::string> name = OldName(tensor, old.depth, spec.depth, copies);
-    if (!name && tensor.ends_branch && spec.scheme(tensor.layer->stack).grows_from_zero) {
+    std::optional<std::string> name = OldName(tensor, old.depth, spec, copies);
+    // A first layer may lack a norm, and the last norm's signs suit only the head.
+    if (name && tensor.layer && !fits.contains({*name, tensor.makes_logits})) name.reset();
+    if (!name && tensor.grows_from_zero) {
       std::ranges::fill(values, 0);
       return;
     }

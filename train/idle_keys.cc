@@ -1,6 +1,7 @@
 #include "train/idle_keys.h"
 
 #include "model/config.h"
+#include "model/section.h"
 #include "runtime/error.h"
 #include "train/optimizer/learning_rate.h"
 
@@ -15,8 +16,18 @@ bool DepthSetsConstants(proto::Config config, Stack stack) {
   stack == Stack::kEncoder ? model.set_norm_encoder_layers(kFarDeeper)
                            : model.set_norm_decoder_layers(kFarDeeper);
   const ModelSpec after = SpecOf(config);
-  return before.scheme(stack).alpha != after.scheme(stack).alpha ||
-         before.scheme(stack).output_gain != after.scheme(stack).output_gain;
+  const auto start = [&](const ModelSpec& spec) {
+    TensorTable table(spec);
+    const Section layer(spec, {spec.layer_units().first + LayerId{stack, 0}.Number(spec.depth), 1},
+                        table);
+    std::vector<double> numbers = {spec.scheme(stack).alpha};
+    for (const TensorInfo& tensor : table.tensors()) {
+      numbers.insert(numbers.end(), tensor.means.begin(), tensor.means.end());
+      numbers.push_back(tensor.deviation);
+    }
+    return numbers;
+  };
+  return before.depth.of(stack) > 0 && start(before) != start(after);
 }
 
 }  // namespace

@@ -37,6 +37,7 @@ double Distance(const CostedJob& job, const proto::Sample& sample) {
   const ModelSpec other = SpecOf(sample.config());
   const auto apart = [](double a, double b) { return std::abs(std::log(a / b)); };
   return (spec.precision == other.precision ? 0 : 4) +
+         (spec.scheme(spec.last_stack()).work == other.scheme(other.last_stack()).work ? 0 : 0.25) +
          4 * apart(job.threads, std::max(1, sample.config().runtime().threads())) +
          apart(spec.hidden, other.hidden) + apart(spec.ffn, other.ffn) +
          apart(spec.capacity, other.capacity) + apart(spec.vocabulary, other.vocabulary) / 4 +

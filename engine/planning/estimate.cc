@@ -78,14 +78,38 @@ std::pair<double, double> SliceSeconds(const ModelSpec& spec, int pair_width, do
   return {both, both + 8 * earlier * pair_width * prices.byte};
 }
 
+// A sample of its layers stands for a deep stack.
+SchemeWork MeanWork(const ModelSpec& spec, Stack stack) {
+  const int64_t layers = spec.depth.of(stack);
+  const int64_t count = std::min<int64_t>(layers, 64);
+  SchemeWork mean = spec.scheme(stack).WorkIn(0);
+  mean.forward_floats = mean.backward_floats = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const SchemeWork own =
+        spec.scheme(stack).WorkIn(static_cast<int>((2 * i + 1) * layers / (2 * count)));
+    mean.forward_floats += own.forward_floats / static_cast<double>(count);
+    mean.backward_floats += own.backward_floats / static_cast<double>(count);
+  }
+  return mean;
+}
+
+// A CPU finds the stream in its cache.
+double SchemeFloatSeconds(double byte_seconds, bool on_gpu) {
+  return kFloatBytes * byte_seconds * (on_gpu ? 1 : 0.3);
+}
+
 proto::PassSeconds EstimateLayer(const ModelSpec& spec, std::span<const Sublayer> sublayers,
-                                 Lengths lengths, double fill, const Prices& prices) {
+                                 const SchemeWork& work, Lengths lengths, double fill,
+                                 const Prices& prices) {
   const double rows = RowsOf(spec, fill, prices);
   const double share = rows / spec.capacity;
   const double elements = rows * spec.hidden;
   const double sequences = fill * spec.capacity / lengths.own;
-  double forward = 0;
-  double input = 0;
+  const double fixed =
+      2 * work.multiply_adds * elements * prices.flop + work.operations * prices.launch;
+  const double per_float = elements * SchemeFloatSeconds(prices.byte, prices.on_gpu);
+  double forward = fixed + work.forward_floats * per_float;
+  double input = 2 * fixed + work.backward_floats * per_float;
   double weight = 0;
   double reread = 0;
   double growing_forward = 0;
@@ -169,6 +193,24 @@ HeadCounts CountHead(const ModelSpec& spec, double rows, int logit_rows) {
           .launches = 5 * blocks * spec.slices()};
 }
 
+proto::PassSeconds AtOwnDepth(proto::PassSeconds mean, const ModelSpec& spec, LayerId layer,
+                              const proto::Costs& costs, bool on_gpu) {
+  if (!spec.scheme(layer.stack).is_wide()) return mean;
+  const SchemeWork own = spec.scheme(layer.stack).WorkIn(layer.index);
+  const SchemeWork usual = MeanWork(spec, layer.stack);
+  const double per_float = static_cast<double>(spec.plane_stride()) *
+                           SchemeFloatSeconds(costs.copy_seconds_per_byte() / 2, on_gpu);
+  const double forward =
+      std::max((own.forward_floats - usual.forward_floats) * per_float, -mean.forward() / 2);
+  const double input = std::max((own.backward_floats - usual.backward_floats) * per_float,
+                                -mean.input_gradient() / 2);
+  mean.set_forward(mean.forward() + forward);
+  mean.set_input_gradient(mean.input_gradient() + input);
+  mean.set_backward(mean.backward() + input);
+  mean.set_recomputed(mean.recomputed() + 2 * forward + input);
+  return mean;
+}
+
 proto::Costs EstimateCosts(const ModelSpec& spec, const proto::Sequences& sequences,
                            const EstimatedDevice& device) {
   const Prices prices = PricesOn(device, spec);
@@ -187,7 +229,8 @@ proto::Costs EstimateCosts(const ModelSpec& spec, const proto::Sequences& sequen
   const auto layer_of = [&](Stack stack) {
     const bool reads_source = stack == Stack::kEncoder && spec.depth.has_both();
     const double own = reads_source ? sequences.source_length() : sequences.target_length();
-    return EstimateLayer(spec, model.layer(spec.depth.of(stack) > 0 ? stack : spec.last_stack()),
+    const Stack built = spec.depth.of(stack) > 0 ? stack : spec.last_stack();
+    return EstimateLayer(spec, model.layer(built), MeanWork(spec, built),
                          {std::max(own, 1.0), sequences.source_length()},
                          reads_source ? sequences.source_fill() : sequences.target_fill(), prices);
   };

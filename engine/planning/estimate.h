@@ -31,7 +31,11 @@ struct EstimatedDevice {
   bool on_gpu = false;
   int threads = 1;
 };
+// A layer's costs are the mean of its stack's.
 proto::Costs EstimateCosts(const ModelSpec& spec, const proto::Sequences& sequences,
                            const EstimatedDevice& device);
+// Moves that mean to what this layer's scheme costs at its own depth.
+proto::PassSeconds AtOwnDepth(proto::PassSeconds mean, const ModelSpec& spec, LayerId layer,
+                              const proto::Costs& costs, bool on_gpu);
 
 }  // namespace deeppipe

@@ -76,8 +76,9 @@ Unit SizesOf(const ModelSpec& spec, const proto::Costs& costs, const ChainOption
   if (!options.training) return unit;
   unit.optimizer_seconds = OptimizerSeconds(costs, options, table.size());
   unit.parameter_bytes = table.size() * kFloatBytes;
-  unit.activation_bytes = section.KeptBytes(Mode::kTrain);
-  unit.recompute_activation_bytes = section.KeptBytes(Mode::kRecompute);
+  unit.entry_bytes = section.EntryBytes();
+  unit.activation_bytes = section.KeptBytes(Mode::kTrain) - unit.entry_bytes;
+  unit.recompute_activation_bytes = section.KeptBytes(Mode::kRecompute) - unit.entry_bytes;
   unit.gradient_bytes = section.GradientBytes();
   return unit;
 }
@@ -102,12 +103,17 @@ Unit DescribeLayerOrEmbedding(const ModelSpec& spec, const proto::Costs& costs,
   }
   if (index == 0) return unit;
   const bool encodes = layer < spec.depth.encoder;
-  AddTimes(encodes ? costs.encoder_layer() : costs.decoder_layer(), unit);
+  const LayerId id = encodes ? LayerId{Stack::kEncoder, layer}
+                             : LayerId{Stack::kDecoder, layer - spec.depth.encoder};
+  AddTimes(AtOwnDepth(encodes ? costs.encoder_layer() : costs.decoder_layer(), spec, id, costs,
+                      options.on_gpu),
+           unit);
   if (!encodes) unit.overhead_bytes += CacheBytes(spec, options);
   const ModelDescription model(spec);
-  const Stack stack = encodes ? Stack::kEncoder : Stack::kDecoder;
-  unit.graph_bytes =
-      kKernelsPerSublayer * std::ssize(model.layer(stack)) * options.graph_bytes_per_kernel;
+  const Stack stack = id.stack;
+  unit.graph_bytes = (kKernelsPerSublayer * std::ssize(model.layer(stack)) +
+                      spec.scheme(stack).WorkIn(id.index).operations) *
+                     options.graph_bytes_per_kernel;
   if (!options.training) return unit;
   unit.optimizer_seconds +=
       (encodes ? costs.encoder_muon_seconds() : costs.decoder_muon_seconds()) / options.replicas;
@@ -196,6 +202,7 @@ Unit WithBoundary(Unit unit, const ModelSpec& spec, int index) {
   unit.boundary_bytes = FlowBytesInto(spec, index + 1, Heading::kBackward);
   unit.gradient_only_bytes =
       unit.boundary_bytes - FlowBytesInto(spec, index + 1, Heading::kForward);
+  unit.settled_bytes = SettledBytesInto(spec, index + 1);
   return unit;
 }
 

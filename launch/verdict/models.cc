@@ -139,6 +139,23 @@ Finding Slices(Jobs& jobs) {
   return finding;
 }
 
+// The second step has gates and queries that are no longer at their start.
+Finding Schemes(Jobs& jobs) {
+  Finding finding;
+  for (const std::string norm : {"sandwich", "keel", "ihc", "attn_res", "mhc"}) {
+    finding =
+        Check(jobs, {.name = norm,
+                     .keys = Join(LlamaKeys(), {"model.norm=" + norm, "train.sequence_tokens=5"}),
+                     .tiny = {"train.microbatch_tokens=5", "train.microbatches=1"},
+                     .layout = {"pipeline.recompute=true"}});
+    if (!jobs.is_coordinator()) continue;
+    finding.detail = fmt::format("{}: {}", norm, finding.detail);
+    if (finding.status != Status::kPassed) return finding;
+  }
+  if (jobs.is_coordinator()) finding.detail += "; the other schemes pass too";
+  return finding;
+}
+
 // The second slice needs padding.
 Finding SplitHead(Jobs& jobs) {
   return Check(

@@ -21,6 +21,7 @@ Finding LongAttention(Jobs& jobs);
 Finding GroupedHeads(Jobs& jobs);
 Finding PublicBlock(Jobs& jobs);
 Finding MuonUpdates(Jobs& jobs);
+Finding Schemes(Jobs& jobs);
 Finding SplitHead(Jobs& jobs);
 // Windows in slices, with one head of keys for each query head, and with groups.
 Finding Slices(Jobs& jobs);

@@ -7,7 +7,7 @@ namespace deeppipe {
 // `declared` is the gain, without the end of its name.
 LayerNorm::LayerNorm(const ModelSpec& spec, std::optional<LayerId> layer,
                      const TensorDeclaration& declared, TensorTable& table)
-    : observed_(declared.reach == Reach::kStream ? layer : std::nullopt), epsilon_(spec.norm_eps) {
+    : epsilon_(spec.norm_eps) {
   const auto add = [&](const char* ending, Role role) {
     TensorDeclaration tensor = declared;
     tensor.name += ending;
@@ -19,16 +19,28 @@ LayerNorm::LayerNorm(const ModelSpec& spec, std::optional<LayerId> layer,
   if (spec.block.biases) bias_ = add(".bias", Role::kBias);
 }
 
-LayerNorm::LayerNorm(const SublayerPlace& place, bool makes_logits)
+LayerNorm::LayerNorm(const SublayerPlace& place, Reach reach, bool makes_logits)
     : LayerNorm(place.spec, place.layer,
                 {.name = place.name + "_layer_norm",
                  .shape = {place.spec.hidden},
-                 .reach = Reach::kStream,
+                 .reach = reach,
                  .makes_logits = makes_logits},
-                place.table) {}
+                place.table) {
+  observed_ = place.layer;
+}
 
-LayerNorm LayerNorm::Before(const SublayerPlace& place) { return {place, false}; }
-LayerNorm LayerNorm::After(const SublayerPlace& place) { return {place, place.ends_model}; }
+LayerNorm LayerNorm::Before(const SublayerPlace& place, Reach reach) {
+  return {place, reach, false};
+}
+LayerNorm LayerNorm::After(const SublayerPlace& place) {
+  return {place, Reach::kStream, place.ends_model};
+}
+
+LayerNorm LayerNorm::Second(const SublayerPlace& place, TensorDeclaration declared) {
+  declared.name = place.name + "_post_layer_norm";
+  declared.shape = {place.spec.hidden};
+  return {place.spec, place.layer, declared, place.table};
+}
 
 LayerNorm LayerNorm::Final(const ModelSpec& spec, Stack stack, TensorTable& table) {
   if (!spec.scheme(stack).ends_with_norm) return {};

@@ -21,8 +21,10 @@ class LayerNorm {
   // No norm, which leaves its input as it is.
   LayerNorm() = default;
   // The norm of a sublayer's input, and that of its output.
-  static LayerNorm Before(const SublayerPlace& place);
+  static LayerNorm Before(const SublayerPlace& place, Reach reach = Reach::kStream);
   static LayerNorm After(const SublayerPlace& place);
+  // A second norm in a sublayer, which `declared` describes but for its name and shape.
+  static LayerNorm Second(const SublayerPlace& place, TensorDeclaration declared);
   // The norm at a stack's end. If the residual scheme has none, this one leaves its input as it is.
   static LayerNorm Final(const ModelSpec& spec, Stack stack, TensorTable& table);
 
@@ -42,7 +44,7 @@ class LayerNorm {
   void Repeat(const Pass& pass, const LayerNormKept& kept, const Tensor& operand) const;
 
  private:
-  LayerNorm(const SublayerPlace& place, bool makes_logits);
+  LayerNorm(const SublayerPlace& place, Reach reach, bool makes_logits);
   LayerNorm(const ModelSpec& spec, std::optional<LayerId> layer, const TensorDeclaration& declared,
             TensorTable& table);
 

@@ -50,15 +50,18 @@ double RateScale(const ModelSpec& spec, Stack stack, Reach reach) {
 
 TensorInfo TensorTable::Describe(std::optional<LayerId> layer,
                                  const TensorDeclaration& declared) const {
-  TensorInfo tensor = {.name = layer ? layer->Prefix() + declared.name : declared.name,
-                       .shape = declared.shape,
-                       .role = declared.role,
-                       .layer = layer,
-                       .first = size_,
-                       .ends_branch = declared.ends_branch,
-                       .exact = declared.exact,
-                       .muon = spec_.muon && declared.role == Role::kMatrix,
-                       .second_gap = muon_count_};
+  TensorInfo tensor = {
+      .name = layer ? layer->Prefix() + declared.name : declared.name,
+      .shape = declared.shape,
+      .role = declared.role,
+      .layer = layer,
+      .first = size_,
+      .makes_logits = declared.makes_logits,
+      .grows_from_zero = declared.grows_from_zero ||
+                         (declared.ends_branch && spec_.scheme(layer->stack).grows_from_zero),
+      .exact = declared.exact,
+      .muon = spec_.muon && declared.role == Role::kMatrix,
+      .second_gap = muon_count_};
   if (layer) tensor.lr_scale = static_cast<float>(RateScale(spec_, layer->stack, declared.reach));
   const HeadStart start = HeadStartOf(spec_);
   switch (declared.role) {
@@ -74,11 +77,16 @@ TensorInfo TensorTable::Describe(std::optional<LayerId> layer,
       break;
     }
     case Role::kGain:
-      tensor.mean = declared.makes_logits ? static_cast<float>(start.gain) : 1;
-      tensor.alternates = declared.makes_logits && start.alternates;
+      tensor.means = declared.start;
+      if (tensor.means.empty())
+        tensor.means = {declared.makes_logits ? static_cast<float>(start.gain) : 1};
+      if (declared.makes_logits && start.alternates) tensor.means.push_back(-tensor.means.front());
+      break;
+    case Role::kGate:
+      tensor.means = declared.start;
+      tensor.deviation = declared.deviation;
       break;
     case Role::kBias:
-    case Role::kGate:
       break;
   }
   return tensor;
@@ -138,15 +146,25 @@ Parameter TensorTable::AddOutputRows(Range tokens) {
   }
   const int64_t offset = int64_t{tokens.first} * spec_.hidden;
   const bool follows_on = offset > 0 && FindOutput(offset - 1, 1) == size_ - 1;
-  Parameter rows = Add(std::nullopt, {OutputRows(spec_, tokens.count)});
+  const Parameter rows = Add(std::nullopt, {OutputRows(spec_, tokens.count)});
   tensors_.back().offset = offset;
   if (follows_on) {
     tensors_.pop_back();
     tensors_.back().shape[0] += tokens.count;
   }
-  rows.rows = ModelSpec::PaddedTokens(tokens);
-  size_ = RoundUp(rows.first + rows.size(), kParameterAlignment);
-  return rows;
+  return Pad(rows);
+}
+
+Parameter TensorTable::AddPadded(std::optional<LayerId> layer, const TensorDeclaration& matrix) {
+  const Parameter padded = Pad(Add(layer, {matrix}));
+  most_matrix_rows_ = std::max(most_matrix_rows_, padded.rows);
+  return padded;
+}
+
+Parameter TensorTable::Pad(Parameter matrix) {
+  matrix.rows = ModelSpec::PaddedTokens({0, matrix.rows});
+  size_ = RoundUp(matrix.first + matrix.size(), kParameterAlignment);
+  return matrix;
 }
 
 TensorInfo TensorTable::WholeOutput() const {
@@ -194,8 +212,10 @@ bool TensorTable::MayStartShard(const Segment& segment) const {
 }
 
 void InitialValues(const TensorInfo& tensor, uint64_t seed, std::span<float> values) {
-  std::ranges::fill(values, tensor.mean);
-  for (size_t i = 1; tensor.alternates && i < values.size(); i += 2) values[i] = -tensor.mean;
+  std::ranges::fill(values, 0);
+  for (size_t i = 0; !tensor.means.empty() && i < values.size(); ++i) {
+    values[i] = tensor.means[i % tensor.means.size()];
+  }
   if (tensor.deviation == 0) return;
   const uint64_t stream = StreamNamed(tensor.name);
   for (size_t first = 0; first < values.size(); first += 4) {

@@ -14,6 +14,7 @@
 
 namespace deeppipe {
 
+// A gate is any tensor of a residual scheme's own that is not a norm's.
 enum class Role : uint8_t { kEmbeddings, kMatrix, kGain, kBias, kGate };
 
 // How a layer's tensor acts on the residual stream. This decides its initial scale and its rate.
@@ -35,6 +36,10 @@ struct TensorDeclaration {
   bool ends_branch = false;   // Whether it is the matrix whose output joins the stream.
   bool makes_logits = false;  // Whether it is the head's table, or of the norm just before that.
   bool exact = false;         // Whether it is a vector that is read in fp32 under any precision.
+  // A gain's or a gate's initial values, which are repeated to fill it, and a gate's deviation.
+  std::vector<float> start;
+  float deviation = 0;
+  bool grows_from_zero = false;  // Whether it is 0 in a layer that is added to a trained model.
 };
 
 struct TensorInfo {
@@ -43,15 +48,15 @@ struct TensorInfo {
   Role role = Role::kMatrix;
   std::optional<LayerId> layer;
   // Its elements start as independent normal draws.
-  float mean = 0;
+  std::vector<float> means;  // They are repeated to fill it. With none, every mean is 0.
   float deviation = 0;
-  bool alternates = false;  // Whether every second element has the opposite mean.
-  float lr_scale = 1;       // Multiplies the learning rate.
-  int64_t first = 0;        // Its first element in the flat buffers.
+  float lr_scale = 1;  // Multiplies the learning rate.
+  int64_t first = 0;   // Its first element in the flat buffers.
   // A table may hold only some rows of the head's weights. The shape is then theirs, and this many
   // of the whole tensor's elements come before them.
   int64_t offset = 0;
-  bool ends_branch = false;
+  bool makes_logits = false;
+  bool grows_from_zero = false;
   bool exact = false;      // In bf16, it takes the room of twice its elements.
   bool muon = false;       // Whether Muon updates it. It then has no second moments.
   int64_t second_gap = 0;  // As Segment has it.
@@ -87,6 +92,8 @@ class TensorTable {
 
   // Places the tensors end to end, as one matrix, or as one row if they are vectors.
   Parameter Add(std::optional<LayerId> layer, const std::vector<TensorDeclaration>& tensors);
+  // A matrix whose rows are padded as a slice of the head's are.
+  Parameter AddPadded(std::optional<LayerId> layer, const TensorDeclaration& matrix);
   Parameter AddInputEmbeddings(Stack stack);
   // Some rows of the head's weights, which are the shared embeddings if the model has those. Rows
   // that follow on from the last ones added join them as one tensor. The result includes the
@@ -127,6 +134,7 @@ class TensorTable {
   };
 
   TensorInfo Describe(std::optional<LayerId> layer, const TensorDeclaration& declared) const;
+  Parameter Pad(Parameter matrix);
   void AddSegments(int64_t first, const TensorInfo& tensor);
 
   ModelSpec spec_;

@@ -67,6 +67,8 @@ class Part {
   virtual ~Part() = default;
 
   virtual int64_t KeptBytes(Mode /*mode*/) const { return 0; }
+  // Those of them that it would not keep if a stage had the layers before it too.
+  virtual int64_t EntryBytes() const { return 0; }
   virtual int64_t GradientBytes() const { return 0; }
   virtual int64_t WindowBytes() const { return 0; }
 

@@ -15,6 +15,9 @@ struct Flow {
   Tensor stream;      // The residual stream. Inside the head, it is the head's input.
   Tensor memory;      // Inside the decoder of an encoder-decoder: the encoder's output.
   Tensor logit_sums;  // Inside the head.
+  // Between the layers of a scheme with a wide stream, that takes the place of `stream`. The scheme
+  // lays its planes out as it likes.
+  std::span<std::byte> wide;
 };
 
 // Tensors have the capacity's rows.

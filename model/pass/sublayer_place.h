@@ -17,6 +17,9 @@ struct SublayerPlace {
   // The number to give dropout inside the branch. No other dropout in the model has it.
   uint32_t dropout_site = 0;
   bool ends_model = false;  // Whether only the vocabulary head follows.
+  int number = 0;           // Among its stack's sublayers, from 0.
+
+  const ResidualScheme& scheme() const { return spec.scheme(layer.stack); }
 };
 
 }  // namespace deeppipe

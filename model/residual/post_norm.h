@@ -31,12 +31,7 @@ class PostNorm final : public Residual {
   void Backward(const Pass& pass, Binder& memory, const BranchBackward& branch) const override {
     const Tensor d_stream = pass.StreamGradient(memory.stack());
     norm_.Backward(pass, norm_.Bind(memory),
-                   {.d_out = d_stream,
-                    .alpha = alpha_,
-                    .dropout = branch.dropout,
-                    .d_residual = d_stream,
-                    .d_branch = branch.d_output,
-                    .d_branch_bias = branch.d_output_bias});
+                   branch.Into({.d_out = d_stream, .alpha = alpha_, .d_residual = d_stream}));
     branch.run(d_stream, /*accumulate=*/true);
   }
 

@@ -27,7 +27,7 @@ struct Unfinished {
 struct BranchForward {
   Tensor input;   // The branch reads this.
   Tensor output;  // The scheme may have the branch write here, or into a tensor that it keeps.
-  // If this is set, the scheme also writes the new stream here, as the next branch's input.
+  // If this is set, the scheme also writes the new stream here, for the next sublayer.
   Tensor next_input;
   Dropout dropout;  // For the branch's output.
   FunctionRef<void(const Tensor& output)> run;
@@ -43,6 +43,14 @@ struct BranchBackward {
   // Writes the gradient of the branch's input into an fp32 tensor, or adds it there.
   FunctionRef<void(const Tensor& d_input, bool accumulate)> run;
   Unfinished& unfinished;
+
+  // The operation, made to take its gradient through the dropout and into the branch's output.
+  AddNormBackwardArgs Into(AddNormBackwardArgs args) const {
+    args.dropout = dropout;
+    args.d_branch = d_output;
+    args.d_branch_bias = d_output_bias;
+    return args;
+  }
 };
 
 // Both passes change the pass's stream, or its gradient, in place. The gradients of the scheme's
@@ -54,6 +62,12 @@ class Residual {
   // Whether the branch's input is the stream itself. It is then already written when Forward
   // starts, and is kept for W. Otherwise the scheme writes it in both passes.
   virtual bool passes_stream_on() const { return true; }
+  // Where any other scheme wants the stream as an operand before Forward starts, if it does.
+  virtual Tensor StreamOperand(Binder& /*memory*/) const { return {}; }
+  // The part of the stream that Forward changes.
+  virtual Tensor Stream(const Pass& pass, Stack stack) const { return pass.Stream(stack); }
+  // Takes the place of Forward in a layer that evaluation leaves out.
+  virtual void Skip(const Pass& /*pass*/, Stack /*stack*/) const {}
   // Takes from `memory` exactly what the two passes take.
   virtual void Reserve(Binder& memory) const = 0;
 

@@ -5,6 +5,7 @@
 #include "model/spec/scheme.h"
 #include "model/spec/stack.h"
 #include "proto/config.pb.h"
+#include "runtime/arena.h"
 #include "runtime/operations.h"
 
 namespace deeppipe {
@@ -71,6 +72,11 @@ struct ModelSpec {
   const ResidualScheme& scheme(Stack stack) const {
     return stack == Stack::kEncoder ? encoder_scheme : decoder_scheme;
   }
+  // The elements from one plane of a wide stream to the next, which is aligned.
+  int64_t plane_stride() const {
+    return RoundUp(int64_t{capacity} * hidden, kAlignment / kFloatBytes);
+  }
+  int64_t PlaneBytes(int planes) const { return planes * plane_stride() * kFloatBytes; }
   // The stack that feeds the vocabulary head.
   Stack last_stack() const { return depth.decoder > 0 ? Stack::kDecoder : Stack::kEncoder; }
   Stack first_stack() const { return depth.encoder > 0 ? Stack::kEncoder : Stack::kDecoder; }

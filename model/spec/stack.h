@@ -24,6 +24,9 @@ struct Depth {
   int of(Stack stack) const { return stack == Stack::kEncoder ? encoder : decoder; }
   int total() const { return encoder + decoder; }
   bool has_both() const { return encoder > 0 && decoder > 0; }
+  int SublayersInLayerOf(Stack stack) const {
+    return stack == Stack::kDecoder && has_both() ? 3 : 2;
+  }
 };
 
 struct LayerId {

@@ -35,8 +35,11 @@ struct Unit {
   // A unit may also use the whole of it. Each such use has a gradient of its own.
   bool uses_tied = false;
 
-  int64_t gradient_only_bytes =
-      0;  // What the message lacks of `boundary_bytes` on its way forward.
+  // What the message lacks of `boundary_bytes` on its way forward.
+  int64_t gradient_only_bytes = 0;
+  // The front of that message, which a stage that ends here keeps with its activations. Later
+  // messages begin with the same bytes, until a unit has none.
+  int64_t settled_bytes = 0;
 
   // The times above are means over a run of micro-batches. Each one's F, and its B, take this much
   // longer than those of the one before it.

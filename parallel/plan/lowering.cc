@@ -239,6 +239,7 @@ proto::Plan Lower(const Pipeline& pipeline, const Order& order, std::string_view
     stage.set_gradient_bytes(cost.gradient_bytes);
     stage.set_boundary_bytes(cost.boundary_bytes);
     stage.set_gradient_only_bytes(cost.gradient_only_bytes);
+    stage.set_held_bytes(cost.held_bytes);
     stage.set_tied_uses(cost.tied_uses);
   }
   for (int rank = 0; rank < pipeline.ranks; ++rank) plan.add_ranks();

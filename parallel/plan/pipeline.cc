@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
+#include <span>
 
 #include "parallel/plan/shards.h"
 #include "runtime/error.h"
@@ -85,10 +87,15 @@ Pipeline MakePipeline(const Chain& chain, const Machines& machines, const Layout
                     .replicas_together = machines.replicas_together};
   int first = 0;
   int64_t parameters_before = 0;
+  std::map<int, int64_t> held;  // By rank.
   for (size_t index = 0; index < layout.units.size(); ++index) {
     StageCost stage = SumUnits(chain, first, layout.units[index], layout.recompute);
+    const auto units = std::span(chain.units).subspan(first, stage.units);
     first += stage.units;
     stage.rank = layout.stage_ranks[index];
+    if (!held.empty() && std::ranges::find(units, 0, &Unit::settled_bytes) != units.end())
+      held.clear();
+    if (units.back().settled_bytes > 0) held[stage.rank] = units.back().settled_bytes;
     stage.shard_bytes =
         ShardBytes(chain.sharding, machines.replicas, parameters_before, stage.parameter_bytes);
     for (const bool across : {false, true}) {
@@ -99,12 +106,14 @@ Pipeline MakePipeline(const Chain& chain, const Machines& machines, const Layout
     }
     parameters_before += stage.parameter_bytes;
     if (index + 1 < layout.units.size()) {
-      stage.boundary_bytes = chain.units[first - 1].boundary_bytes;
-      stage.gradient_only_bytes = chain.units[first - 1].gradient_only_bytes;
       const int next = layout.stage_ranks[index + 1];
+      stage.boundary_bytes = units.back().boundary_bytes;
+      stage.gradient_only_bytes = units.back().gradient_only_bytes;
+      stage.held_bytes = held.contains(next) ? held.at(next) : 0;
       if (next != stage.rank) {
         const Link& link = machines.Between(stage.rank, next);
-        stage.link_forward = link.Seconds(stage.boundary_bytes - stage.gradient_only_bytes);
+        stage.link_forward =
+            link.Seconds(stage.boundary_bytes - stage.gradient_only_bytes - stage.held_bytes);
         stage.link_back = link.Seconds(stage.boundary_bytes);
       }
     }
@@ -134,6 +143,7 @@ Pipeline ShapeOf(const proto::Plan& plan) {
                                .gradient_bytes = stage.gradient_bytes(),
                                .boundary_bytes = stage.boundary_bytes(),
                                .gradient_only_bytes = stage.gradient_only_bytes(),
+                               .held_bytes = stage.held_bytes(),
                                .tied_bytes = stage.tied_bytes()});
   }
   return pipeline;

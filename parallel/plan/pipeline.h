@@ -65,6 +65,7 @@ struct StageCost {
   int64_t gradient_bytes = 0;
   int64_t boundary_bytes = 0;
   int64_t gradient_only_bytes = 0;
+  int64_t held_bytes = 0;
   double optimizer = 0;  // Once a step.
   // The exchange of its gradients between replicas: beside passes, and after the last of them.
   double exchange = 0;
@@ -185,7 +186,8 @@ inline int BoundaryOf(const proto::Action& transfer) {
 
 // Of a message across the stage's boundary with the next.
 inline int64_t MessageBytes(const proto::Stage& stage, bool is_forward) {
-  return stage.boundary_bytes() - (is_forward ? stage.gradient_only_bytes() : 0);
+  return stage.boundary_bytes() -
+         (is_forward ? stage.gradient_only_bytes() + stage.held_bytes() : 0);
 }
 
 // How timelines name a micro-batch: "5", or "1.2" for slice 2 of window 1.

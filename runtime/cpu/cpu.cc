@@ -126,6 +126,18 @@ class CpuBackend final : public Backend {
     cpu::AddNormBackward(args, workspace_.partial_sums, pool_);
   }
   void ApplyGain(const ApplyGainArgs& args) override { cpu::ApplyGain(args, pool_); }
+  void ReadStreams(const ReadStreamsArgs& args) override { cpu::ReadStreams(args, pool_); }
+  void WriteStreams(const WriteStreamsArgs& args) override { cpu::WriteStreams(args, pool_); }
+  void WriteStreamsBackward(const WriteStreamsBackwardArgs& args) override {
+    cpu::WriteStreamsBackward(args, pool_);
+  }
+  void ReadStreamsBackward(const ReadStreamsBackwardArgs& args) override {
+    cpu::ReadStreamsBackward(args, pool_);
+  }
+  void MixSources(const MixSourcesArgs& args) override { cpu::MixSources(args, pool_); }
+  void MixSourcesBackward(const MixSourcesBackwardArgs& args) override {
+    cpu::MixSourcesBackward(args, pool_);
+  }
   void Embed(const EmbedArgs& args) override { cpu::Embed(args, pool_); }
   void EmbedBackward(const EmbedBackwardArgs& args) override { cpu::EmbedBackward(args, pool_); }
   void Exponentiate(const ExponentiateArgs& args) override { cpu::Exponentiate(args, pool_); }

@@ -21,6 +21,12 @@ void AddNorm(const AddNormArgs& args, ThreadPool& pool);
 // `partial_sums` holds AddNormPartialSums(extents) floats.
 void AddNormBackward(const AddNormBackwardArgs& args, float* partial_sums, ThreadPool& pool);
 void ApplyGain(const ApplyGainArgs& args, ThreadPool& pool);
+void ReadStreams(const ReadStreamsArgs& args, ThreadPool& pool);
+void WriteStreams(const WriteStreamsArgs& args, ThreadPool& pool);
+void WriteStreamsBackward(const WriteStreamsBackwardArgs& args, ThreadPool& pool);
+void ReadStreamsBackward(const ReadStreamsBackwardArgs& args, ThreadPool& pool);
+void MixSources(const MixSourcesArgs& args, ThreadPool& pool);
+void MixSourcesBackward(const MixSourcesBackwardArgs& args, ThreadPool& pool);
 void Embed(const EmbedArgs& args, ThreadPool& pool);
 void EmbedBackward(const EmbedBackwardArgs& args, ThreadPool& pool);
 void Exponentiate(const ExponentiateArgs& args, ThreadPool& pool);

@@ -246,6 +246,18 @@ class CudaBackend final : public StreamBackend {
     cuda::AddNormBackward(queue_, args, sums_);
   }
   void ApplyGain(const ApplyGainArgs& args) override { cuda::ApplyGain(queue_, args); }
+  void ReadStreams(const ReadStreamsArgs& args) override { cuda::ReadStreams(queue_, args); }
+  void WriteStreams(const WriteStreamsArgs& args) override { cuda::WriteStreams(queue_, args); }
+  void WriteStreamsBackward(const WriteStreamsBackwardArgs& args) override {
+    cuda::WriteStreamsBackward(queue_, args);
+  }
+  void ReadStreamsBackward(const ReadStreamsBackwardArgs& args) override {
+    cuda::ReadStreamsBackward(queue_, args);
+  }
+  void MixSources(const MixSourcesArgs& args) override { cuda::MixSources(queue_, args); }
+  void MixSourcesBackward(const MixSourcesBackwardArgs& args) override {
+    cuda::MixSourcesBackward(queue_, args);
+  }
   void Embed(const EmbedArgs& args) override { cuda::Embed(queue_, args); }
   void EmbedBackward(const EmbedBackwardArgs& args) override { cuda::EmbedBackward(queue_, args); }
   void Exponentiate(const ExponentiateArgs& args) override { cuda::Exponentiate(queue_, args); }

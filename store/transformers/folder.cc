@@ -31,6 +31,9 @@ constexpr int kRecordVersion = 2;
 constexpr unsigned char kLayersCode[] = {
 #include "deepnet_layers.inc"
 };
+constexpr unsigned char kStreamsCode[] = {
+#include "deepnet_streams.inc"
+};
 constexpr unsigned char kModelingCode[] = {
 #include "modeling_deepnet.inc"
 };
@@ -196,6 +199,7 @@ void WriteFolder(StoredRun& stored, const FolderOptions& options, const OutputFo
   if (shards.size() > 1) texts[kIndex] = IndexOf(shards, options.precision);
   if (!target.stock) {
     texts["deepnet_layers.py"].assign(std::begin(kLayersCode), std::end(kLayersCode));
+    texts["deepnet_streams.py"].assign(std::begin(kStreamsCode), std::end(kStreamsCode));
     texts["modeling_deepnet.py"].assign(std::begin(kModelingCode), std::end(kModelingCode));
   }
 

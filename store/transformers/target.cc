@@ -123,9 +123,9 @@ class Builder {
     Target target = {.class_name = "DeepNetFor" + task, .stock = false};
     const Json ours = ConfigJson(manifest_);
     target.config["model_type"] = "deepnet";
-    for (const char* key :
-         {"encoder_layers", "decoder_layers", "hidden", "ffn", "heads", "norm", "activation",
-          "encoder_alpha", "decoder_alpha", "block", "norm_eps", "qk_norm", "qkv_bias"}) {
+    for (const char* key : {"encoder_layers", "decoder_layers", "hidden", "ffn", "heads", "norm",
+                            "activation", "encoder_alpha", "decoder_alpha", "block", "norm_eps",
+                            "qk_norm", "qkv_bias", "streams", "residual_blocks"}) {
       target.config[key] = ours[key];
     }
     // transformers would take `rope_theta` for a setting of its own.
@@ -213,6 +213,13 @@ NormTraits TraitsOfNorm(const proto::ModelConfig& model) {
       return {NormTraits::Stock::kPreLn, 512};
     case proto::ModelConfig::REZERO:
       return {NormTraits::Stock::kNone, 512};
+    case proto::ModelConfig::SANDWICH:
+    case proto::ModelConfig::IHC:
+    case proto::ModelConfig::ATTN_RES:
+      return {NormTraits::Stock::kNone, 64};
+    case proto::ModelConfig::KEEL:
+    case proto::ModelConfig::MHC:
+      return {NormTraits::Stock::kNone, 16};
   }
   throw std::logic_error("not a value of model.norm");
 }

@@ -193,6 +193,27 @@ class Answers(unittest.TestCase):
         with self.subTest(layout):
             self.assertEqual(train(2, f"{keys} {layout}").bits(), on_gpu.bits())
 
+    def test_the_schemes_for_depth_follow_the_cpu_and_keep_their_bits(self) -> None:
+        draw = random.Random(SEED)
+        model = f"{BRIEF} train.steps=2 train.microbatches=2 train.microbatch_tokens=5"
+        for scheme in (
+            "sandwich",
+            "keel",
+            "ihc model.streams=5",
+            "mhc model.streams=3",
+            "attn_res",
+        ):
+            keys = f"{model} model.activation=gelu model.norm={scheme}"
+            layout = " ".join(draw_layout(draw, draw.choice(["zb_v", *CHUNKS]), 2, 3))
+            with self.subTest(keys=keys, layout=layout):
+                losses = (
+                    train(1, keys).metric("loss"),
+                    train(1, f"{keys} runtime.device=cpu").metric("loss"),
+                )
+                for ours, theirs in zip(*losses, strict=True):
+                    self.assertAlmostEqual(ours, theirs, delta=1e-5)
+                self.assertEqual(train(2, f"{keys} {layout}").bits(), train(1, keys).bits())
+
     def test_replicas_on_several_hosts_are_warned_of_an_nccl_that_may_hang(self) -> None:
         for version, hosts, warns in (
             (22808, "ab", True),

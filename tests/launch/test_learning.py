@@ -70,18 +70,25 @@ class RateTest(Case):
             "post_ln": (1, 1),
             "pre_ln": (1, 1),
             "rezero": (0.5, 0.5),
+            "sandwich": (1, 0.5),
+            "keel": (1, 0),
+            **dict.fromkeys(("ihc", "mhc", "attn_res"), (1, 1)),
         }
         for norm in NORMS:
             stream, branch = powers[norm]
             for name, move in self.first_moves(norm, f"model.norm={norm}", *depth(24, 9)).items():
-                if ".layers." not in name or re.search("[qk]_proj", name):
+                if ".layers." not in name or re.search("[qk]_proj|_streams|_sources", name):
                     power = 0
+                elif norm in ("sandwich", "keel") and re.search("(attn|final)_layer_norm", name):
+                    power = stream if norm == "keel" and ".0.self_attn" in name else branch
                 elif re.search(r"layer_norm|gate|(out_proj|fc2)\.bias", name):
                     power = stream
                 else:
                     power = branch
-                # A shut gate lets no gradient in, and softmax ignores the keys' bias.
-                if (norm == "rezero" and move == 0) or name.endswith("k_proj.bias"):
+                # A shut gate or a zero query lets no gradient in, and softmax ignores the keys' bias.
+                if (
+                    re.search("rezero|_streams|_sources", norm + name) and move == 0
+                ) or name.endswith("k_proj.bias"):
                     continue
                 ratio = 6 / (24 if name.startswith("encoder") else 9)
                 self.assertAlmostEqual(move, ratio**power, delta=1e-3, msg=(norm, name))

@@ -14,7 +14,7 @@ class LlamaTest(DocumentCase):
     def test_drawn_models_layouts_and_resumes_give_the_bytes_of_one_pipeline_rank(self):
         draw = random.Random(SEED)
         for number, (norm, schedule) in enumerate(
-            zip(NORMS, draw.sample(list(CHUNKS), 5), strict=True)
+            zip(NORMS, draw.sample(list(CHUNKS) * 2, len(NORMS)), strict=True)
         ):
             replicas = 2 if number == 0 else 1
             keys = [

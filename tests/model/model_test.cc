@@ -27,9 +27,13 @@ using proto::ModelConfig;
 
 ModelSpec SpecOf(ModelConfig::Norm norm, Depth depth,
                  ModelConfig::Activation activation = ModelConfig::GELU) {
-  const auto of = [&](Stack stack) {
-    return depth.of(stack) > 0 ? SchemeOf(norm, stack, depth) : ResidualScheme{};
-  };
+  // Some blocks then end inside a layer, and the gates need padding.
+  ModelConfig model;
+  model.set_norm(WordOf(norm));
+  model.set_encoder_layers(depth.encoder);
+  model.set_decoder_layers(depth.decoder);
+  model.set_streams(depth.has_both() ? 3 : 4);
+  model.set_residual_blocks(depth.encoder > 0 ? 3 : 1);
   return {.depth = depth,
           .hidden = 8,
           .ffn = 12,
@@ -37,8 +41,8 @@ ModelSpec SpecOf(ModelConfig::Norm norm, Depth depth,
           .vocabulary = 11,
           .share_embeddings = false,
           .activation = activation,
-          .encoder_scheme = of(Stack::kEncoder),
-          .decoder_scheme = of(Stack::kDecoder),
+          .encoder_scheme = SchemeOf(model, Stack::kEncoder),
+          .decoder_scheme = SchemeOf(model, Stack::kDecoder),
           .capacity = 16};
 }
 
@@ -138,8 +142,8 @@ class WholeModel : private Observer {
 
 TEST(DeepNorm, HasThePapersConstants) {
   const auto expect = [](Stack stack, Depth depth, double alpha, double beta) {
-    EXPECT_NEAR(SchemeOf(ModelConfig::DEEPNORM, stack, depth).alpha, alpha, 5e-5);
-    EXPECT_NEAR(SchemeOf(ModelConfig::DEEPNORM, stack, depth).beta, beta, 5e-6);
+    EXPECT_NEAR(SpecOf(ModelConfig::DEEPNORM, depth).scheme(stack).alpha, alpha, 5e-5);
+    EXPECT_NEAR(SpecOf(ModelConfig::DEEPNORM, depth).scheme(stack).beta, beta, 5e-6);
   };
   expect(Stack::kEncoder, {1000, 0}, 6.6874, 0.10574);
   expect(Stack::kDecoder, {0, 1000}, 6.6874, 0.10574);
@@ -275,6 +279,39 @@ INSTANTIATE_TEST_SUITE_P(, EachModel,
                                           testing::Values(Depth{2, 2}, Depth{0, 2}, Depth{2, 0}),
                                           testing::ValuesIn(SmoothActivations()),
                                           testing::ValuesIn(AllChoices<ModelConfig::Block>())));
+
+TEST(AttentionResiduals, StartAsPreLn) {
+  const auto output = [](ModelConfig::Norm norm) {
+    ModelSpec spec = SpecOf(norm, {4, 5});
+    spec.norm_eps = 1e-12F;
+    return WholeModel(spec).Output();
+  };
+  const std::vector<float> expected = output(ModelConfig::PRE_LN);
+  EXPECT_LT(Distance(output(ModelConfig::ATTN_RES), expected),
+            1e-5 * std::sqrt(Dot(expected, expected)));
+}
+
+// The planner adds up units, and takes a repeated one for the one before it.
+TEST(Sections, KeepWhatTheirUnitsAddUpToUnderEveryNorm) {
+  for (const ModelConfig::Norm norm : AllChoices<ModelConfig::Norm>()) {
+    const ModelSpec spec = SpecOf(norm, {11, 13});
+    for (const Mode mode : {Mode::kTrain, Mode::kRecompute}) {
+      const auto bytes = [&](Range units) {
+        TensorTable table(spec);
+        const Section section(spec, units, table);
+        return std::pair(section.EntryBytes(), section.KeptBytes(mode) - section.EntryBytes());
+      };
+      int64_t sum = 0;
+      for (int first = spec.layer_units().end() - 1; first > 0; --first) {
+        sum += bytes({first, 1}).second;
+        const Range rest = {first, spec.layer_units().end() - first};
+        EXPECT_EQ(bytes(rest), std::pair(bytes({first, 1}).first, sum)) << WordOf(norm) << first;
+        EXPECT_TRUE(!RepeatsTheUnitBefore(spec, first) ||
+                    bytes({first, 1}) == bytes({first - 1, 1}));
+      }
+    }
+  }
+}
 
 TEST(Slices, CoverTheVocabularyOnceAndStartAligned) {
   for (const int vocabulary : {5, 8192, 8193, 16385, 50257, 250000, 1048575, 1048576}) {

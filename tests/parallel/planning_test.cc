@@ -186,6 +186,24 @@ TEST(Planner, PartitionsKeepTheirMeaningAndCanSplitTheHead) {
   }
 }
 
+TEST(Planner, SendsNoSettledBytesThatARankHolds) {
+  Chain chain;
+  for (const int64_t settled : {8, 16, 24, 32, 0, 8, 16, 0}) {
+    chain.units.push_back({.forward_seconds = 1, .boundary_bytes = 40, .settled_bytes = settled});
+  }
+  const Machines machines = {.ranks = 2, .within_host = {.seconds_per_byte = 1}};
+  const auto sent = [&](const Layout& layout) {
+    std::vector<double> bytes;
+    for (const StageCost& stage : MakePipeline(chain, machines, layout, 2).stages) {
+      bytes.push_back(stage.link_forward);
+    }
+    return bytes;
+  };
+  EXPECT_THAT(sent({std::vector(8, 1), Place(Placement::kLooped, 2, 4)}),
+              testing::ElementsAre(40, 32, 24, 16, 40, 40, 32, 0));
+  EXPECT_THAT(sent({{1, 1, 4, 2}, {0, 1, 0, 1}}), testing::ElementsAre(40, 32, 40, 0));
+}
+
 TEST(Planner, LetsANamedScheduleUseTheKeysThatAreUnset) {
   SearchRandom random;
   const Chain chain = RandomChain(24, random);

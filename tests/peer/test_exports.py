@@ -13,7 +13,7 @@ import ctranslate2
 import sentencepiece
 import torch
 import transformers
-from harness import NORMS, Case, read_tensors, write_tensors
+from harness import NORMS, STOCK_NORMS, Case, read_tensors, write_tensors
 from safetensors.torch import load_file
 from toy_corpus import toy_pairs
 
@@ -100,7 +100,7 @@ class TransformersTest(ExportCase):
         for number, (norm, keys) in enumerate(cases):
             with self.subTest(norm=norm, keys=keys):
                 self.train(run := f"both{number}", f"model.norm={norm}", *keys)
-                stock = norm != "rezero" and not (norm == "pre_ln" and keys)
+                stock = norm in STOCK_NORMS and not (norm == "pre_ln" and keys)
                 opened = self.exported(run, "Seq2SeqLM", stock)
                 torch.testing.assert_close(
                     self.scores(*opened), self.our_scores(run), rtol=0, atol=1e-4
@@ -112,7 +112,7 @@ class TransformersTest(ExportCase):
             with self.subTest(norm=norm, number=number):
                 shared = f"model.share_embeddings={str(number < len(NORMS)).lower()}"
                 self.train(run := f"decoder{number}", f"model.norm={norm}", *LANGUAGE_MODEL, shared)
-                opened = self.exported(run, "CausalLM", norm != "rezero")
+                opened = self.exported(run, "CausalLM", norm in STOCK_NORMS)
                 ours = self.our_scores(run, translator=False)
                 torch.testing.assert_close(self.scores(*opened), ours, rtol=0, atol=1e-4)
                 prompts = ["the dog", "an old woman hides the"]
@@ -255,10 +255,9 @@ class CTranslate2Test(ExportCase):
         )
 
     def test_a_language_model_of_any_norm_scores_as_ours_does(self):
-        for norm in NORMS:
-            if norm != "rezero":
-                self.train(norm + ".lm", *LANGUAGE_MODEL, f"model.norm={norm}", "train.steps=30")
-                self.assert_language_model_agrees(norm + ".lm")
+        for norm in STOCK_NORMS:
+            self.train(norm + ".lm", *LANGUAGE_MODEL, f"model.norm={norm}", "train.steps=30")
+            self.assert_language_model_agrees(norm + ".lm")
 
     def assert_language_model_agrees(self, run):
         folder = self.convert(run)

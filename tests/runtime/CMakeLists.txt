@@ -1,5 +1,5 @@
-add_library(operation_suite OBJECT suite/device.cc suite/llama_test.cc suite/norm_test.cc
-            suite/operations_test.cc suite/reference.cc suite/slices_test.cc)
+file(GLOB suite CONFIGURE_DEPENDS suite/*.cc)
+add_library(operation_suite OBJECT ${suite})
 target_link_libraries(operation_suite PUBLIC test_support deeppipe_runtime)
 set_source_files_properties(suite/device.cc suite/reference.cc PROPERTIES COMPILE_OPTIONS -O1
                             SKIP_PRECOMPILE_HEADERS ON)

@@ -26,6 +26,8 @@ runtime { device: "cpu" peak_tflops: 0.1 }
 """
 SCHEMA = (Path(__file__).resolve().parents[2] / "proto/config.proto").read_text()
 NORMS = tuple(re.findall(r"(\w+) =", re.search(r"enum norm {(.*?)}", SCHEMA.lower(), re.S)[1]))
+# Those that the stock classes of other programs can compute.
+STOCK_NORMS = ("deepnorm", "post_ln", "post_ln_init", "pre_ln")
 EXACT_METRICS = ("step", "loss", "nll", "grad_norm", "lr", "source_tokens", "target_tokens")
 
 

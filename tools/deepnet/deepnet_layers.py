@@ -12,11 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .deepnet_streams import SourceMix, StreamGates
+
 # It takes queries, keys and values, each [batch, length, heads, width]. There may be fewer heads
 # of keys and values than of queries.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 # Anything with deeppipe's `model` keys as attributes.
 Config = Any
+# By the norm, the parts that its gates have.
+GATE_PARTS = {"ihc": 2, "mhc": 3}
 
 
 def sinusoids(places: Tensor, hidden: int) -> Tensor:
@@ -123,33 +127,63 @@ class FeedForward(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, config: Config, reads_encoder: bool) -> None:
+    """Its stream is a tensor, or under `attn_res` a list of sources."""
+
+    def __init__(self, config: Config, reads_encoder: bool, index: int, layers: int) -> None:
         super().__init__()
+        names = ("self_attn", *["encoder_attn"] * reads_encoder, "final")
+        self.is_first = index == 0
         self.norm = config.norm
         self.dropout = nn.Dropout(config.dropout)
         self.self_attn = Attention(config)
         if reads_encoder:
             self.encoder_attn = Attention(config, reads_encoder=True)
         self.ffn = SwiGlu(config) if is_llama(config) else FeedForward(config)
-        for name in ("self_attn", *["encoder_attn"] * reads_encoder, "final"):
+        self.opens_block = dict.fromkeys(names, False)
+        for number, name in enumerate(names, index * len(names)):
             if self.norm == "rezero":
                 self.register_parameter(f"{name}_gate", nn.Parameter(torch.zeros(1)))
             else:
                 self.add_module(f"{name}_layer_norm", make_norm(config, config.hidden))
+            if self.norm == "sandwich" or (self.norm == "keel" and number > 0):
+                self.add_module(f"{name}_post_layer_norm", make_norm(config, config.hidden))
+            if self.norm in GATE_PARTS:
+                sizes = config.streams, config.hidden, GATE_PARTS[self.norm]
+                self.add_module(f"{name}_streams", StreamGates(*sizes, config.norm_eps))
+            if self.norm == "attn_res":
+                self.add_module(f"{name}_sources", SourceMix(config.hidden, config.norm_eps))
+                sublayers = layers * len(names)
+                blocks = min(config.residual_blocks, sublayers)
+                self.opens_block[name] = number * blocks % sublayers < blocks
 
-    def join(self, name: str, x: Tensor, alpha: Any, branch: nn.Module, *inputs: Any) -> Any:
+    def join(self, name: str, x: Any, alpha: Any, branch: nn.Module, *inputs: Any) -> Any:
         """One sublayer."""
         if self.norm == "rezero":
             return x + getattr(self, f"{name}_gate") * self.dropout(branch(x, *inputs))
         norm = getattr(self, f"{name}_layer_norm")
-        if self.norm == "pre_ln":
-            return x + self.dropout(branch(norm(x), *inputs))
+        second = getattr(self, f"{name}_post_layer_norm", None)
+
+        def normed(x: Tensor) -> Any:
+            return self.dropout(branch(norm(x), *inputs)).to(x.dtype)
+
+        if self.norm == "pre_ln" or (self.norm == "keel" and second is None):
+            return x + normed(x)
+        if self.norm == "sandwich" and second:
+            return x + second(normed(x))
+        if self.norm == "keel" and second:
+            return second((1 if self.is_first else alpha) * x + normed(x))
+        if self.norm in GATE_PARTS:
+            read, arguments = getattr(self, f"{name}_streams")(x)
+            return StreamGates.write(x, arguments, normed(read))
+        if self.norm == "attn_res":
+            added = normed(getattr(self, f"{name}_sources")(x))
+            return [*x, added] if self.opens_block[name] else [*x[:-1], x[-1] + added]
         if self.norm in ("deepnorm", "post_ln", "post_ln_init"):
             return norm(alpha * x + self.dropout(branch(x, *inputs)))
         raise ValueError(f"this code lacks the norm {self.norm}")
 
     def forward(
-        self, x: Tensor, alpha: Any, own: Attend, across: Attend | None, memory: Tensor | None
+        self, x: Any, alpha: Any, own: Attend, across: Attend | None, memory: Tensor | None
     ) -> Any:
         x = self.join("self_attn", x, alpha, self.self_attn, own)
         if memory is not None:
@@ -168,10 +202,14 @@ class Stack(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
         count = config.decoder_layers if decodes else config.encoder_layers
         reads_encoder = decodes and config.encoder_layers > 0
-        self.layers = nn.ModuleList(Layer(config, reads_encoder) for _ in range(count))
-        self.layer_norm = (
-            make_norm(config, config.hidden) if config.norm == "pre_ln" else nn.Identity()
-        )
+        self.layers = nn.ModuleList(Layer(config, reads_encoder, i, count) for i in range(count))
+        self.norm = config.norm
+        if self.norm in GATE_PARTS:
+            self.streams = StreamGates(config.streams, config.hidden, 1, config.norm_eps)
+        if self.norm == "attn_res":
+            self.sources = SourceMix(config.hidden, config.norm_eps)
+        ends_with_norm = self.norm in ("pre_ln", "sandwich", "attn_res", *GATE_PARTS)
+        self.layer_norm = make_norm(config, config.hidden) if ends_with_norm else nn.Identity()
 
     def run(
         self,
@@ -188,6 +226,14 @@ class Stack(nn.Module):
         else:
             x = x * self.embed_tokens.embedding_dim**0.5 + positions.to(x.dtype)
         x = self.dropout(x)
+        if self.norm in GATE_PARTS:
+            x = torch.stack([x] * self.streams.sizes[0], -2)
+        if self.norm == "attn_res":
+            x = [x]
         for layer in self.layers:
             x = layer(x, self.alpha, own, across, memory)
+        if self.norm in GATE_PARTS:
+            x, _ = self.streams(x)
+        if self.norm == "attn_res":
+            x = self.sources(x)
         return self.layer_norm(x)

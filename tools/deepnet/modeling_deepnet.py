@@ -21,6 +21,7 @@ from transformers.modeling_outputs import (
 )
 
 from .deepnet_layers import Attend, Stack, position_vectors
+from .deepnet_streams import StreamGates  # noqa: F401 (transformers copies what is imported here)
 
 IGNORED = -100
 # Under this name, earlier versions of transformers 5 give the cache.

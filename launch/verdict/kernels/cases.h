@@ -14,6 +14,7 @@ std::vector<Case> ProductCases(const Shape& shape);
 std::vector<Case> AttentionCases(const Shape& shape);
 // Attention over long sequences, rotary positions and SwiGLU.
 std::vector<Case> LlamaCases(const Shape& shape);
+std::vector<Case> StreamCases(const Shape& shape);
 std::vector<Case> NormCases(const Shape& shape);
 // The loss and the optimizer.
 std::vector<Case> UpdateCases(const Shape& shape);

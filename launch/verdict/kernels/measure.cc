@@ -20,8 +20,8 @@ namespace {
 constexpr int kUsualTokens = 8192;
 constexpr int kMostCandidates = 8;
 // In the order of kKernelGroups.
-constexpr std::array kCasesOfGroups = {AttentionCases, LlamaCases, NormCases, UpdateCases,
-                                       ProductCases};
+constexpr std::array kCasesOfGroups = {AttentionCases, LlamaCases,  NormCases,
+                                       StreamCases,    UpdateCases, ProductCases};
 
 void Print(const Measurement& line) {
   fmt::print("{}\n", line.dump());

@@ -8,8 +8,8 @@ namespace deeppipe::verdict {
 
 inline constexpr std::string_view kCeilingsGroup = "ceilings";
 inline constexpr std::string_view kAlgorithmsGroup = "algorithms";
-inline constexpr std::array<std::string_view, 5> kKernelGroups = {"attention", "llama", "norms",
-                                                                  "updates", "products"};
+inline constexpr std::array<std::string_view, 6> kKernelGroups = {
+    "attention", "llama", "norms", "streams", "updates", "products"};
 
 // Prints a line of JSON as each measurement ends. Throws UserError if there is no such group, or no
 // GPU.

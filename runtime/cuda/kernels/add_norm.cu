@@ -1,32 +1,11 @@
 // Dropout, the residual sum and a norm in one pass over memory, in both directions.
-//
-// A team of threads keeps a row in registers. Its size follows the width, so at 64 a warp has eight
-// rows, at 512 one, and wider rows take several warps.
 #include <algorithm>
-#include <bit>
 
-#include "runtime/cuda/kernels/groups.cuh"
+#include "runtime/cuda/kernels/teams.cuh"
 #include "runtime/cuda/row_sums.h"
 
 namespace deeppipe::cuda {
 namespace {
-
-constexpr int kOwnGroups = 2;  // Of a row, in each thread.
-constexpr int kOwnCols = kOwnGroups * kGroup;
-constexpr int kMaxTeam = kMaxHidden / kOwnCols;
-
-struct Teams {
-  int size;       // Threads.
-  int per_block;  // And so rows.
-
-  __device__ int Own() const { return Thread() / size; }
-  __device__ int Col(int group) const { return (group * size + (Thread() & (size - 1))) * kGroup; }
-};
-
-Teams TeamsFor(int hidden) {
-  const int size = static_cast<int>(std::bit_ceil<unsigned>(CeilDiv(hidden, kOwnCols)));
-  return {size, std::max(kBlock / size, 1)};
-}
 
 struct ForwardArgs : AddNormArgs {
   Teams teams;
@@ -242,10 +221,7 @@ void AddNorm(const Queue& queue, const AddNormArgs& args) {
   const Teams teams = TeamsFor(args.residual.cols);
   const bool bf16 = IsBf16(args.branch) || IsBf16(args.operand) || IsBf16(args.normalized);
   Launch(queue, bf16 ? AddNormKernel<Bf16> : AddNormKernel<float>,
-         {.blocks = Blocks(CeilDiv(args.residual.rows, teams.per_block)),
-          .threads = teams.size * teams.per_block,
-          .shared_bytes = kTeamSharedBytes},
-         ForwardArgs{args, teams});
+         GridOfTeams(teams, args.residual.rows), ForwardArgs{args, teams});
 }
 
 void AddNormBackward(const Queue& queue, const AddNormBackwardArgs& args, RowSums& sums) {

@@ -66,6 +66,26 @@ struct Floats {
   }
 };
 
+__device__ __forceinline__ float Dot(const Floats& a, const Floats& b) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < kGroup; ++i) sum += a.at[i] * b.at[i];
+  return sum;
+}
+
+// sum + factor * values
+__device__ __forceinline__ Floats AddScaled(Floats sum, float factor, const Floats& values) {
+#pragma unroll
+  for (int i = 0; i < kGroup; ++i) sum.at[i] += factor * values.at[i];
+  return sum;
+}
+
+__device__ __forceinline__ Floats Scaled(float factor, Floats values) {
+#pragma unroll
+  for (float& value : values.at) value *= factor;
+  return values;
+}
+
 // A group as memory holds it. Loading and widening are apart, so that loads can overlap.
 template <typename T>
 struct Packed {

@@ -11,6 +11,7 @@
 #include "runtime/function_ref.h"
 #include "runtime/muon.h"
 #include "runtime/operations.h"
+#include "runtime/streams.h"
 
 namespace deeppipe::cuda {
 
@@ -76,6 +77,12 @@ void SwiGlu(const Queue& queue, const SwiGluArgs& args);
 void AddNorm(const Queue& queue, const AddNormArgs& args);
 void AddNormBackward(const Queue& queue, const AddNormBackwardArgs& args, RowSums& sums);
 void ApplyGain(const Queue& queue, const ApplyGainArgs& args);
+void ReadStreams(const Queue& queue, const ReadStreamsArgs& args);
+void WriteStreams(const Queue& queue, const WriteStreamsArgs& args);
+void WriteStreamsBackward(const Queue& queue, const WriteStreamsBackwardArgs& args);
+void ReadStreamsBackward(const Queue& queue, const ReadStreamsBackwardArgs& args);
+void MixSources(const Queue& queue, const MixSourcesArgs& args);
+void MixSourcesBackward(const Queue& queue, const MixSourcesBackwardArgs& args);
 void Embed(const Queue& queue, const EmbedArgs& args);
 void EmbedBackward(const Queue& queue, const EmbedBackwardArgs& args);
 void Exponentiate(const Queue& queue, const ExponentiateArgs& args);
