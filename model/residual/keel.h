@@ -51,6 +51,7 @@ class Keel final : public Residual {
 };
 
 // A stack's first sublayer is plain Pre-LN, and the rest of that layer has an alpha of 1.
+// Branches start as small as Pre-LN's, or that layer's would drown the embedding.
 // Elsewhere, alpha is the number of sublayers, which already divides the branches' steps by L.
 inline ResidualScheme KeelScheme(const SchemeSettings& settings) {
   return {.make =
@@ -58,6 +59,7 @@ inline ResidualScheme KeelScheme(const SchemeSettings& settings) {
                 return place.number == 0 ? MakeResidual<PreNorm>(place) : MakeResidual<Keel>(place);
               },
           .alpha = 1.0 * settings.layer_sublayers * settings.layers(),
+          .output_gain = PreLnScheme(settings.layers()).output_gain,
           .grows_from_zero = true,
           .has_own_first_layer = true,
           .rate_powers = {.stream = 1, .branch = 0},

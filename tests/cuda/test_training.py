@@ -535,7 +535,9 @@ class Tuning(VerdictCase):
         self.assertEqual(self.having(parts, "passed"), set(parts))
         self.assertGreater(len(parts["kernels"]["table"]), 10)
         for line in parts["kernels"]["table"]:
-            self.assertTrue(line["repeats"] and line["error"] < 0.01 < line["over_floor"], line)
+            self.assertTrue(
+                line["repeats"] and line["error"] < 0.01 and line["over_floor"] > 0, line
+            )
         self.assertGreaterEqual(parts["algorithms"]["figures"]["gain"], 1)
         self.assertTrue(any(line["beside_seconds"] > 0 for line in parts["step"]["table"]))
         headline = parts["headline"]

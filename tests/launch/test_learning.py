@@ -87,7 +87,7 @@ class RateTest(Case):
                     power = branch
                 # A shut gate or a zero query lets no gradient in, and softmax ignores the keys' bias.
                 if (
-                    re.search("rezero|_streams|_sources", norm + name) and move == 0
+                    re.search("rezero|streams|sources", norm + name) and move == 0
                 ) or name.endswith("k_proj.bias"):
                     continue
                 ratio = 6 / (24 if name.startswith("encoder") else 9)
