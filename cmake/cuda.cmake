@@ -67,7 +67,8 @@ function(deeppipe_kernel_units result extension)
   file(GLOB attention CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/runtime/cuda/kernels/attention/*.cu)
   file(GLOB long_attention CONFIGURE_DEPENDS
        ${PROJECT_SOURCE_DIR}/runtime/cuda/kernels/long_attention/*.cu)
-  file(GLOB others CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/runtime/cuda/kernels/*.cu)
+  file(GLOB others CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/runtime/cuda/kernels/*.cu
+       ${PROJECT_SOURCE_DIR}/runtime/cuda/kernels/streams/*.cu)
   foreach(unit attention long_attention others)
     string(REPLACE "${PROJECT_SOURCE_DIR}/" "" files "${${unit}}")
     list(TRANSFORM files REPLACE "(.+)" "#include \"\\1\"\n")

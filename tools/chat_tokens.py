@@ -27,6 +27,10 @@ class Tokens(NamedTuple):
     text_bytes: int  # Of the text that has a loss.
 
 
+def shared_length(text: str, other: str) -> int:
+    return len(os.path.commonprefix([text, other]))  # noqa: RUF071 (These are not paths.)
+
+
 def check_messages(messages: object) -> list[Message]:
     """Raises ValueError, with the cause."""
     form = 'write "messages" as a list of {"role": "...", "content": "..."}'
@@ -144,8 +148,8 @@ class ChatEncoder:
             changed = {"role": "assistant", "content": stand_in}
             other = self.render([*messages[:turn], changed, *messages[turn + 1 :]], tools)
             if stand_in in other:
-                start = len(os.path.commonprefix([text, other]))
-                after = len(os.path.commonprefix([text[start:][::-1], other[::-1]]))
+                start = shared_length(text, other)
+                after = shared_length(text[start:][::-1], other[::-1])
                 yield start, len(text) - after
 
     def end_of_turn(self, tokens: list[Token], end: int, text: str) -> int:

@@ -298,7 +298,7 @@ def open_tokenizer(name: str) -> Any:
 
 
 def models_vocabulary(name: str) -> int:
-    """A model may have more rows than its tokeniser has tokens, as Qwen's do. It is 0 if unknown."""
+    """A model may have more rows than its tokeniser has tokens, as Qwen has. It is 0 if unknown."""
     try:
         settings, _ = library("transformers").PreTrainedConfig.get_config_dict(name)
     except OSError:

@@ -13,7 +13,7 @@ echo "$PWD/tools" >"$(.venv/bin/python -c 'import site; print(site.getsitepackag
 install ruff==0.17.8 mypy==2.5.0
 [[ ${1:-} == peer ]] || exit 0
 
-install numpy safetensors sentencepiece sacrebleu sacremoses tensorboard matplotlib
+install numpy safetensors sentencepiece sacrebleu sacremoses tensorboard
 install transformers==5.27.1 ctranslate2==4.9.5 pyarrow
 # The toolkit's own disassembler is often not installed.
 install --no-deps nvidia-cuda-cuobjdump==13.5.76 nvidia-cuda-nvdisasm==13.5.76

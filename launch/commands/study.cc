@@ -1,5 +1,5 @@
-// `deeppipe study`: sweeps depth and layouts, by simulation and by running them.
-#include "study/sweep/study.h"
+// `deeppipe study`: sweeps models and layouts, by simulating, timing and training them.
+#include "study/study.h"
 
 #include <fmt/format.h>
 
@@ -28,7 +28,7 @@ void ReadPart(std::string_view text, StudyRequest& request) {
 }
 
 int Study(const Invocation& invocation) {
-  StudyRequest request = {.config = FLAGS_config, .out = FLAGS_out};
+  StudyRequest request = {.config = FLAGS_config, .out = FLAGS_out, .data = FLAGS_data};
   ReadPart(FLAGS_part, request);
   const int failures = RunStudy(invocation.world, request);
   fmt::print("{}\n{}\n", (request.out / "report.html").string(),
@@ -40,11 +40,14 @@ int Study(const Invocation& invocation) {
 
 const CommandRegistration kStudy({
     .name = "study",
-    .summary = "Sweep depth, width and layouts; simulate every point and run those that fit here.",
+    .summary = "Sweep depth, schemes and layouts, and report what each point costs and how well it "
+               "learns.",
     .example = "deeppipe study --config=examples/studies/depth.txtpb --out=study",
     .flags = {{"config", "FILE.txtpb", "The sweeps; see proto/study.proto.", true},
               {"out", "DIR", "The folder for the report. A study that is there resumes.", true},
-              {"part", "I/N", "Do only every N-th point, from number I, as a job array's task."}},
+              {"data", "DATA", "Prepared corpora, with commas, in place of the file's `data`."},
+              {"part", "I/N",
+               "Do only every N-th point or trial, from number I, as an array's task."}},
     .ranks = Ranks::kCoordinator,
     .run = Study,
 });

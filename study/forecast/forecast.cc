@@ -139,6 +139,7 @@ Forecast MakeForecast(const ForecastRequest& request) {
   const double seconds = forecast.time.step_seconds();
   const double per_second = workload.config.train().microbatches() / seconds;
   forecast.tokens_per_second = workload.packing.target_tokens * per_second;
+  forecast.flops_per_token = workload.packing.flops / workload.packing.target_tokens;
   forecast.mfu =
       workload.packing.flops * per_second / request.world_size / PeakFlops(job, request.cluster);
   forecast.efficiency = SecondsOnOneDevice(job, request.cluster) / request.world_size / seconds;

@@ -34,6 +34,7 @@ struct Forecast : JobPlan {
   // What a CPU rank adds while it saves a checkpoint in the background, if the run has such saves.
   std::vector<int64_t> snapshot_bytes;
   double tokens_per_second = 0;  // Target tokens, without padding.
+  double flops_per_token = 0;
   double mfu = 0;
   // The speed as a share of what as many lone devices would have, each with memory enough.
   double efficiency = 0;

@@ -86,4 +86,17 @@ ProcessResult Launcher::Run(int world_size, const std::vector<std::string>& argu
   return result;
 }
 
+std::string ErrorIn(const ProcessResult& result) {
+  const size_t at = result.output.find("error: ");
+  return at == std::string::npos ? "" : result.output.substr(at, result.output.find('\n', at) - at);
+}
+
+void RequireSuccess(std::string_view command, const ProcessResult& result,
+                    const std::filesystem::path& log) {
+  if (result.status == 0) return;
+  const std::string error = ErrorIn(result);
+  throw std::runtime_error(fmt::format("`{}` exited {}{}{}; see {}", command, result.status,
+                                       error.empty() ? "" : " with ", error, log.string()));
+}
+
 }  // namespace deeppipe

@@ -31,4 +31,10 @@ class Launcher {
   World& world_;
 };
 
+// The first error that a run printed, if it printed one.
+std::string ErrorIn(const ProcessResult& result);
+// Throws std::runtime_error, with that error.
+void RequireSuccess(std::string_view command, const ProcessResult& result,
+                    const std::filesystem::path& log);
+
 }  // namespace deeppipe

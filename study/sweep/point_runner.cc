@@ -4,7 +4,6 @@
 #include <fstream>
 #include <limits>
 #include <nlohmann/json.hpp>
-#include <sstream>
 #include <utility>
 
 #include "engine/planning/costs.h"
@@ -14,6 +13,7 @@
 #include "runtime/io/files.h"
 #include "runtime/io/text_proto.h"
 #include "study/forecast/forecast_report.h"
+#include "study/sweep/run_metrics.h"
 
 namespace deeppipe {
 namespace {
@@ -36,6 +36,19 @@ void AddTask(int rank, proto::Action::Kind kind, Span span, proto::StepFigures& 
   task.set_end(static_cast<float>(span.end));
 }
 
+double RecomputeSeconds(const Forecast& forecast) {
+  const proto::Plan& plan = forecast.plan;
+  const auto backward = [&](bool recompute) {
+    Layout layout = LayoutOf(plan);
+    layout.recompute = recompute;
+    double seconds = 0;
+    for (const StageCost& stage : MakePipeline(forecast.chain, forecast.machines, layout, 1).stages)
+      seconds += stage.backward;
+    return seconds * plan.microbatches() / plan.ranks_size();
+  };
+  return plan.recompute() ? backward(true) - backward(false) : 0;
+}
+
 proto::StepFigures FiguresOf(const Forecast& forecast) {
   const proto::Plan& plan = forecast.plan;
   proto::StepFigures figures;
@@ -50,6 +63,10 @@ proto::StepFigures FiguresOf(const Forecast& forecast) {
   figures.set_mfu(forecast.mfu);
   figures.set_efficiency(forecast.efficiency);
   figures.set_floor_seconds(forecast.time.floor_seconds);
+  figures.set_bubble_seconds(forecast.bubble() * forecast.time.pipeline_seconds);
+  figures.set_recompute_seconds(RecomputeSeconds(forecast));
+  figures.set_arithmetic_seconds(forecast.time.pipeline_seconds - figures.bubble_seconds() -
+                                 figures.recompute_seconds());
   if (3 * plan.stages_size() * plan.microbatches() > kMaxDrawnTasks) return figures;
   const Timeline timeline = TimeStep(forecast.chain, forecast.machines, plan).timeline;
   for (int rank = 0; rank < plan.ranks_size(); ++rank) {
@@ -58,29 +75,6 @@ proto::StepFigures FiguresOf(const Forecast& forecast) {
       if (!IsTransfer(action)) AddTask(rank, action.kind(), timeline[rank][position], figures);
     }
   }
-  return figures;
-}
-
-proto::StepFigures ReadMetrics(const fs::path& file, int warmup_steps) {
-  std::vector<json> steps;
-  std::ifstream lines(file);
-  for (std::string line; std::getline(lines, line);) {
-    if (json step = json::parse(line); step.at("step") > warmup_steps) steps.push_back(step);
-  }
-  if (steps.empty()) throw std::runtime_error(file.string() + " has no timed step");
-  const auto median = [&](const char* key) {
-    std::ranges::sort(steps, {}, [&](const json& step) { return step.at(key).get<double>(); });
-    return (steps[(steps.size() - 1) / 2].at(key).get<double>() +
-            steps[steps.size() / 2].at(key).get<double>()) /
-           2;
-  };
-  proto::StepFigures figures;
-  figures.set_peak_bytes(steps.back().at("memory_bytes"));
-  figures.set_step_seconds(median("step_seconds"));
-  figures.set_least_step_seconds(steps.front().at("step_seconds"));
-  figures.set_most_step_seconds(steps.back().at("step_seconds"));
-  figures.set_tokens_per_second(median("tokens_per_second"));
-  figures.set_bubble(median("bubble"));
   return figures;
 }
 
@@ -95,22 +89,10 @@ void ReadTasks(const fs::path& trace, proto::StepFigures& figures) {
   }
 }
 
-std::string ErrorIn(const std::string& output) {
-  std::istringstream lines(output);
-  for (std::string line; std::getline(lines, line);) {
-    if (const size_t at = line.find("error: "); at != std::string::npos)
-      return " with " + line.substr(at);
-  }
-  return "";
-}
-
 }  // namespace
 
-PointRunner::PointRunner(World& world, const proto::Study& study, fs::path folder)
-    : launcher_(world), study_(study), folder_(std::move(folder)) {}
-
 bool PointRunner::CanMeasure(const SweepPoints& swept, const Point& point, int ranks) const {
-  return !swept.cluster && swept.sweep.measure() &&
+  return !swept.cluster && swept.sweep.measure() && !swept.sweep.train() &&
          DevicesOf(point, ranks) <= launcher_.Capacity(point.config.runtime());
 }
 
@@ -120,7 +102,7 @@ bool PointRunner::IsDone(const SweepPoints& swept, const Point& point) const {
 }
 
 fs::path PointRunner::WorkFolder(const Point& point) const {
-  return folder_ / "runs" / point.key / "work";
+  return folder_.RunOf(point.key) / "work";
 }
 
 void PointRunner::Launch(const Point& point, int world_size,
@@ -131,10 +113,7 @@ void PointRunner::Launch(const Point& point, int world_size,
   arguments.push_back("--config=" + (work / "config.txtpb").string());
   arguments.push_back("--data=" + study_.data());
   const ProcessResult result = launcher_.Run(world_size, arguments, work / "log");
-  if (result.status != 0) {
-    throw std::runtime_error(fmt::format("`{}` exited {}{}; see {}", arguments[0], result.status,
-                                         ErrorIn(result.output), (work / "log").string()));
-  }
+  RequireSuccess(arguments[0], result, work / "log");
 }
 
 // Points that differ only in their schedule or micro-batches share a profile.
@@ -146,7 +125,7 @@ proto::Cluster PointRunner::Profile(const Point& point, int devices) const {
                         config.train().precision(), config.train().microbatch_tokens(),
                         config.train().sequence_tokens(), config.pipeline().data_parallel(),
                         world_size, study_.data()));
-  const fs::path file = folder_ / "profiles" / (key + ".txtpb");
+  const fs::path file = folder_.path() / "profiles" / (key + ".txtpb");
   if (!fs::exists(file)) {
     const fs::path fresh = WorkFolder(point) / "cluster.txtpb";
     Launch(point, world_size,
@@ -162,7 +141,7 @@ Forecast PointRunner::Simulate(const SweepPoints& swept, const Point& point, int
   const int devices = DevicesOf(point, ranks);
   if (!swept.sweep.best_split()) CheckLayout(point.config, devices);
   const proto::Cluster cluster = swept.cluster ? *swept.cluster : Profile(point, devices);
-  Workload workload = MeasureWorkload(ResolveInput(point.config, study_.data(), OnGpu(cluster)));
+  Workload workload = MeasureWorkload(DescribeInput(point.config, study_.data(), OnGpu(cluster)));
   if (swept.sweep.best_split()) {
     const ForecastRequest request = {workload, cluster, devices};
     double seconds = std::numeric_limits<double>::infinity();
@@ -173,7 +152,7 @@ Forecast PointRunner::Simulate(const SweepPoints& swept, const Point& point, int
       // Another split may suit.
     }
     if (const std::optional<Split> split = FindFasterSplit(request, seconds, /*sizes=*/true)) {
-      workload = MeasureWorkload(ResolveInput(split->config, study_.data(), OnGpu(cluster)));
+      workload = MeasureWorkload(DescribeInput(split->config, study_.data(), OnGpu(cluster)));
     }
     CheckLayout(workload.config, devices);
   }
@@ -202,7 +181,7 @@ proto::StepFigures PointRunner::Measure(const Point& point, const Forecast& fore
   Launch(point, DevicesOf(point, forecast.machines.ranks),
          {"train", "--out=" + (work / "run").string(), "--trace=" + (work / "trace.json").string(),
           "pipeline.plan=" + (work / "plan.txtpb").string()});
-  proto::StepFigures figures = ReadMetrics(work / "run" / "metrics.jsonl", study_.warmup_steps());
+  proto::StepFigures figures = ReadRunMetrics(work / "run", study_.warmup_steps()).measured();
   if (!point.result->simulated().tasks().empty()) ReadTasks(work / "trace.json", figures);
   return figures;
 }
@@ -227,6 +206,8 @@ void PointRunner::Run(const SweepPoints& swept, Point& point) const {
     result.set_microbatches(forecast->microbatches);
     result.set_microbatch_tokens(forecast->spec.capacity);
     result.set_limit(LimitOf(*forecast).name);
+    result.set_flops_per_token(forecast->flops_per_token);
+    if (swept.sweep.train() && forecast->steps) result.set_run_steps(*forecast->steps);
     *result.mutable_simulated() = FiguresOf(*forecast);
   } catch (const UserError& error) {
     result.set_fits(dynamic_cast<const OutOfMemory*>(&error) == nullptr);

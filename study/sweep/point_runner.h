@@ -5,14 +5,15 @@
 
 #include "study/forecast/forecast.h"
 #include "study/sweep/launcher.h"
-#include "study/sweep/points.h"
+#include "study/sweep/study_folder.h"
 
 namespace deeppipe {
 
 class PointRunner {
  public:
-  // `folder` is the study's. It keeps the profiles, and the files of a run that failed.
-  PointRunner(World& world, const proto::Study& study, std::filesystem::path folder);
+  // The folder keeps the profiles, and the files of a run that failed.
+  PointRunner(const Launcher& launcher, const proto::Study& study, const StudyFolder& folder)
+      : launcher_(launcher), study_(study), folder_(folder) {}
 
   // Whether the point has a result, with a measurement if one is to be had here.
   bool IsDone(const SweepPoints& swept, const Point& point) const;
@@ -21,10 +22,9 @@ class PointRunner {
   // std::runtime_error, and leaves in `point` whatever was found before.
   void Run(const SweepPoints& swept, Point& point) const;
 
-  // Run empties it. It lies in a folder of the point's own.
-  std::filesystem::path WorkFolder(const Point& point) const;
-
  private:
+  // Run empties it.
+  std::filesystem::path WorkFolder(const Point& point) const;
   bool CanMeasure(const SweepPoints& swept, const Point& point, int ranks) const;
   void Launch(const Point& point, int world_size, std::vector<std::string> arguments) const;
   proto::Cluster Profile(const Point& point, int devices) const;
@@ -32,9 +32,9 @@ class PointRunner {
   Forecast SimulateOnFewestRanks(const SweepPoints& swept, const Point& point) const;
   proto::StepFigures Measure(const Point& point, const Forecast& forecast) const;
 
-  Launcher launcher_;
+  const Launcher& launcher_;
   const proto::Study& study_;
-  std::filesystem::path folder_;
+  const StudyFolder& folder_;
 };
 
 }  // namespace deeppipe

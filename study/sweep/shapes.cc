@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <numeric>
 #include <optional>
 #include <utility>
 
@@ -28,8 +27,8 @@ int GroupOf(const proto::ModelConfig& model) {
 
 struct Heads {
   int count = 0;
-  double distance =
-      0;  // Of their width from the model's own, with penalties for any other and for a slow one.
+  // Of their width from the model's own, with penalties for any other and for a slow one.
+  double distance = 0;
 };
 
 std::optional<Heads> HeadsFor(const proto::Config& base, int hidden) {
@@ -89,24 +88,31 @@ proto::Config WithWidth(proto::Config config, int hidden) {
       GroupOf(config.model()), kFastMultiple * GroupOf(config.model()));
 }
 
-// The width comes near, and the feed-forward width makes up what is left.
+// The width comes near, and the feed-forward width makes up what is left, within a limit.
 proto::Config WithParameters(const proto::Config& base, int64_t target) {
   if (ParametersOf(base) == target) return base;
   // A width that is off by 1% moves the feed-forward ratio by about 3%, and weighs about as much as
   // heads of another width.
   constexpr double kWidthWeight = 60;
   const int group = GroupOf(base.model());
-  const int step = std::lcm(kFastMultiple, 2 * group);
-  const int exact = Nearest(target, group, kMaxHidden, [&](int hidden) {
+  constexpr double kSlowWidth = 0.5;
+  constexpr double kMostStray = 0.07;  // Of the ratio.
+  const int step = 2 * group;
+  const auto at_width = [&](int hidden) {
     const int heads = base.model().has_head_dim() ? HeadsFor(base, hidden)->count : group;
     return ParametersOf(Reshaped(base, hidden, heads));
-  });
+  };
+  const int near = Nearest(target, group, kMaxHidden, at_width);
+  const double exact =
+      near * std::sqrt(static_cast<double>(target) / static_cast<double>(at_width(near)));
   int chosen = base.model().hidden();
   double least = std::numeric_limits<double>::infinity();
-  for (int hidden = step; hidden <= std::min(2 * exact + step, kMaxHidden); hidden += step) {
+  for (int hidden = step; hidden <= std::min(2 * near + step, kMaxHidden); hidden += step) {
     if (kWidthWeight * Distance(hidden, exact) >= least) continue;
     const std::optional<Heads> heads = HeadsFor(base, hidden);
-    const double cost = heads ? kWidthWeight * Distance(hidden, exact) + heads->distance : least;
+    if (!heads) continue;
+    const double cost = kWidthWeight * Distance(hidden, exact) + heads->distance +
+                        (hidden % kFastMultiple != 0 ? kSlowWidth : 0);
     if (cost >= least) continue;
     least = cost;
     chosen = hidden;
@@ -116,7 +122,12 @@ proto::Config WithParameters(const proto::Config& base, int64_t target) {
     config.mutable_model()->set_ffn(ffn);
     return ParametersOf(config);
   };
-  with_ffn(Nearest(target, kFastMultiple, kMaxFfn, with_ffn));
+  const int in_ratio = config.model().ffn();
+  const int stray = static_cast<int>(kMostStray * in_ratio);
+  const int multiple = in_ratio >= 32 * kFastMultiple ? kFastMultiple : 2;
+  const auto least_ffn = static_cast<int>(RoundUp(in_ratio - stray, multiple));
+  const int most_ffn = std::max(least_ffn, (in_ratio + stray) / multiple * multiple);
+  with_ffn(std::clamp(Nearest(target, multiple, kMaxFfn, with_ffn), least_ffn, most_ffn));
   return config;
 }
 

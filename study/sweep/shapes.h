@@ -7,6 +7,9 @@
 
 namespace deeppipe {
 
+inline int DepthOf(const proto::Config& config) {
+  return config.model().encoder_layers() + config.model().decoder_layers();
+}
 int64_t ParametersOf(const proto::Config& config);
 
 // Both keep the number of query heads that share a head of keys, and as far as they can, the

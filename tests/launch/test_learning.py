@@ -85,7 +85,7 @@ class RateTest(Case):
                     power = stream
                 else:
                     power = branch
-                # A shut gate or a zero query lets no gradient in, and softmax ignores the keys' bias.
+                # A shut gate or zero query lets no gradient in, and softmax ignores the keys' bias.
                 if (
                     re.search("rezero|streams|sources", norm + name) and move == 0
                 ) or name.endswith("k_proj.bias"):

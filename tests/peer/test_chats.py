@@ -22,9 +22,11 @@ CHATS = [
 TEMPLATES = {
     # It trims, and has no marker for the user.
     "{% for m in messages %}{% if m.role == 'user' %}[Q] {{ m.content | trim }} [A]"
-    "{% else %} {{ m.content | trim }}{{ eos_token }}{% endif %}{% endfor %}": " a<|im_end|> b c<|im_end|>",
+    "{% else %} {{ m.content | trim }}{{ eos_token }}"
+    "{% endif %}{% endfor %}": " a<|im_end|> b c<|im_end|>",
     # It has no marker at all.
-    "{% for m in messages %}{{ m.role }}: {{ m.content | trim }}\n{% endfor %}": " a\n b c\n<|im_end|>",
+    "{% for m in messages %}{{ m.role }}: {{ m.content | trim }}\n"
+    "{% endfor %}": " a\n b c\n<|im_end|>",
 }
 
 

@@ -328,6 +328,32 @@ class Study(CommandTest):
         for row in rows[:4]:
             self.assertAlmostEqual(int(row["parameters"]) / 1e9, 1, delta=0.01)
 
+    def test_narrow_models_of_equal_size_keep_their_ratio_under_any_scheme(self) -> None:
+        model = "block: 'llama' encoder_layers: 0 hidden: 32 ffn: 88 heads: 1 vocab_size: 2000"
+        sweep = "hold: 'parameters' depth: [6, 12, 50, 90, 130, 200] norm: ['keel', 'mhc']"
+        rows = self.study(f"base {{ model {{ {model} }} }} sweeps {{ cluster: 'h100' {sweep} }}")
+        for row in rows:
+            self.assertAlmostEqual(int(row["ffn"]) / int(row["hidden"]) / 2.75, 1, delta=0.08)
+            # The narrowest is 24 wide, where the next width has 16% more.
+            self.assertAlmostEqual(int(row["parameters"]) / 2.6e6, 1, delta=0.06)
+
+    def test_hours_on_a_cluster_are_split_and_depth_is_on_the_axis(self) -> None:
+        sweep = "depth: [8, 16] devices: [2, 4] "
+        sweep += "vary { key: 'pipeline.recompute' values: ['false', 'true'] }"
+        rows = self.study(f"base {{ train {{ steps: 900 }} }} sweeps {{ cluster: 'h100' {sweep} }}")
+        for row in rows:
+            work, again, idle, total = (
+                float(row[f"{part}_hours"])
+                for part in ("arithmetic", "recompute", "bubble", "device")
+            )
+            self.assertAlmostEqual(
+                total * 4 / int(row["devices"]) / float(row["step_seconds"]), 1, 4
+            )
+            self.assertAlmostEqual(idle / (work + again + idle), float(row["bubble"]), 4)
+            self.assertLess(work + again + idle, total)
+            self.assertEqual(again > work / 10, row["recompute"] == "true")
+        self.assertIn(">layers<", (self.folder / "out/sweep1.svg").read_text())
+
     def test_sweeps_chunks_sizes_and_plan_files_and_says_what_each_used(self) -> None:
         self.command("simulate --schedule=gpipe --ranks=2 --microbatches=8 --out=mine.txtpb")
         sweeps = [

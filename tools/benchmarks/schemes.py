@@ -55,7 +55,8 @@ def compiled_peer(norm: str, windows_at_once: int) -> Callable[[], float]:
 
     def step(windows: int = WINDOWS) -> float:
         start = time.perf_counter()
-        for ids in torch.randint(config.vocab_size, (windows, WINDOW + 1)).split(windows_at_once):
+        tokens = torch.randint(config.vocab_size, (windows, WINDOW + 1))
+        for ids in torch.split(tokens, windows_at_once):
             with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
                 logits = stack.run(ids[:, :-1], positions, attend) @ stack.embed_tokens.weight.T
                 loss: Any = functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())

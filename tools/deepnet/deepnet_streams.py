@@ -9,7 +9,7 @@ SINKHORN_ROUNDS = 20
 
 
 class StreamGates(nn.Module):
-    """Hyper-connections' gates. With one part they read, with two they write, and with three mix."""
+    """Hyper-connections' gates. Their first part reads, a second writes, and a third mixes."""
 
     def __init__(self, streams: int, hidden: int, parts: int, eps: float) -> None:
         super().__init__()
@@ -23,8 +23,8 @@ class StreamGates(nn.Module):
         """Reads [..., streams, hidden]. Also gives the other gates' arguments, for `write`."""
         joined = streams.flatten(-2)
         inverse = torch.rsqrt(joined.square().mean(-1, keepdim=True) + self.eps)
-        logits = (functional.linear(joined, self.weight) * inverse).split(self.sizes, -1)
-        parts = zip(logits, self.scale, self.bias.split(self.sizes), strict=True)
+        logits = torch.split(functional.linear(joined, self.weight) * inverse, self.sizes, -1)
+        parts = zip(logits, self.scale, torch.split(self.bias, self.sizes), strict=True)
         read, *others = (own * scale + bias for own, scale, bias in parts)
         return ((read.sigmoid() + FLOOR)[..., None] * streams).sum(-2), others
 
