@@ -139,14 +139,15 @@ Finding Slices(Jobs& jobs) {
   return finding;
 }
 
-// The second step has gates and queries that are no longer at their start.
+// The second step has gates and queries that are no longer at their start. At a width of 8, a
+// second norm or a gate would magnify bf16's rounding on any device.
 Finding Schemes(Jobs& jobs) {
   Finding finding;
   for (const std::string norm : {"sandwich", "keel", "ihc", "attn_res", "mhc"}) {
     finding =
         Check(jobs, {.name = norm,
                      .keys = Join(LlamaKeys(), {"model.norm=" + norm, "train.sequence_tokens=5"}),
-                     .tiny = {"train.microbatch_tokens=5", "train.microbatches=1"},
+                     .tiny = {"model.hidden=128", "train.microbatches=1"},
                      .layout = {"pipeline.recompute=true"}});
     if (!jobs.is_coordinator()) continue;
     finding.detail = fmt::format("{}: {}", norm, finding.detail);

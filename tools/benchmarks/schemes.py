@@ -100,7 +100,7 @@ def main() -> None:
     parser.add_argument("norms", nargs="*", default=NORMS)
     parser.add_argument("--deeppipe", default="build/deeppipe")
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--peer_windows", type=int, default=4, help="at once; 0 is no peer")
+    parser.add_argument("--peer_windows", type=int, default=16, help="at once; 0 is no peer")
     options = parser.parse_args()
     keep_freed_memory()
     torch.set_num_threads(CORES)
