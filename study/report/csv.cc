@@ -66,12 +66,16 @@ void AddCost(const SweepPoints& swept, const Row& row, Cells& cells) {
   cells.Add("ranks", row.ranks(), row.ranks() > 0);
   cells.Add("replicas", row.replicas());
   cells.Add("microbatches", config.train().microbatches());
-  cells.Add("schedule", Quoted(row.point.schedule));
+  const bool lost_plan = row.is_shrunk() && !config.pipeline().plan().empty();
+  cells.Add("schedule", Quoted(lost_plan ? config.pipeline().schedule() : row.point.schedule));
   cells.Add("layout", Quoted(result.layout()));
   cells.Add("source", row.source);
   cells.AddFields(step, {"step_seconds", "tokens_per_second", "bubble"});
   cells.Add("peak_bytes", step.peak_bytes(), step.has_peak_bytes());
-  cells.Add("note", Quoted(result.note()));
+  cells.Add("note",
+            Quoted(row.is_shrunk()
+                       ? "it trained on fewer devices than it asks for, and chose its own partition"
+                       : result.note()));
   cells.Add("devices", int64_t{row.ranks()} * row.replicas(), row.ranks() > 0);
   cells.Add("microbatch_tokens", config.train().microbatch_tokens());
   cells.Add("chunks", result.chunks(), result.has_chunks());

@@ -24,6 +24,8 @@ struct Row {
   int ranks() const;  // 0 if they are not yet known.
   int replicas() const;
   double flops_per_token() const;  // Likewise.
+  // Whether it is a trial that had fewer devices than its point asks for.
+  bool is_shrunk() const { return int64_t{ranks()} * replicas() < point.devices(); }
   // The file in the study's folder that has its config, if there is one yet.
   std::string config_name() const;
 };

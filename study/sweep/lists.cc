@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "model/config.h"
 #include "runtime/error.h"
@@ -101,25 +102,38 @@ void CountDevices(SweepPoints& swept) {
   swept.x_name = kDevicesAxis;
 }
 
-void MultiplyByKey(SweepPoints& swept, const proto::Sweep::Key& varied) {
-  std::vector<std::string> assignments;
-  for (const std::string& value : varied.values())
-    assignments.push_back(varied.key() + "=" + value);
-  Multiply(swept, assignments, "",
-           [](Point& point, const std::string& text) { ApplyOverride(text, point.config); });
+// Defaults may follow from any key, so each point is settled afresh.
+void MultiplyByKeys(const SweepBase& base, SweepPoints& swept) {
+  for (Point& point : swept.points) {
+    const proto::Config listed = std::exchange(point.config, base.keys);
+    proto::ModelConfig& model = *point.config.mutable_model();
+    if (!swept.sweep.depth().empty()) {
+      model.set_encoder_layers(listed.model().encoder_layers());
+      model.set_decoder_layers(listed.model().decoder_layers());
+    }
+    if (!swept.sweep.norm().empty()) model.set_norm(listed.model().norm());
+    *point.config.mutable_pipeline() = listed.pipeline();
+  }
+  for (const proto::Sweep::Key& varied : swept.sweep.vary()) {
+    std::vector<std::string> assignments;
+    for (const std::string& value : varied.values())
+      assignments.push_back(varied.key() + "=" + value);
+    Multiply(swept, assignments, "",
+             [](Point& point, const std::string& text) { ApplyOverride(text, point.config); });
+  }
+  for (Point& point : swept.points) point.config = base.settle(point.config);
 }
 
 }  // namespace
 
-void ListPoints(const proto::Config& base, const std::filesystem::path& folder,
-                SweepPoints& swept) {
+void ListPoints(const SweepBase& base, const std::filesystem::path& folder, SweepPoints& swept) {
   const proto::Sweep& sweep = swept.sweep;
-  swept.points = {{.config = base, .ranks = swept.hold() == proto::Sweep::MEMORY ? 0 : 1}};
-  if (const std::string& plan = base.pipeline().plan(); !plan.empty()) {
+  swept.points = {{.config = base.settled, .ranks = swept.hold() == proto::Sweep::MEMORY ? 0 : 1}};
+  if (const std::string& plan = base.settled.pipeline().plan(); !plan.empty()) {
     swept.points[0].config.mutable_pipeline()->set_plan(folder / plan);
     swept.points[0].schedule = plan;
   } else {
-    swept.points[0].schedule = base.pipeline().schedule();
+    swept.points[0].schedule = base.settled.pipeline().schedule();
   }
   Multiply(swept, sweep.depth(), "layers", [](Point& point, int n) { SetDepth(n, point.config); });
   const int64_t parameters = sweep.has_parameters()
@@ -130,7 +144,7 @@ void ListPoints(const proto::Config& base, const std::filesystem::path& folder,
   Multiply(swept, sweep.norm(), "", [](Point& point, const std::string& norm) {
     ApplyOverride("model.norm=" + norm, point.config);
   });
-  for (const proto::Sweep::Key& varied : sweep.vary()) MultiplyByKey(swept, varied);
+  if (!sweep.vary().empty()) MultiplyByKeys(base, swept);
   for (Point& point : swept.points) {
     point.x = DepthOf(point.config);
     CheckModel(point.config.model());

@@ -34,6 +34,15 @@ std::string PlanTextOf(const proto::Config& config) {
   return config.pipeline().plan().empty() ? "" : ReadFile(config.pipeline().plan(), kMaxPlanBytes);
 }
 
+// A list replaces the one beneath it, where a merge would add to it.
+proto::Config Overlaid(proto::Config base, const proto::Config& over) {
+  if (!over.train().data_weights().empty()) base.mutable_train()->clear_data_weights();
+  if (!over.pipeline().partition().empty()) base.mutable_pipeline()->clear_partition();
+  if (!over.pipeline().head_slices().empty()) base.mutable_pipeline()->clear_head_slices();
+  base.MergeFrom(over);
+  return base;
+}
+
 void ResolveStart(const fs::path& folder, proto::Config& config) {
   if (config.train().init_from().empty()) return;
   config.mutable_train()->set_init_from(absolute(folder / config.train().init_from()));
@@ -95,19 +104,22 @@ SweepPoints Expand(const proto::Study& study, const proto::Sweep& sweep, const f
   SweepPoints swept = {.sweep = sweep};
   if (sweep.has_cluster()) swept.cluster = ReadCluster(folder / sweep.cluster());
   CheckSweep(swept);
-  proto::Config base = study.base();
-  base.MergeFrom(sweep.base());
+  const proto::Config keys = Overlaid(study.base(), sweep.base());
+  // The job that is priced is the one that would train here.
   const bool on_gpu =
-      swept.cluster && !swept.trains()
+      swept.cluster && !sweep.train()
           ? OnGpu(*swept.cluster)
-          : GpuUseOf(base.runtime()) != GpuUse::kNever && !FindCudaDevices().bus_ids.empty();
-  ResolveStart(folder, base);
+          : GpuUseOf(keys.runtime()) != GpuUse::kNever && !FindCudaDevices().bus_ids.empty();
   const std::string data = study.has_data() ? study.data() : "";
-  const Input input = DescribeInput(base, data, on_gpu);
-  base = input.config;
-  // A rank is one device, so that more ranks mean more compute.
-  if (base.runtime().threads() == 0) base.mutable_runtime()->set_threads(1);
-  ListPoints(base, folder, swept);
+  const auto describe = [&](proto::Config config) {
+    ResolveStart(folder, config);
+    // A rank is one device, so that more ranks mean more compute.
+    if (config.runtime().threads() == 0) config.mutable_runtime()->set_threads(1);
+    return DescribeInput(config, data, on_gpu);
+  };
+  const Input input = describe(keys);
+  const auto settle = [&](proto::Config config) { return describe(std::move(config)).config; };
+  ListPoints({keys, input.config, settle}, folder, swept);
 
   const std::string shared =
       fmt::format("{}\n{}\n{}\n{}", sweep.name(), study.warmup_steps(), ToText(input.corpus.info),
@@ -115,7 +127,6 @@ SweepPoints Expand(const proto::Study& study, const proto::Sweep& sweep, const f
       (sweep.best_split() ? "best split" : "");
   for (Point& point : swept.points) {
     CheckModel(point.config.model());
-    ResolveStart(folder, point.config);
     if (swept.trains()) SettleTraining(data, on_gpu, point);
     if (!sweep.train()) SettleTiming(study, point);
     if (point.series.empty())

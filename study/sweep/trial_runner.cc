@@ -30,7 +30,9 @@ int SpansOf(const SweepPoints& swept, const Point& point, const Trial& trial) {
 int FitTo(int capacity, int ranks, proto::PipelineConfig& pipeline) {
   if (int64_t{ranks} * pipeline.data_parallel() <= capacity) return ranks;
   const int replicas = pipeline.data_parallel() <= capacity ? pipeline.data_parallel() : 1;
-  pipeline.Clear();
+  pipeline.clear_plan();
+  pipeline.clear_partition();
+  pipeline.clear_head_slices();
   pipeline.set_data_parallel(replicas);
   return std::min(ranks, capacity / replicas);
 }

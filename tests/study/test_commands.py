@@ -337,6 +337,13 @@ class Study(CommandTest):
             # The narrowest is 24 wide, where the next width has 16% more.
             self.assertAlmostEqual(int(row["parameters"]) / 2.6e6, 1, delta=0.06)
 
+    def test_defaults_follow_a_key_that_is_varied(self) -> None:
+        sizes = "vary { key: 'train.assumed_vocab_size' values: ['1000', '3000'] }"
+        threads = "vary { key: 'runtime.threads' values: '0' }"
+        rows = self.study(f"sweeps {{ cluster: 'h100' depth: 4 {sizes} {threads} }}")
+        self.assertEqual(int(rows[1]["parameters"]) - int(rows[0]["parameters"]), 2000 * 64)
+        self.assertIn("threads: 1", (self.folder / "out" / rows[0]["config"]).read_text())
+
     def test_hours_on_a_cluster_are_split_and_depth_is_on_the_axis(self) -> None:
         sweep = "depth: [8, 16] devices: [2, 4] "
         sweep += "vary { key: 'pipeline.recompute' values: ['false', 'true'] }"

@@ -35,8 +35,12 @@ class Studies:
 class LanguageModelTest(DocumentCase, Studies):
     def test_a_point_has_the_losses_of_train_and_evaluate_on_any_layout_and_keeps_its_config(self):
         shutil.copy(EXAMPLES / "clusters/h100.txtpb", self.folder / "h100")
-        sweep = "cluster: 'h100' norm: 'mhc' ranks: 4 lr: 0.01 seed: 7 skipped_spans: 2"
-        simulated, row = self.study("one", sweep)
+        sweep = "cluster: 'h100' norm: 'mhc' ranks: 4 schedule: 'gpipe' lr: 0.01 seed: 7"
+        (priced,) = self.study("priced", sweep + " measure: false")
+        simulated, row = self.study("one", sweep + " skipped_spans: 2")
+        self.assertEqual(priced["device_hours"], simulated["device_hours"])
+        self.assertIn('"gpipe"', (self.folder / "one" / row["config"]).read_text())
+        self.assertEqual("fewer devices" in row["note"], int(row["devices"]) < 4)
         self.train("alone", "model.norm=mhc", "optimizer.lr=0.01", "train.seed=7")
         self.deeppipe("train", f"--config=one/{row['config']}", "--data=data", "--out=again")
         for run in ("alone", "again"):
@@ -108,6 +112,9 @@ class LanguageModelTest(DocumentCase, Studies):
         self.assertEqual(
             trained("vary { key: 'train.data_weights' values: ['1,2', '2,1'] }", data="own,data"), 2
         )
+        weights = "base { train { data_weights: [2, 1] } }"
+        head = BASE.replace("steps: 4", "steps: 4 data_weights: [1, 5]")
+        self.assertEqual(trained(weights, head, data="own,data"), 0)
         for steps in (1, 2):
             self.train("start", f"train.steps={steps}")
             self.assertEqual(trained("base { train { init_from: 'start' } } depth: 7"), 1)
@@ -137,6 +144,7 @@ class LanguageModelTest(DocumentCase, Studies):
             ("norm: 'layer'", "model.norm"),
             ("vary { key: 'optimizer.rate' values: '1' }", "optimizer.rate"),
             ("vary { key: 'train.seed' values: '1' }", "`seed`"),
+            ("hold: 'parameters' vary { key: 'model.heads' values: '2' }", "already"),
             ("width: 32 vary { key: 'model.hidden' values: '8' }", "already"),
         ):
             (self.folder / "wrong.txtpb").write_text(f"{BASE} sweeps {{ {sweep} }}")
