@@ -34,9 +34,9 @@ def document(draw: random.Random, names: int, hops: int) -> list[int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="a new folder")
-    parser.add_argument("--names", type=int, default=12, choices=range(3, 25), metavar="3..24")
-    parser.add_argument("--hops", type=int, default=4, help="the most that a question asks for")
-    parser.add_argument("--documents", type=int, default=200_000)
+    parser.add_argument("--names", type=int, default=6, choices=range(3, 25), metavar="3..24")
+    parser.add_argument("--hops", type=int, default=3, help="the most that a question asks for")
+    parser.add_argument("--documents", type=int, default=150_000)
     options = parser.parse_args()
     if not 0 < options.hops < options.names or options.documents < 1:
         parser.error("there must be a document, a hop, and more names than hops")

@@ -26,7 +26,8 @@ constexpr std::string_view kHead = R"(<!DOCTYPE html>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <style>
-body { font: 15px/1.45 sans-serif; max-width: 990px; margin: 2em auto; padding: 0 1em; color: #222; }
+body { font: 15px/1.45 sans-serif; max-width: 1280px; margin: 2em auto; padding: 0 1em; color: #222; }
+p { max-width: 990px; }
 svg { display: block; max-width: 100%; height: auto; }
 section { margin-top: 2.5em; border-top: 1px solid #ccc; overflow-x: auto; }
 table { border-collapse: collapse; font-size: 13px; width: 100%; }

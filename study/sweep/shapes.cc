@@ -47,7 +47,7 @@ std::optional<Heads> HeadsFor(const proto::Config& base, int hidden) {
     if (hidden % count != 0 || width > kMaxHeadWidth || (rotary && width % 2 != 0)) continue;
     const bool slower = width % kFastMultiple != 0 && own_width % kFastMultiple == 0;
     const double distance =
-        Distance(width, own_width) + (width != own_width ? 0.5 : 0) + (slower ? 0.5 : 0);
+        Distance(width, own_width) + (width != own_width ? 1.5 : 0) + (slower ? 0.5 : 0);
     if (!best || distance < best->distance) best = {count, distance};
   }
   return best;
@@ -91,8 +91,8 @@ proto::Config WithWidth(proto::Config config, int hidden) {
 // The width comes near, and the feed-forward width makes up what is left, within a limit.
 proto::Config WithParameters(const proto::Config& base, int64_t target) {
   if (ParametersOf(base) == target) return base;
-  // A width that is off by 1% moves the feed-forward ratio by about 3%, and weighs about as much as
-  // heads of another width.
+  // A width that is off by 1% moves the feed-forward ratio by about 3%, and heads of another width
+  // weigh as much as three times that.
   constexpr double kWidthWeight = 60;
   const int group = GroupOf(base.model());
   constexpr double kSlowWidth = 0.5;

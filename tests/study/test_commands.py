@@ -337,6 +337,15 @@ class Study(CommandTest):
             # The narrowest is 24 wide, where the next width has 16% more.
             self.assertAlmostEqual(int(row["parameters"]) / 2.6e6, 1, delta=0.06)
 
+    def test_heads_keep_their_width_where_the_ratio_can_make_up_the_size(self) -> None:
+        model = "block: 'llama' encoder_layers: 0 hidden: 2048 ffn: 5632 heads: 32"
+        sweep = "hold: 'parameters' parameters: 1200000000 depth: [100, 1000]"
+        for row in self.study(
+            f"base {{ model {{ {model} }} }} sweeps {{ cluster: 'h100' {sweep} }}"
+        ):
+            self.assertEqual(int(row["hidden"]), 64 * int(row["heads"]))
+            self.assertAlmostEqual(int(row["parameters"]) / 1.2e9, 1, delta=0.03)
+
     def test_defaults_follow_a_key_that_is_varied(self) -> None:
         sizes = "vary { key: 'train.assumed_vocab_size' values: ['1000', '3000'] }"
         threads = "vary { key: 'runtime.threads' values: '0' }"

@@ -152,7 +152,13 @@ class LanguageModelTest(DocumentCase, Studies):
         self.assertFalse((self.folder / "wrong").exists())
 
     def test_the_answers_of_the_task_of_hops_are_all_that_counts(self):
-        script = [sys.executable, EXAMPLES / "recipes/hops.py", "hops", "--documents=50"]
+        script = [
+            sys.executable,
+            EXAMPLES / "recipes/hops.py",
+            "hops",
+            "--documents=50",
+            "--names=12",
+        ]
         flags = subprocess.check_output(script, cwd=self.folder, text=True).split()
         self.deeppipe("prepare", *flags, "--out=hops.data")
         self.train("hopped", "--data=hops.data", "train.steps=1")
