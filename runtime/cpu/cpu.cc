@@ -26,7 +26,8 @@ using Clock = std::chrono::steady_clock;
 Isa ChooseIsa() {
   Isa isa = DetectIsa();
   if (isa == Isa::kAvx512Bf16 && (hwy::SupportedTargets() & HWY_AVX3_DL) == 0) isa = Isa::kAvx512;
-  hwy::DisableTargets((isa < Isa::kAvx512Bf16 ? HWY_AVX3_DL : 0) |
+  // Processors with AMX multiply vectors of bf16 more slowly than the same values as floats.
+  hwy::DisableTargets((isa != Isa::kAvx512Bf16 ? HWY_AVX3_DL : 0) |
                       (isa < Isa::kAvx512 ? HWY_AVX3 : 0) | (isa < Isa::kAvx2 ? HWY_AVX2 : 0));
   // Left to the first kernel call, Highway's choice would be made by several threads at once.
   hwy::GetChosenTarget().Update(hwy::SupportedTargets());

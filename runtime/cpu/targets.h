@@ -6,7 +6,7 @@
 #include "runtime/tensor.h"
 
 // Each has vectors of a size known at compile time. The last two are Highway's portable fallback.
-// AVX3_DL stands for AVX-512 with bf16: it is enabled only where the processor has both.
+// AVX3_DL stands for AVX-512 with bf16: it is enabled where the processor has both, but no AMX.
 #define HWY_WANT_AVX3_DL
 #define HWY_DISABLED_TARGETS \
   (~(HWY_AVX3_DL | HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
