@@ -31,9 +31,11 @@ set_tests_properties(simt_own_products PROPERTIES LABELS simt
 add_executable(deeppipe_on_doubles)
 target_link_libraries(deeppipe_on_doubles PRIVATE fake_gpu deeppipe_launch)
 
-foreach(group Answers Commands Steps Devices Faults Verdict Tuning)
-  string(TOLOWER doubles_${group} name)
-  deeppipe_python_test(${name} deeppipe_on_doubles tests.cuda.test_training.${group})
+foreach(group training.Answers training.Commands training.Steps training.Devices training.Faults
+              verdict.Verdict verdict.Tuning)
+  string(REGEX REPLACE ".*[.]" doubles_ name ${group})
+  string(TOLOWER ${name} name)
+  deeppipe_python_test(${name} deeppipe_on_doubles tests.cuda.test_${group})
   set_tests_properties(${name} PROPERTIES LABELS simt)
 endforeach()
 
