@@ -77,3 +77,8 @@ def read_lines(path: Path) -> list[str]:
     with open_unpacked(path) as file:
         text = file.read().decode("utf-8-sig")
     return [line.strip() for line in text.removesuffix("\n").split("\n")]
+
+
+def tidy_spaces(line: str) -> str:
+    """Spaces a translation as deeppipe prints it, which keeps no-break spaces."""
+    return " ".join(word for word in line.split(" ") if word)

@@ -19,7 +19,7 @@ from pathlib import Path
 import ctranslate2
 import sentencepiece
 from bleu_metric import bleu_metric
-from text_files import read_lines
+from text_files import read_lines, tidy_spaces
 
 ROOT = Path(__file__).resolve().parents[2]
 BATCHES = (32, 128)
@@ -77,7 +77,7 @@ class Engines:
             beam_size=beam,
             max_decoding_length=MOST_PIECES,
         )
-        return [" ".join(pieces.decode(one.hypotheses[0]).split()) for one in found]
+        return [tidy_spaces(pieces.decode(one.hypotheses[0])) for one in found]
 
 
 def compare(engines: Engines, options: argparse.Namespace) -> None:

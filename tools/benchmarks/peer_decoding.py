@@ -5,6 +5,7 @@ from typing import Any
 
 import peer
 import torch
+from text_files import tidy_spaces
 from torch import Tensor
 
 
@@ -63,4 +64,4 @@ def translate(model: peer.Peer, vocabulary: Any, lines: list[str], batch: int) -
         limits = [max(2 * len(sources[i]) + 10, 2 * model.shape.longest_side) for i in chosen]
         results = greedy(model, [sources[i] for i in chosen], limits)
         output.update(zip(chosen, vocabulary.decode(results), strict=True))
-    return [" ".join(output[i].split()) for i in range(len(lines))]
+    return [tidy_spaces(output[i]) for i in range(len(lines))]
