@@ -94,8 +94,10 @@ def start(job: Job) -> Iterator[Callable[[int], Timing]]:
             ours.send(steps)
             timing: Timing = ours.recv()
         except (EOFError, ConnectionError):
+            process.join()
             raise SystemExit(
-                f"{job.name} died; torchscale needs 17 GiB for the deep shape"
+                f"{job.name} died with status {process.exitcode}. A status of -9 usually means too "
+                "little memory, and torchscale needs 17 GiB for the deep shape."
             ) from None
         return timing
 

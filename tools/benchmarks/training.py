@@ -351,9 +351,10 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    if options.avx2:
-        os.environ.update(AVX2_ONLY)
     with tempfile.TemporaryDirectory(prefix="deeppipe-benchmark-") as folder:
+        if options.avx2:
+            # A compiled peer crashes on what an unrestricted run has left in PyTorch's cache.
+            os.environ.update(AVX2_ONLY, TORCHINDUCTOR_CACHE_DIR=f"{folder}/compiled")
         benchmark = Benchmark(options, Path(folder))
         shapes = [name for name in options.experiments if name not in OTHER_EXPERIMENTS]
         if shapes:
