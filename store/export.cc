@@ -2,7 +2,7 @@
 
 #include "model/config.h"
 #include "store/export_format.h"
-#include "store/export_record.h"
+#include "store/file_record.h"
 #include "store/kept_files.h"
 #include "store/safetensors.h"
 

@@ -12,7 +12,7 @@
 #include "model/pass/decoding.h"
 #include "model/spec/positions.h"
 #include "runtime/error.h"
-#include "store/export_record.h"
+#include "store/file_record.h"
 #include "store/json_file.h"
 #include "store/kept_files.h"
 #include "store/transformers/families.h"

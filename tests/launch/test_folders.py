@@ -112,7 +112,12 @@ class FoldersTest(Case):
         commands = {
             self.rivals[0][0]: ("corpus.txtpb", "spm.model"),
             ("export", "--model=noise"): ("config.json", "model.safetensors", "spm.model"),
-            ("study", "--config=one.txtpb"): ("results.csv", "report.html", "sweep1.svg"),
+            ("study", "--config=one.txtpb"): (
+                "results.csv",
+                "report.html",
+                "sweep1.svg",
+                "checksums.json",
+            ),
             ("import", "--from=text.export"): ("config.txtpb", "metrics.jsonl"),
             tuple(self.training("out", *SMALL)): ("config.txtpb", "metrics.jsonl", "probes.jsonl"),
         }

@@ -1,5 +1,6 @@
 """Runs simulate, plan, profile and study as a user would."""
 
+import codecs
 import csv
 import json
 import re
@@ -418,6 +419,36 @@ class Study(CommandTest):
         page = (self.folder / "out/report.html").read_text()
         self.assertNotRegex(page, "<script|<cores|src=|href=")
         self.assertIn(name, ElementTree.parse(self.folder / "out/sweep1.svg").getroot().itertext())
+
+    def test_keeps_edits_to_its_report_and_writes_deleted_files_again(self) -> None:
+        text, out = "sweeps { cluster: 'cluster' depth: 4 }", self.folder / "out"
+
+        def files() -> dict[str, bytes]:
+            return {path.name: path.read_bytes() for path in out.iterdir() if path.is_file()}
+
+        self.study(text)
+        expected = files()
+        for name in ("results.csv", "report.html", "sweep1.svg"):
+            (out / name).unlink()
+            self.study(text)
+            self.assertEqual(files(), expected)
+            for number in (1, 2):
+                edited = codecs.BOM_UTF8 + expected[name] + b"my note %d" % number
+                (out / name).write_bytes(edited)
+                expected[name.replace(".", f".kept{number}.")] = edited
+                self.study(text)
+                self.assertEqual(files(), expected)
+
+    def test_replaces_a_stored_report_and_keeps_one_without_checksums(self) -> None:
+        text, out = "sweeps { cluster: 'cluster' depth: 4 }", self.folder / "out"
+        shutil.copytree(HERE / "report_v1", out)
+        self.assertEqual([row["depth"] for row in self.study(text)], ["4"])
+        self.assertEqual(list(out.glob("*.kept*")), [])
+        (out / "checksums.json").unlink()
+        edited = (out / "results.csv").read_text() + "my note\n"
+        (out / "results.csv").write_text(edited)
+        self.assertEqual([row["depth"] for row in self.study(text)], ["4"])
+        self.assertEqual((out / "results.kept1.csv").read_text(), edited)
 
     def test_runs_the_points_that_its_ranks_can_hold(self) -> None:
         model = "model { hidden: 16 ffn: 16 vocab_size: 50 }"

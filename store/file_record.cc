@@ -1,4 +1,4 @@
-#include "store/export_record.h"
+#include "store/file_record.h"
 
 #include "runtime/io/checksum.h"
 #include "store/json_file.h"

@@ -1,4 +1,4 @@
-// The checksums by which a later export knows the files of an earlier one that nobody has changed.
+// The checksums by which a command knows which of its earlier files nobody has changed.
 #pragma once
 
 #include <filesystem>
