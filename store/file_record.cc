@@ -13,6 +13,16 @@ uint32_t ChecksumOf(const Json& json) {
   return Crc32(std::as_bytes(std::span(text)));
 }
 
+Json ReadRecord(const std::filesystem::path& file) {
+  Json empty = {{"crc32", Json::object()}};
+  try {
+    Json json = ReadJson(file);
+    return json.value("crc32", Json()).is_object() ? json : empty;
+  } catch (const UserError&) {
+    return empty;
+  }
+}
+
 }  // namespace
 
 void WriteRecord(const OutputFolder& out, const std::string& name, Json json) {
@@ -25,15 +35,16 @@ void WriteRecord(const OutputFolder& out, const std::string& name, Json json) {
   WriteFile(out.Draft() / name, json.dump(2) + "\n");
 }
 
+FileNames RecordedFiles(const std::filesystem::path& folder, const std::string& name) {
+  const Json json = ReadRecord(folder / name);
+  FileNames files;
+  for (const auto& entry : json.at("crc32").items()) files.insert(entry.key());
+  return files;
+}
+
 FileNames UnchangedFiles(const std::filesystem::path& folder, const std::string& name) {
-  Json json;
-  try {
-    json = ReadJson(folder / name);
-  } catch (const UserError&) {
-    return {};
-  }
-  const Json checksums = json.value("crc32", Json());
-  if (!checksums.is_object()) return {};
+  Json json = ReadRecord(folder / name);
+  const Json checksums = json["crc32"];
   json["crc32"].erase(name);
   FileNames files;
   for (const std::string& file : FilesMatching(folder, ".*")) {

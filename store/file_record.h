@@ -14,7 +14,10 @@ namespace deeppipe {
 // entry.
 void WriteRecord(const OutputFolder& out, const std::string& name, nlohmann::ordered_json json);
 
-// The files that the record `name` lists, and that are still as it says.
+// The files that the record `name` lists. A missing or damaged record lists none.
+FileNames RecordedFiles(const std::filesystem::path& folder, const std::string& name);
+
+// Those of them that are still as it says.
 FileNames UnchangedFiles(const std::filesystem::path& folder, const std::string& name);
 
 }  // namespace deeppipe

@@ -48,9 +48,12 @@ EarlierReport FindEarlierReport(const fs::path& out, const StudyPoints& listed) 
   EarlierReport earlier = {.unchanged = UnchangedFiles(out, kRecord), .edited = {}};
   std::string head;
   std::getline(std::ifstream(out / "results.csv"), head);
-  if (earlier.unchanged.empty() && !head.starts_with("sweep,cluster,")) return earlier;
-  for (const std::string& name : ReportNames(listed)) {
-    if (!earlier.unchanged.contains(name) && fs::is_regular_file(out / name)) {
+  const FileNames names = ReportNames(listed);
+  FileNames own = RecordedFiles(out, kRecord);
+  if (own.empty() && head.starts_with("sweep,cluster,")) own = names;
+  for (const std::string& name : names) {
+    if (own.contains(name) && !earlier.unchanged.contains(name) &&
+        fs::is_regular_file(out / name)) {
       earlier.edited.insert(name);
     }
   }

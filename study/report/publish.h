@@ -5,7 +5,7 @@
 
 namespace deeppipe {
 
-// Throws UserError if the folder has no report yet, and a file has the name of one of those.
+// Throws UserError if a file of the user's has the name of one of those.
 void RequireRoomForReport(const StudyFolder& out, const StudyPoints& listed);
 
 // It first loads what other parts of the study have finished.

@@ -438,6 +438,10 @@ class Study(CommandTest):
                 expected[name.replace(".", f".kept{number}.")] = edited
                 self.study(text)
                 self.assertEqual(files(), expected)
+        (out / "sweep2.svg").write_text("mine")
+        (self.folder / "study").write_text(text * 2)
+        self.assertIn("sweep2.svg", self.command("study --config=study --out=out", status=2))
+        self.assertEqual(files(), expected | {"sweep2.svg": b"mine"})
 
     def test_replaces_a_stored_report_and_keeps_one_without_checksums(self) -> None:
         text, out = "sweeps { cluster: 'cluster' depth: 4 }", self.folder / "out"
